@@ -34,17 +34,19 @@ def clipped_sum(
 ) -> Tensor:
     """Sum over patients of their images' mean gradient, clipped to `bound`; zero if non-finite.
 
-    At most `chunk` images are in memory at once.
+    At most `chunk` images are in memory at once. The result is in double precision: in single
+    precision the squares of tiny gradients are 0, so their norm is too, and nothing is clipped.
     """
-    total = zero.clone()
+    # Apple's GPUs have no double precision.
+    device = torch.device("cpu") if zero.device.type == "mps" else zero.device
+    total = zero.to(device).double()
     for group in _groups(patients, chunk):
-        rows = _patient_means(group, gradients_of, zero, chunk)
-        norms = rows.square().sum(dim=1).sqrt()
+        rows = _patient_means(group, gradients_of, zero, chunk).to(device).double()
+        norms = torch.linalg.vector_norm(rows, dim=1)
         finite = norms.isfinite()
         if not finite.all():
             rows, norms = rows[finite], norms[finite]
-        factors = (bound * _CLIP_MARGIN / norms).clamp(max=1.0)
-        total += (rows * factors[:, None]).sum(dim=0)
+        total = total + (bound * _CLIP_MARGIN / norms).clamp(max=1.0) @ rows
     return total
 
 

@@ -264,12 +264,19 @@ def test_validation_leaves_the_model_as_it_was():
     assert attributes == [set(vars(layer)) for layer in network.modules()]
 
 
-@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e30])
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_non_finite_gradient_counts_as_zero(bad):
     rows = torch.tensor([[3.0, 4.0], [bad, 1.0], [1.0, 1.0], [0.0, 0.5], [0.0, 0.0]])
     for patients in ([[0], [1, 2], [3], [4]], [[0], [1], [3], [4]]):
         total = clipped_sum(patients, lambda at: rows[at], 1.0, torch.zeros(2), chunk=4)
         assert total.tolist() == pytest.approx([0.6, 1.3], abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "bound"), [(1e-24, 1e-32), (1e-44, 1e-45), (1e38, 0.1)])
+def test_a_gradient_whose_square_leaves_single_precision_is_clipped_to_the_bound(size, bound):
+    rows = torch.full((1, 1000), size)
+    total = clipped_sum([[0]], lambda at: rows[at], bound, torch.zeros(1000), chunk=4)
+    assert 0.99 * bound < total.double().norm() <= bound
 
 
 def test_a_non_finite_image_leaves_the_patients_beside_it_untouched():
