@@ -1,16 +1,9 @@
 """The `model` section."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import (
-    Field,
-    JsonValue,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from secure_fl.config._base import Count, Section
 
@@ -48,11 +41,6 @@ class ModelConfig(Section):
     @property
     def has_decoder(self) -> bool:
         return self.backbone in ("resnet18", "dinov2", "sam")
-
-    @model_serializer(mode="wrap")
-    def _without_default_decoder(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        # A study that names no decoder keeps the hash that its sites have pinned.
-        return {k: v for k, v in dump(self).items() if k != "decoder" or v is not None}
 
     @field_validator("frozen", "local", "shared", mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,6 +12,7 @@ from secure_fl.config._cluster import ResourcesConfig
 from secure_fl.config._cohorts import Cohorts, check_cohorts, in_order
 from secure_fl.config._data import PreprocessingConfig
 from secure_fl.config._dp import DpConfig
+from secure_fl.config._hashed import hashed_settings
 from secure_fl.config._learning import Fault, FcaConfig, GuardConfig, TrainingConfig
 from secure_fl.config._model import ModelConfig
 from secure_fl.config._runtime import DeadlinesConfig, QuantisationConfig
@@ -58,8 +59,8 @@ class SiteConfig(Section):
 class StudyConfig(Section):
     """Everything that the sites of a study agree on."""
 
-    version: Literal[1] = 1
-    """The version of this format."""
+    version: Literal[1, 2] = 1
+    """Which defaults apply. Write 2 in a new study; 1 keeps those of release 0.1.0."""
     task: Literal["segmentation", "classification"] = "segmentation"
     """What the model predicts."""
     classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=255)]
@@ -132,12 +133,9 @@ class StudyConfig(Section):
     def dp_at(self, name: str) -> DpConfig | None:
         return self.site(name).dp or self.dp
 
-    def agreed(self) -> dict[str, object]:
-        """The settings that shape results and privacy: not where or how fast a study runs."""
-        local = {"engine": True, "deadlines": True, "resources": True, "tensorboard": True}
-        agreed = self.model_dump(
-            mode="json", exclude={**local, "sites": {"__all__": {"data", "resources"}}}
-        )
+    def agreed(self) -> dict[str, Any]:
+        """Return the settings that shape results and privacy, which the hash covers."""
+        agreed = hashed_settings(self)
         if self.model.weights and Path(self.model.weights).is_absolute():
             # Sites keep the file in different places; the epoch covers its content.
             agreed["model"]["weights"] = "(local)"

@@ -147,7 +147,7 @@ def test_an_override_of_one_alias_leaves_the_others_alone(load):
         ("rounds.x=1", "has no `x`"),
         ("rounds", "is not `key=value`"),
         ("rounds=[", "not valid YAML"),
-        ("version=2", "version: cannot be '2'"),
+        ("version=3", "version: cannot be '3'"),
     ],
 )
 def test_a_mistake_names_the_file_the_key_the_cause_and_the_remedy(load, override, message):

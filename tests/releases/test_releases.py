@@ -1,6 +1,9 @@
 """What each release stored still opens. Never regenerate an archive to make these pass."""
 
 import json
+import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -26,15 +29,39 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def pinned_hash(stored):
+    lines = (stored / "run/sites/site-a" / JOURNAL).read_text().splitlines()
+    return next(e["digest"] for e in map(json.loads, lines) if e["event"] == "pinned")
+
+
 def test_this_release_has_a_stored_run():
     assert f"{secure_fl.__version__}.tar.xz" in [path.name for path in ARCHIVES]
 
 
 def test_the_configuration_keeps_the_hash_that_sites_pinned(stored):
-    """So a setting that is added later must stay out of the hash while it has its default."""
-    lines = (stored / "run/sites/site-a" / JOURNAL).read_text().splitlines()
-    pinned = next(entry for entry in map(json.loads, lines) if entry["event"] == "pinned")
-    assert load_config(stored / "study.yaml").digest().hex() == pinned["digest"]
+    assert load_config(stored / "study.yaml").digest().hex() == pinned_hash(stored)
+
+
+LATER_RELEASE = """
+from pathlib import Path
+from secure_fl.cli._main import main
+from secure_fl.config._load import load_config
+for overrides in ([], ["later=1"], ["later=2"], ["dp.later=2"], ["sites.0.later=2"]):
+    print(load_config(Path("study.yaml"), overrides).digest().hex())
+raise SystemExit(main(["audit", "run", "--plan", "plan", "--no-leakage"]))
+"""
+
+
+def test_a_new_setting_in_every_section_leaves_the_stored_hash_and_plan_valid(stored):
+    package = shutil.copytree(Path(secure_fl.__file__).parent, stored / "secure_fl")
+    with (package / "config" / "_base.py").open("a") as file:
+        file.write("\n\nclass Section(Section):\n    later: int = 1\n")
+    command = [sys.executable, "-c", LATER_RELEASE]
+    done = subprocess.run(command, cwd=stored, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    absent, at_default, *changed = done.stdout.split()[:5]
+    assert absent == at_default == pinned_hash(stored)
+    assert len({absent, *changed}) == 4
 
 
 def test_journals_ledgers_and_plan_pass_the_audit(stored):
