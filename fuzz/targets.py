@@ -12,24 +12,24 @@ from pathlib import Path
 
 import numpy as np
 
-from secure_fl.benchmarks._crypto_study import BareStudy, layout_of, random_update
-from secure_fl.config._load import load_config
-from secure_fl.crypto._identity import Identity
-from secure_fl.crypto._schemes import DENSE
-from secure_fl.crypto._secret_key import SecretKey
-from secure_fl.data._cases import Findings
-from secure_fl.data._manifest import read_manifest
-from secure_fl.data._scan import Unusable
+from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.config.load import load_config
+from secure_fl.crypto.identity import Identity
+from secure_fl.crypto.schemes import DENSE
+from secure_fl.crypto.secret_key import SecretKey
+from secure_fl.data.cases import Findings
+from secure_fl.data.manifest import read_manifest
+from secure_fl.data.scan import Unusable
 from secure_fl.errors import ConfigError
-from secure_fl.protocol import _wire
-from secure_fl.protocol._aggregator import Aggregator
-from secure_fl.protocol._errors import PeerError
-from secure_fl.protocol._session import Session
-from secure_fl.protocol._strikes import Strikes
-from secure_fl.storage import _journal
-from secure_fl.storage._checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from secure_fl.storage._files import StorageError
-from secure_fl.storage._policy import load_policy
+from secure_fl.files.records import StorageError
+from secure_fl.protocol import wire
+from secure_fl.protocol.aggregator import Aggregator
+from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.session import Session
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.storage import journal as journal_module
+from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from secure_fl.storage.policy import load_policy
 
 _LAYOUT = layout_of(5, 2)
 _KEY_FRAME = 256
@@ -57,12 +57,12 @@ class Messages:
         aggregator.add(next(self._session(1).upload(1, _LAYOUT, random_update(_LAYOUT, 1))))
         mask, decision = session.sign_mask(1, np.ones(3, bool)), session.decide(1, {0: True})
         whole = [self._hellos[0], upload, vote, mask, decision, *aggregator.sums()[0]]
-        bodies = [bytes([m.kind]) + m.body for m in map(_wire.parse, whole)]
+        bodies = [bytes([m.kind]) + m.body for m in map(wire.parse, whole)]
         return [b"\0" + message for message in whole] + bodies
 
     def __call__(self, data: bytes) -> None:
         message = self._envelope(data)
-        kind, study = _wire.describe(message).kind, self._study
+        kind, study = wire.describe(message).kind, self._study
         with suppress(PeerError):
             if kind == "hello":
                 Aggregator(study.roster, study.terms.config, [message, self._hellos[1]])
@@ -85,13 +85,13 @@ class Messages:
                 aggregator.sums()
 
     def _envelope(self, data: bytes) -> bytes:
-        if not data or not 1 <= data[0] <= len(_wire.Kind):
+        if not data or not 1 <= data[0] <= len(wire.Kind):
             return data[1:]
-        kind, site = _wire.Kind(data[0]), self._sessions[0].name
+        kind, site = wire.Kind(data[0]), self._sessions[0].name
         cohort = 0 if kind.word in ("upload", "sum") else None
-        message = _wire.Message(kind, self._epoch.id, data[1:], site * kind.signed, 1, cohort)
+        message = wire.Message(kind, self._epoch.id, data[1:], site * kind.signed, 1, cohort)
         identity = self._study.identities[site]
-        return _wire.sign(message, identity) if kind.signed else _wire.encode(message)
+        return wire.sign(message, identity) if kind.signed else wire.encode(message)
 
     def _aggregator(self) -> Aggregator:
         aggregator = Aggregator.__new__(Aggregator)
@@ -126,8 +126,8 @@ class Journals:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._identity = folder, Identity.generate()
-        self._paths = folder / _journal.JOURNAL, folder / _journal.HEAD
-        journal = _journal.Journal(folder, self._identity)
+        self._paths = folder / journal_module.JOURNAL, folder / journal_module.HEAD
+        journal = journal_module.Journal(folder, self._identity)
         journal.record("sent", kind="upload", size=3)
         journal.sync()
         self._intact = [path.read_bytes() for path in self._paths]
@@ -144,11 +144,13 @@ class Journals:
             with suppress(ValueError, TypeError, RecursionError):
                 link = {"seq": 2, "prev": hashlib.sha256(contents[0]).hexdigest()}
                 fields = {**link, **json.loads(data[1:])}
-                contents[0] += _journal._signed(fields, self._identity, _journal._LINE_LABEL)
+                contents[0] += journal_module._signed(
+                    fields, self._identity, journal_module._LINE_LABEL
+                )
         for path, content in zip(self._paths, contents, strict=True):
             path.write_bytes(content)
         with suppress(StorageError):
-            _journal.Journal(self._folder, self._identity)
+            journal_module.Journal(self._folder, self._identity)
 
 
 class Checkpoints:

@@ -9,8 +9,8 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from secure_fl.config._study import StudyConfig
-from secure_fl.config._yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from secure_fl.config.study import StudyConfig
+from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 

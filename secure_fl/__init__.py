@@ -6,7 +6,7 @@ __version__ = "0.1.0"
 
 # Each name loads on first use, which keeps `--help` quick. Their types are in __init__.pyi.
 _EXPORTS = {
-    "_api": (
+    "api": (
         "audit_run",
         "check",
         "compare",
@@ -19,8 +19,8 @@ _EXPORTS = {
         "simulate",
     ),
     "errors": ("ConfigError", "DataError", "InputError", "RunError", "SecureFLError"),
-    "storage._summary": ("SiteSummary", "Summary"),
-    "training._predict": ("Model", "load_model"),
+    "storage.summary": ("SiteSummary", "Summary"),
+    "export.predict": ("Model", "load_model"),
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from secure_fl.cli._main import main
+from secure_fl.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,6 +1,6 @@
 """Tiny studies on generated images, for tests that need the real thing end to end."""
 
-from secure_fl.config._study import StudyConfig
+from secure_fl.config.study import StudyConfig
 
 TINY_UNET = {
     "backbone": "unet",

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import secure_fl
-from secure_fl._api import DEMO
-from secure_fl.config._load import load_config
+from secure_fl.api import DEMO
+from secure_fl.config.load import load_config
 from tests.studies import tiny_study
 
 CHECKOUT = Path(__file__).parents[1]
@@ -35,7 +35,7 @@ def test_every_export_exists_and_is_typed_and_documented():
 def test_functions_load_no_heavy_library_until_they_are_called():
     code = "import sys, secure_fl; secure_fl.simulate; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert "secure_fl._api" in loaded.split()
+    assert "secure_fl.api" in loaded.split()
     assert not {"ray", "tenseal", "torch"} & set(loaded.split())
 
 

@@ -1,4 +1,1 @@
-"""Plans and reports, built from configurations and stored runs.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""Verifying a run's records."""

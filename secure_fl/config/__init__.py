@@ -1,4 +1,1 @@
-"""The study configuration.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""The study configuration."""

@@ -1,4 +1,1 @@
-"""Packing, masks, tags, keys and BFV encryption.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""Packing, masks, tags, keys and BFV encryption."""

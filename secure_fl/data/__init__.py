@@ -1,4 +1,1 @@
-"""Reading a site's images.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""Reading a site's images."""

@@ -1,4 +1,1 @@
-"""The site, the aggregator and the one round loop.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""What sites and the coordinator share: messages, codes, the transport and the host."""

@@ -1,4 +1,1 @@
-"""Backbones, adapters and heads.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""Backbones, adapters and heads."""

@@ -1,4 +1,1 @@
-"""Patient-level differential privacy.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""Patient-level differential privacy."""

@@ -1,4 +1,1 @@
-"""LIGHTYEAR: which cohort means a site accepts.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""LIGHTYEAR: which cohort means a site accepts."""

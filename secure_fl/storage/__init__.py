@@ -1,4 +1,1 @@
-"""Versioned, atomically written files.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""What parties keep on disk: homes, policies, journals, checkpoints and summaries."""

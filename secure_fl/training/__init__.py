@@ -1,4 +1,1 @@
-"""What a site does with its own data: train, merge, evaluate, export.
-
-Private: the stable Python names are those that `secure_fl` itself exports.
-"""
+"""A site's learner: local training, and screening and merging what its peers learnt."""

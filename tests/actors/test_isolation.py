@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from secure_fl.federation._simulate import simulate
+from secure_fl.simulation.simulate import simulate
 from tests.private_ray import PATIENCE, alive
 from tests.studies import tiny_study
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from secure_fl.actors._private import Node, PrivateRay, environment_with, private_ray
-from secure_fl.cli._main import main
-from secure_fl.storage._home import create_identity
-from secure_fl.storage._policy import Policy, write_policy
+from secure_fl.actors.private import Node, PrivateRay, environment_with, private_ray
+from secure_fl.cli.main import main
+from secure_fl.storage.home import create_identity
+from secure_fl.storage.policy import Policy, write_policy
 from tests.private_ray import PATIENCE, alive, loopback_only, until
 from tests.studies import tiny_study
 

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 import secure_fl
-from secure_fl._lines import Lines
-from secure_fl.federation._events import RoundStarted, SiteProgress
-from secure_fl.federation._simulate import simulate
-from secure_fl.storage._run_state import read_run_state
+from secure_fl.federation.lines import Lines
+from secure_fl.federation.progress import RoundStarted, SiteProgress
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.run_state import read_run_state
 from tests.private_ray import PATIENCE, alive, loopback_only, until
 from tests.studies import tiny_study
 
@@ -38,7 +38,7 @@ def strike_at_first_upload(monkeypatch, blows):
             blows.pop(now)()
 
     monkeypatch.setattr(Lines, "__call__", listener)
-    monkeypatch.setattr("secure_fl.actors._placement.BYTES_A_WORKER", 2**60)
+    monkeypatch.setattr("secure_fl.actors.placement.BYTES_A_WORKER", 2**60)
 
 
 def kill_worker(title):
@@ -49,7 +49,7 @@ def kill_worker(title):
 
 def doomed_driver(round_, signal_number, *arguments):
     """The command, which lists its processes and then signals its group, as a terminal does."""
-    from secure_fl.cli._main import main
+    from secure_fl.cli.main import main
 
     def blow():
         pids = [process.pid for process in psutil.Process().children(recursive=True)]

@@ -1,11 +1,11 @@
 import pytest
 from pydantic import ValidationError
 
-from secure_fl.actors._placement import place_on_cluster, place_on_one_machine
-from secure_fl.config._cluster import ResourcesConfig
-from secure_fl.config._study import StudyConfig
+from secure_fl.actors.placement import place_on_cluster, place_on_one_machine
+from secure_fl.config.cluster import ResourcesConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
-from secure_fl.federation._transport import AGGREGATOR
+from secure_fl.federation.transport import AGGREGATOR
 
 GIB = 2**30
 

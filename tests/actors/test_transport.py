@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from secure_fl.actors._connect import connect_privately
-from secure_fl.actors._placement import AGGREGATOR_PLACEMENT, place_on_cluster
-from secure_fl.actors._private import Node, private_ray
-from secure_fl.config._study import StudyConfig
+from secure_fl.actors.connect import connect_privately
+from secure_fl.actors.placement import AGGREGATOR_PLACEMENT, place_on_cluster
+from secure_fl.actors.private import Node, private_ray
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import RunError
-from secure_fl.federation._transport import AGGREGATOR
+from secure_fl.federation.transport import AGGREGATOR
 from tests.private_ray import PATIENCE, alive, loopback_only, until
 
 pytestmark = pytest.mark.ray
@@ -70,8 +70,8 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def transport(cluster):
-    from secure_fl.actors._nodes import living_nodes
-    from secure_fl.actors._transport import RayTransport
+    from secure_fl.actors.nodes import living_nodes
+    from secure_fl.actors.transport import RayTransport
 
     transport = RayTransport(place_on_cluster(STUDY, living_nodes()), Reporter, {})
     yield transport
@@ -118,14 +118,14 @@ def test_parcel_passes_through_the_object_store_and_not_the_driver(transport):
 
 
 def test_second_job_is_told_which_resources_the_first_one_holds(transport, monkeypatch):
-    from secure_fl.actors import _nodes
+    from secure_fl.actors import nodes as nodes_module
 
     placements = [transport.worker("a"), AGGREGATOR_PLACEMENT]
     report(transport, "a")
-    until(lambda: _nodes.taken_resources(placements))
-    monkeypatch.setattr(_nodes, "RELEASE_SECONDS", 0)
+    until(lambda: nodes_module.taken_resources(placements))
+    monkeypatch.setattr(nodes_module, "RELEASE_SECONDS", 0)
     with pytest.raises(RunError, match="another job holds 'site:a'"):
-        _nodes.await_release(placements, lambda event: None)
+        nodes_module.await_release(placements, lambda event: None)
 
 
 def test_failed_call_runs_once_and_its_text_stays_at_the_site(transport, tmp_path, capfd):

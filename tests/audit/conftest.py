@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from secure_fl.federation._simulate import simulate
-from secure_fl.storage._run_state import read_run_state
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.run_state import read_run_state
 from tests.audit.kit import PATIENT, private_study
 from tests.federation.harness import DriverKilled, Rig, make_homes, write_images
 from tests.studies import tiny_study

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
 
-from secure_fl.cli._main import main
-from secure_fl.storage._home import load_identity
-from secure_fl.storage._journal import Journal, read_journal
+from secure_fl.cli.main import main
+from secure_fl.storage.home import load_identity
+from secure_fl.storage.journal import Journal, read_journal
 from tests.studies import tiny_study
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)">{{7*7}}'

@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 import secure_fl
-from secure_fl.audit._words import at_most
-from secure_fl.federation._simulate import simulate
-from secure_fl.privacy import _step
-from secure_fl.privacy._ledger import read_ledger
-from secure_fl.storage._summary import read_summary
+from secure_fl.audit.words import at_most
+from secure_fl.privacy import step as step_module
+from secure_fl.privacy.ledger import read_ledger
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.summary import read_summary
 from tests.audit.kit import DP, PATIENT, audit, command, plan, private_study
 from tests.federation.harness import DriverKilled, Rig, once
 from tests.privacy.sites import independent_epsilon
@@ -212,7 +212,7 @@ def test_canary_bound_stands_beside_the_claim_and_is_kept(private):
 
 
 def test_secretly_removed_noise_fails_the_audit(private, monkeypatch):
-    monkeypatch.setattr(_step, "add_noise", lambda values, _: values.astype(np.float32))
+    monkeypatch.setattr(step_module, "add_noise", lambda values, _: values.astype(np.float32))
     result = audit(private / "sites" / "site-a", "--canary")
     assert result.exit == 1
     assert result["canaries"][0]["result"]["lower_bound"] > 1

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from secure_fl.audit._extract import read_extract, write_extract
-from secure_fl.crypto._identity import Identity
-from secure_fl.storage._home import load_identity
+from secure_fl.audit.extract import read_extract, write_extract
+from secure_fl.crypto.identity import Identity
+from secure_fl.storage.home import load_identity
 from tests.audit.kit import PATIENT, audit, command
 
 SITES = ("site-a", "site-b", "site-c")

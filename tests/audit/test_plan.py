@@ -4,9 +4,9 @@ import re
 import pytest
 import yaml
 
-from secure_fl.audit._disclosure import KINDS
-from secure_fl.protocol._wire import Kind
-from secure_fl.storage._policy import load_policy
+from secure_fl.audit.disclosure import KINDS
+from secure_fl.protocol.wire import Kind
+from secure_fl.storage.policy import load_policy
 from tests.audit.kit import DP, Page, audit, command, plan, private_study
 from tests.federation.harness import entries
 from tests.studies import tiny_study

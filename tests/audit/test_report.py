@@ -1,10 +1,10 @@
 from dataclasses import replace
 from xml.etree import ElementTree
 
-from secure_fl.audit._decisions import CohortHistory
-from secure_fl.audit._grid import standalone
-from secure_fl.federation._simulate import simulate
-from secure_fl.storage._summary import read_summary
+from secure_fl.audit.decisions import CohortHistory
+from secure_fl.reports.grid import standalone
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.summary import read_summary
 from tests.audit.kit import audit, command
 from tests.federation.harness import QuickLearner, Rig
 from tests.studies import tiny_study

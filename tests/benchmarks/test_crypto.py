@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from secure_fl.cli._main import main
+from secure_fl.cli.main import main
 
 
 def test_json_is_one_object_whose_headline_follows_from_its_rows(capfd):

@@ -6,7 +6,7 @@ import stat
 import pytest
 import yaml
 
-from secure_fl.cli._main import main
+from secure_fl.cli.main import main
 from tests.data.files import manifest, paired, save, scene
 from tests.studies import TINY_UNET
 

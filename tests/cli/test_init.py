@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from secure_fl.cli._main import main
-from secure_fl.config._load import load_config
-from secure_fl.data._site import load_site
+from secure_fl.cli.main import main
+from secure_fl.config.load import load_config
+from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError
 from tests.data.files import manifest, paired, save, scene, series
 

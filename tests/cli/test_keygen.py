@@ -3,8 +3,8 @@ import stat
 import pytest
 import yaml
 
-from secure_fl.cli._main import main
-from secure_fl.storage._home import load_identity
+from secure_fl.cli.main import main
+from secure_fl.storage.home import load_identity
 
 
 @pytest.fixture(autouse=True)

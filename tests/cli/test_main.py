@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from secure_fl.cli import _keygen
-from secure_fl.cli._main import COMMANDS, main
+from secure_fl.cli import keygen
+from secure_fl.cli.main import COMMANDS, main
 from secure_fl.errors import ConfigError, RunError
 
 
@@ -15,7 +15,7 @@ def test_help_lists_every_command_and_loads_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "secure_fl", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "secure_fl.cli._main" in imported
+    assert "secure_fl.cli.main" in imported
     assert not imported & {"numpy", "pydantic", "ray", "rich", "tenseal", "torch"}
     assert all(f"\n    {name} " in result.stdout for name in COMMANDS)
 
@@ -35,7 +35,7 @@ def test_error_ends_in_its_exit_code_and_no_traceback(monkeypatch, capsys, error
         raise error
 
     monkeypatch.delenv("SECURE_FL_DEBUG", raising=False)
-    monkeypatch.setattr(_keygen, "_run", fail)
+    monkeypatch.setattr(keygen, "_run", fail)
     assert main(["keygen"]) == code
     printed = capsys.readouterr().err
     assert text in printed
@@ -44,7 +44,7 @@ def test_error_ends_in_its_exit_code_and_no_traceback(monkeypatch, capsys, error
 
 def test_sigterm_unwinds_like_ctrl_c(monkeypatch, capsys):
     before = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr(_keygen, "_run", lambda args: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr(keygen, "_run", lambda args: os.kill(os.getpid(), signal.SIGTERM))
     assert main(["keygen"]) == 1
     assert "interrupted" in capsys.readouterr().err
     assert signal.getsignal(signal.SIGTERM) == before
@@ -72,7 +72,7 @@ def test_bad_setting_exits_2_by_name_and_writes_nothing(tmp_path, capsys, words)
 def test_run_refuses_simulation_only_settings_before_it_looks_for_a_cluster(
     tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("secure_fl.actors._engines.connect_to_cluster", pytest.fail)
+    monkeypatch.setattr("secure_fl.actors.engines.connect_to_cluster", pytest.fail)
     config = tmp_path / "study.yaml"
     config.write_text(
         "classes: [background, organ]\nimage_size: [8, 8]\n"

@@ -3,16 +3,16 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from secure_fl.cli._progress import Board, print_summary, watching
+from secure_fl.cli.progress import Board, print_summary, watching
 from secure_fl.errors import RunError
-from secure_fl.federation._events import (
+from secure_fl.federation.progress import (
     RoundFinished,
     RoundStarted,
     SiteProgress,
     SiteRound,
     Started,
 )
-from secure_fl.storage._summary import SiteSummary, Summary
+from secure_fl.storage.summary import SiteSummary, Summary
 
 STARTED = Started((("a", "b", "c"), ("d", "e", "f")), rounds=10, completed=0)
 SHARING = SiteRound((0,), (1,), 2000, loss=0.5, validation_score=0.75, epsilon=1.5)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from secure_fl.cli._main import main
+from secure_fl.cli.main import main
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "tutorial.md"
 

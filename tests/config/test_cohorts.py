@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from secure_fl.config._cohorts import in_order
-from secure_fl.config._study import StudyConfig
+from secure_fl.config.cohorts import in_order
+from secure_fl.config.study import StudyConfig
 
 
 def study(sites, **settings):

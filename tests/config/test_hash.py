@@ -2,7 +2,7 @@
 
 import pytest
 
-from secure_fl.config._study import StudyConfig
+from secure_fl.config.study import StudyConfig
 
 PLAIN = {
     "classes": ["a", "b"],

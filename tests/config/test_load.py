@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fl.config._load import load_config
+from secure_fl.config.load import load_config
 from secure_fl.errors import ConfigError
 
 CLEAN = """\

@@ -1,7 +1,7 @@
 import re
 
 from scripts.configuration_reference import PAGE, render
-from secure_fl.config._load import load_config
+from secure_fl.config.load import load_config
 
 
 def test_the_reference_is_current():

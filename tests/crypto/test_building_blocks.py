@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fl.crypto._derive import derive, frame
-from secure_fl.crypto._exchange import ExchangeKey, seal, unseal
-from secure_fl.crypto._field import dot, uniform
-from secure_fl.crypto._identity import BadSignature, Identity, PublicKey
-from secure_fl.crypto._packing import Packing
-from secure_fl.crypto._schemes import DENSE, scheme_for
+from secure_fl.crypto.derive import derive, frame
+from secure_fl.crypto.exchange import ExchangeKey, seal, unseal
+from secure_fl.crypto.field import dot, uniform
+from secure_fl.crypto.identity import BadSignature, Identity, PublicKey
+from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.schemes import DENSE, scheme_for
 from secure_fl.errors import InputError
 
 

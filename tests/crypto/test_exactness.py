@@ -7,15 +7,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tenseal import sealapi
 
-from secure_fl.config._cohorts import LARGEST_COHORT, LARGEST_STUDY
-from secure_fl.crypto._ciphertexts import CiphertextSum, read_row, row_bytes, write_row
-from secure_fl.crypto._derive import digest
-from secure_fl.crypto._masks import Masks
-from secure_fl.crypto._packing import Packing
-from secure_fl.crypto._schemes import DEGREE, LARGEST_NOISE, SCHEMES, scheme_for
-from secure_fl.crypto._seal import Bridge, context, modulus_bits
-from secure_fl.crypto._secret_key import SecretKey
-from secure_fl.crypto._tags import TagKey
+from secure_fl.config.cohorts import LARGEST_COHORT, LARGEST_STUDY
+from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, row_bytes, write_row
+from secure_fl.crypto.derive import digest
+from secure_fl.crypto.masks import Masks
+from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.schemes import DEGREE, LARGEST_NOISE, SCHEMES, scheme_for
+from secure_fl.crypto.seal import Bridge, context, modulus_bits
+from secure_fl.crypto.secret_key import SecretKey
+from secure_fl.crypto.tags import TagKey
 
 key_for = cache(SecretKey.generate)
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=["dense", "roomy"])

@@ -6,11 +6,11 @@ import pydicom
 from PIL import Image
 from pydicom import uid
 
-from secure_fl.config._study import StudyConfig
-from secure_fl.data._prepare import Recipe
-from secure_fl.data._site import load_site
-from secure_fl.data._split import KeptSplit
-from secure_fl.data._survey import survey_site
+from secure_fl.config.study import StudyConfig
+from secure_fl.data.prepare import Recipe
+from secure_fl.data.site import load_site
+from secure_fl.data.split import KeptSplit
+from secure_fl.data.survey import survey_site
 from tests.studies import TINY_UNET
 
 # Anisotropic, with axes that run left, back and up.

@@ -11,9 +11,9 @@ import tifffile
 from nibabel import orientations
 from PIL import Image, ImageOps
 
-from secure_fl.data._formats import grid_difference, read_scan, result_name, write_labels
-from secure_fl.data._prepare import prepare_image
-from secure_fl.data._scan import Unusable
+from secure_fl.data.formats import grid_difference, read_scan, result_name, write_labels
+from secure_fl.data.prepare import prepare_image
+from secure_fl.data.scan import Unusable
 from tests.data.files import LPS, dicom, recipe, save, scene, series
 
 VOLUME, VOLUME_MASK = scene(shape=(7, 9, 5))
@@ -144,7 +144,7 @@ def test_every_orientation_reads_alike_and_is_written_back_as_it_was(tmp_path, s
 @pytest.mark.filterwarnings("ignore:NvImgCodec")
 @pytest.mark.parametrize("name", ["v.nii.gz", "v.nrrd", "series"])
 def test_volumes_agree_with_monais_readers(tmp_path, name):
-    from secure_fl._monai import monai
+    from secure_fl.models.light_monai import monai
 
     # MONAI stacks slices by their numbers, not by their positions.
     options = {"numbered": True} if name == "series" else {}

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fl.config._text import fold_id
-from secure_fl.data import _manifest
-from secure_fl.data._cases import Findings
-from secure_fl.data._layouts import list_cases
+from secure_fl.config.text import fold_id
+from secure_fl.data import manifest
+from secure_fl.data.cases import Findings
+from secure_fl.data.layouts import list_cases
 from tests.data.files import load, paired, save, scene
 
 HEADER = "image,label,patient,split\n"
@@ -119,7 +119,7 @@ def test_no_damage_to_a_manifest_causes_a_crash(read, position, cut, inserted):
 def test_a_manifest_past_the_limits_is_refused_before_its_rows_are_read(read, monkeypatch):
     (problem,) = read(HEADER + "a,b,c,d\n" * 1_000_200)[1]
     assert "past the limit of 1,000,000 rows" in problem
-    monkeypatch.setattr(_manifest, "MAX_BYTES", 50)
+    monkeypatch.setattr(manifest, "MAX_BYTES", 50)
     assert "past the limit" in read(CLEAN)[1][0]
 
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fl.config._load import load_config
-from secure_fl.data import _cache
-from secure_fl.data._cases import Findings
-from secure_fl.data._site import load_site
-from secure_fl.data._split import KeptSplit, Patient, deal
+from secure_fl.config.load import load_config
+from secure_fl.data import cache
+from secure_fl.data.cases import Findings
+from secure_fl.data.site import load_site
+from secure_fl.data.split import KeptSplit, Patient, deal
 from secure_fl.errors import ConfigError, DataError
 from tests.data.files import LPS, by_name, findings, load, manifest, paired, save, scene, sides
 
@@ -133,7 +133,7 @@ def test_samples_past_the_memory_budget_come_back_the_same_from_a_nameless_file(
     tmp_path, monkeypatch
 ):
     in_memory = load("phantom:0:10")
-    monkeypatch.setattr(_cache, "MEMORY_BYTES", 6000)
+    monkeypatch.setattr(cache, "MEMORY_BYTES", 6000)
     spilled = load("phantom:0:10", folder=tmp_path)
     assert sum(spilled.train.samples[i] is not spilled.train.samples[i] for i in range(7)) >= 5
     for ours, theirs in zip(spilled.train.samples, in_memory.train.samples, strict=True):

@@ -9,17 +9,17 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
-from secure_fl.federation._events import Notice, RoundFinished
-from secure_fl.federation._host import Host
-from secure_fl.federation._in_process import InProcess
-from secure_fl.federation._run import run
-from secure_fl.federation._simulate import simulate
-from secure_fl.federation._transport import Answer
-from secure_fl.protocol._wire import describe
-from secure_fl.storage._home import create_identity, site_home
-from secure_fl.storage._journal import read_journal
-from secure_fl.storage._policy import Policy, write_policy
-from secure_fl.training._learner import Learner
+from secure_fl.coordinator.run import run
+from secure_fl.federation.host import Host
+from secure_fl.federation.progress import Notice, RoundFinished
+from secure_fl.federation.transport import Answer
+from secure_fl.protocol.wire import describe
+from secure_fl.simulation.in_process import InProcess
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.home import create_identity, site_home
+from secure_fl.storage.journal import read_journal
+from secure_fl.storage.policy import Policy, write_policy
+from secure_fl.training.learner import Learner
 
 
 class QuickLearner(Learner):

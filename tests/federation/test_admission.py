@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from secure_fl.crypto._identity import Identity
+from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation._admission import admit
-from secure_fl.federation._codes import MEANINGS, Code, Refusal
-from secure_fl.storage._home import create_identity, site_home
+from secure_fl.federation.codes import MEANINGS, Code, Refusal
+from secure_fl.site.admission import admit
+from secure_fl.storage.home import create_identity, site_home
 from tests.federation.harness import QuickLearner, Rig, amend_policy, make_homes
 from tests.studies import TINY_UNET, tiny_study
 

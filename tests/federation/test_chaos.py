@@ -9,12 +9,12 @@ from typing import get_args
 import pytest
 
 from secure_fl.errors import RunError
-from secure_fl.federation._messages import AggregatorStep, SiteStep
-from secure_fl.privacy._accounting import epsilon
-from secure_fl.privacy._ledger import read_ledger
-from secure_fl.storage._journal import read_journal
-from secure_fl.storage._metrics import read_metrics
-from secure_fl.storage._run_state import read_run_state
+from secure_fl.federation.messages import AggregatorStep, SiteStep
+from secure_fl.privacy.accounting import epsilon
+from secure_fl.privacy.ledger import read_ledger
+from secure_fl.storage.journal import read_journal
+from secure_fl.storage.metrics import read_metrics
+from secure_fl.storage.run_state import read_run_state
 from tests.federation.harness import DriverKilled, Rig, entries, states
 from tests.studies import tiny_study
 

@@ -2,9 +2,9 @@
 
 import math
 
-from secure_fl.federation._dispatch import Dispatcher
-from secure_fl.federation._messages import Ask, Reply, encode_reply
-from secure_fl.federation._transport import Answer
+from secure_fl.coordinator.dispatch import Dispatcher
+from secure_fl.federation.messages import Ask, Reply, encode_reply
+from secure_fl.federation.transport import Answer
 
 
 class Timed:

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from secure_fl.errors import RunError
-from secure_fl.federation._events import RoundFinished
-from secure_fl.federation._simulate import simulate
-from secure_fl.federation._transport import AGGREGATOR
-from secure_fl.protocol._strikes import Strikes
-from secure_fl.protocol._wire import describe
-from secure_fl.storage._checkpoints import Checkpoints
-from secure_fl.storage._home import site_home
-from secure_fl.storage._metrics import read_metrics
-from secure_fl.storage._run_state import read_run_state
-from secure_fl.storage._summary import read_summary
+from secure_fl.federation.progress import RoundFinished
+from secure_fl.federation.transport import AGGREGATOR
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.wire import describe
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.checkpoints import Checkpoints
+from secure_fl.storage.home import site_home
+from secure_fl.storage.metrics import read_metrics
+from secure_fl.storage.run_state import read_run_state
+from secure_fl.storage.summary import read_summary
 from tests.federation.harness import (
     DriverKilled,
     QuickLearner,
@@ -194,7 +194,7 @@ def test_a_disk_too_full_to_count_a_failed_tag_leaves_the_run_resumable(tmp_path
             _corrupt_first_sum(exchange)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="full disk"):
-        patch.setattr("secure_fl.federation._site.write_atomically", no_room)
+        patch.setattr("secure_fl.site.party.write_atomically", no_room)
         Rig(tmp_path, meddle).simulate(tiny_study(rounds=1))
     assert Rig(tmp_path).simulate(tiny_study(rounds=1), resume=True).rounds_completed == 1
 

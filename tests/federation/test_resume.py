@@ -4,12 +4,12 @@ import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 
-from secure_fl.config._study import StudyConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError, RunError
-from secure_fl.federation._amendment import Amendment, check_resumable
-from secure_fl.privacy._ledger import read_ledger
-from secure_fl.storage._home import site_home
-from secure_fl.storage._run_state import read_run_state
+from secure_fl.federation.amendment import Amendment, check_resumable
+from secure_fl.privacy.ledger import read_ledger
+from secure_fl.storage.home import site_home
+from secure_fl.storage.run_state import read_run_state
 from tests.federation.harness import (
     DriverKilled,
     Rig,
@@ -138,7 +138,7 @@ def test_a_site_refuses_a_reshuffle_even_if_its_operator_has_pinned_it(tmp_path,
     for name in amended.site_names:
         roster = {site: policies[name].roster[site] for site in amended.site_names}
         amend_policy(policies[name], roster=roster, cohorts=amended.cohort_members)
-    monkeypatch.setattr("secure_fl.federation._folder.check_resumable", lambda old, new: None)
+    monkeypatch.setattr("secure_fl.coordinator.folder.check_resumable", lambda old, new: None)
     with pytest.raises(ConfigError, match="site-a began this run under another configuration"):
         Rig(out).run(amended, resume=True)
     assert "would split up" in (site_home("site-a") / "site.log").read_text()

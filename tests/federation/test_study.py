@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation._events import RoundFinished
-from secure_fl.federation._host import Host
-from secure_fl.federation._in_process import InProcess
-from secure_fl.federation._simulate import simulate
-from secure_fl.federation._transport import AGGREGATOR
-from secure_fl.storage._journal import read_journal
-from secure_fl.storage._lock import lock_folder
-from secure_fl.storage._metrics import read_metrics
-from secure_fl.storage._summary import read_summary
+from secure_fl.federation.host import Host
+from secure_fl.federation.progress import RoundFinished
+from secure_fl.federation.transport import AGGREGATOR
+from secure_fl.simulation.in_process import InProcess
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.journal import read_journal
+from secure_fl.storage.lock import lock_folder
+from secure_fl.storage.metrics import read_metrics
+from secure_fl.storage.summary import read_summary
 from tests.federation.harness import QuickLearner, Rig, entries, states
 from tests.studies import tiny_study
 
@@ -224,8 +224,8 @@ def test_the_aggregator_and_the_driver_load_neither_torch_nor_data_nor_decryptio
     ]
     script = f"""
 import json, pathlib, sys
-import secure_fl.federation._simulate
-from secure_fl.federation._host import Host
+import secure_fl.simulation.simulate
+from secure_fl.federation.host import Host
 host = Host(pathlib.Path({str(tmp_path)!r}), True)
 for request, parcels in json.load(sys.stdin):
     parcels = [tuple(map(bytes.fromhex, parcel)) for parcel in parcels]
@@ -242,6 +242,6 @@ print(*sys.modules)
         "ray",
         "secure_fl.data",
         "secure_fl.training",
-        "secure_fl.crypto._secret_key",
+        "secure_fl.crypto.secret_key",
     }
     assert not barred & set(done.stdout.split())

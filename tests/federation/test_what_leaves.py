@@ -8,15 +8,15 @@ import warnings
 
 import pytest
 
-from secure_fl.crypto._secret_key import SecretKey
+from secure_fl.crypto.secret_key import SecretKey
 from secure_fl.errors import DataError, RunError
-from secure_fl.federation._host import Host
-from secure_fl.federation._in_process import InProcess
-from secure_fl.federation._simulate import simulate
-from secure_fl.federation._transport import AGGREGATOR
-from secure_fl.protocol._wire import describe
-from secure_fl.storage._home import site_home
-from secure_fl.training._learner import Learner
+from secure_fl.federation.host import Host
+from secure_fl.federation.transport import AGGREGATOR
+from secure_fl.protocol.wire import describe
+from secure_fl.simulation.in_process import InProcess
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.home import site_home
+from secure_fl.training.learner import Learner
 from tests.federation.harness import (
     QuickLearner,
     Rig,

@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from secure_fl.merge._rules import average, local_mask, locality, smooth
-from secure_fl.merge._units import NO_UNIT, find_units
+from secure_fl.merge.rules import average, local_mask, locality, smooth
+from secure_fl.merge.units import NO_UNIT, find_units
 
 
 def units_of(network):

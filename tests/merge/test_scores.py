@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from secure_fl.merge._scores import Moments, scores, specificity
+from secure_fl.merge.scores import Moments, scores, specificity
 
 
 @st.composite

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import save_file
 
-from secure_fl.config._study import StudyConfig
+from secure_fl.config.study import StudyConfig
 
 TINY_MONAI = {
     "unet": {"channels": [4, 8, 8], "strides": [2, 2], "num_res_units": 1, "norm": "batch"},
@@ -48,7 +48,7 @@ def save_transformer(backbone, folder):
 
 def save_monai(backbone, path, dims=2, out_channels=3):
     """Write a network made with `TINY_MONAI[backbone]` to `path`, and return it."""
-    from secure_fl._monai import monai
+    from secure_fl.models.light_monai import monai
 
     build = monai.networks.nets.UNet if backbone == "unet" else monai.networks.nets.SegResNet
     inputs = {"spatial_dims": dims, "in_channels": 3 if dims == 2 else 1}

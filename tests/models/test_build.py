@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.models._build import build_network, describe_network, restore_network
+from secure_fl.models.build import build_network, describe_network, restore_network
 from tests.models.studies import images, study, tiny_models
 
 NAMES = ["unet", "segresnet", "unet-file", "segresnet-file", "dinov2", "sam"]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from secure_fl.errors import ConfigError
-from secure_fl.models._build import build_network, restore_network
+from secure_fl.models.build import build_network, restore_network
 from tests.models import own
 from tests.models.studies import images, study
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from secure_fl.federation._host import Host
-from secure_fl.federation._in_process import InProcess
-from secure_fl.federation._simulate import simulate
-from secure_fl.training._learner import Learner
+from secure_fl.federation.host import Host
+from secure_fl.simulation.in_process import InProcess
+from secure_fl.simulation.simulate import simulate
+from secure_fl.training.learner import Learner
 from tests.studies import tiny_study
 
 

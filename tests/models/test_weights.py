@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from secure_fl.errors import ConfigError
-from secure_fl.models._build import build_network
-from secure_fl.models._resnet import _resnet
-from secure_fl.models._transformer import build_transformer
+from secure_fl.models.build import build_network
+from secure_fl.models.resnet import _resnet
+from secure_fl.models.transformer import build_transformer
 from tests.models.studies import TINY_MONAI, images, save_monai, save_transformer, study
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from secure_fl.config._study import StudyConfig
-from secure_fl.data._samples import Sample, SiteData, Split
-from secure_fl.models._network import Network
-from secure_fl.training._loss import image_losses
-from secure_fl.training._private import open_privacy
+from secure_fl.config.study import StudyConfig
+from secure_fl.data.samples import Sample, SiteData, Split
+from secure_fl.models.network import Network
+from secure_fl.tasks.loss import image_losses
+from secure_fl.training.private import open_privacy
 
 TINY_UNET = {
     "backbone": "unet",

@@ -5,14 +5,14 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from secure_fl.config._study import StudyConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
-from secure_fl.models._decoder import Decoder, ShallowDecoder, make_readout
-from secure_fl.training._exported import read_description, read_network
-from secure_fl.training._leakage import attack_models
-from secure_fl.training._leakage_inputs import read_inputs
-from secure_fl.training._learner import Learner
-from secure_fl.training._private import open_privacy
+from secure_fl.export.model_files import read_description, read_network
+from secure_fl.leakage.measure import attack_models
+from secure_fl.models.decoder import Decoder, ShallowDecoder, make_readout
+from secure_fl.training.leakage_inputs import read_inputs
+from secure_fl.training.learner import Learner
+from secure_fl.training.private import open_privacy
 from tests.privacy.sites import site_data, study
 
 RESNET = {"backbone": "resnet18"}
@@ -56,7 +56,7 @@ def test_a_channels_offset_changes_nothing_even_on_a_map_of_one_pixel():
 
 
 def test_a_model_with_the_decoder_that_dp_chose_is_exported_and_attacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("secure_fl.training._leakage._REFERENCE_STEPS", 1)
+    monkeypatch.setattr("secure_fl.leakage.measure._REFERENCE_STEPS", 1)
     config = study(model=RESNET, image_size=[32, 32], channels=3)
     data = site_data(config, [1] * 4)
     privacy = open_privacy(config, config.sites[0], data, tmp_path / "ledger", cap=None)

@@ -7,11 +7,11 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 from secure_fl.errors import ConfigError
-from secure_fl.models._build import build_network
-from secure_fl.privacy._step import clipped_sum
-from secure_fl.privacy._validation import validated_gradients
-from secure_fl.training._loss import image_losses
-from secure_fl.training._private import random_batch
+from secure_fl.models.build import build_network
+from secure_fl.privacy.step import clipped_sum
+from secure_fl.privacy.validation import validated_gradients
+from secure_fl.tasks.loss import image_losses
+from secure_fl.training.private import random_batch
 from tests.models.studies import tiny_models
 from tests.privacy.sites import Layers, fetcher, split, study
 

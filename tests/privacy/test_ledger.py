@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from secure_fl.privacy._accounting import Release
-from secure_fl.privacy._ledger import Ledger, LedgerError, read_ledger
+from secure_fl.privacy.accounting import Release
+from secure_fl.privacy.ledger import Ledger, LedgerError, read_ledger
 
 STEPS = Release(kind="gradients", noise_multiplier=3.0, sample_rate=0.5, count=4)
 MOMENTS = Release(kind="moments", noise_multiplier=9.0, sample_rate=1.0, count=1)
@@ -40,7 +40,7 @@ def test_two_runs_cannot_spend_one_ledger(tmp_path):
 def test_a_process_that_dies_keeps_its_charge_and_frees_the_lock(tmp_path):
     script = (
         "import os, pathlib, sys\n"
-        "from secure_fl.privacy._ledger import Ledger, Release\n"
+        "from secure_fl.privacy.ledger import Ledger, Release\n"
         "ledger = Ledger(pathlib.Path(sys.argv[1]), 'a')\n"
         "ledger.charge('run', 1, 1e-5, Release.model_validate_json(sys.argv[2]))\n"
         "os._exit(7 + ('torch' in sys.modules))"

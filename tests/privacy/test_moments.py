@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from secure_fl.merge._scores import Moments, scores
-from secure_fl.privacy._moments import contributions, noised_moments
+from secure_fl.merge.scores import Moments, scores
+from secure_fl.privacy.moments import contributions, noised_moments
 
 
 @given(arrays(np.float32, (3, 5), elements=st.floats(width=32)))

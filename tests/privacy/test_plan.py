@@ -5,8 +5,8 @@ from opacus.accountants import PRVAccountant
 from scipy import optimize, stats
 
 from secure_fl.errors import ConfigError
-from secure_fl.privacy._accounting import Release, epsilon
-from secure_fl.privacy._plan import make_plan
+from secure_fl.privacy.accounting import Release, epsilon
+from secure_fl.privacy.plan import make_plan
 from tests.privacy.sites import independent_epsilon, study
 
 

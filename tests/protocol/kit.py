@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from tenseal import sealapi
 
-from secure_fl.benchmarks._crypto_study import random_update
-from secure_fl.crypto._ciphertexts import CiphertextSum, read_row, write_row
-from secure_fl.crypto._packing import Packing
-from secure_fl.crypto._schemes import scheme_for
-from secure_fl.crypto._seal import Bridge, context
-from secure_fl.protocol._parts import Part
-from secure_fl.protocol._wire import Kind, encode, parse, sign
+from secure_fl.benchmarks.crypto_study import random_update
+from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, write_row
+from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.schemes import scheme_for
+from secure_fl.crypto.seal import Bridge, context
+from secure_fl.protocol.parts import Part
+from secure_fl.protocol.wire import Kind, encode, parse, sign
 
 
 def upload_all(sessions, round_, layout):

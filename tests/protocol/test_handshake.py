@@ -1,15 +1,15 @@
 import pytest
 
-from secure_fl.benchmarks._crypto_study import BareStudy, finish_handshakes
-from secure_fl.crypto._identity import Identity
-from secure_fl.protocol._aggregator import Aggregator
-from secure_fl.protocol._epoch import Terms
-from secure_fl.protocol._errors import LocalError, MismatchError, PeerError
-from secure_fl.protocol._handshake import Handshake
-from secure_fl.protocol._keys import deal
-from secure_fl.protocol._roster import Roster
-from secure_fl.protocol._strikes import Strikes
-from secure_fl.protocol._wire import parse
+from secure_fl.benchmarks.crypto_study import BareStudy, finish_handshakes
+from secure_fl.crypto.identity import Identity
+from secure_fl.protocol.aggregator import Aggregator
+from secure_fl.protocol.epoch import Terms
+from secure_fl.protocol.errors import LocalError, MismatchError, PeerError
+from secure_fl.protocol.handshake import Handshake
+from secure_fl.protocol.keys import deal
+from secure_fl.protocol.roster import Roster
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.wire import parse
 from tests.protocol.kit import flip, resign
 
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secure_fl._update import Update
-from secure_fl.benchmarks._crypto_study import BareStudy, layout_of, random_update
-from secure_fl.crypto._schemes import scheme_for
-from secure_fl.crypto._secret_key import SecretKey
+from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.crypto.schemes import scheme_for
+from secure_fl.crypto.secret_key import SecretKey
 from secure_fl.errors import RunError
-from secure_fl.protocol._errors import LocalError, PeerError, SumRejected
-from secure_fl.protocol._parts import LARGEST_PART, Part
-from secure_fl.protocol._strikes import Strikes
-from secure_fl.protocol._wire import parse
+from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
+from secure_fl.protocol.parts import LARGEST_PART, Part
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.wire import parse
+from secure_fl.update import Update
 from tests.protocol.kit import add_all, forge_sum, relabel, shift_sum, upload_all
 
 LAYOUT = layout_of(50, 7)
@@ -118,7 +118,7 @@ def test_failed_tag_halts_the_epoch_and_a_second_bans_the_cohort_for_good():
 def test_member_that_sends_a_valid_tag_on_impossible_values_is_rejected(monkeypatch):
     aggregator, (sender, receiver) = BareStudy(1, 1).open_epoch()
     too_large = lambda self, integers: np.full(self.slots_for(len(integers)), self.radix**3)  # noqa: E731
-    monkeypatch.setattr("secure_fl.crypto._packing.Packing.pack", too_large)
+    monkeypatch.setattr("secure_fl.crypto.packing.Packing.pack", too_large)
     sums = add_all(aggregator, 1, upload_all([sender], 1, LAYOUT)[1])
     with pytest.raises(SumRejected):
         receiver.open_sum(1, LAYOUT, 0, sums[0])

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secure_fl._update import Update
-from secure_fl.benchmarks._crypto_study import BareStudy, layout_of, random_update
-from secure_fl.crypto._packing import Packing, SaturationError
-from secure_fl.protocol._decisions import Decision, read_decision
-from secure_fl.protocol._errors import LocalError, PeerError
-from secure_fl.protocol._parts import LARGEST_PART
-from secure_fl.protocol._strikes import Strikes
-from secure_fl.protocol._wire import MAX_MESSAGE_BYTES, parse
+from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.crypto.packing import Packing, SaturationError
+from secure_fl.protocol.decisions import Decision, read_decision
+from secure_fl.protocol.errors import LocalError, PeerError
+from secure_fl.protocol.parts import LARGEST_PART
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.wire import MAX_MESSAGE_BYTES, parse
+from secure_fl.update import Update
 from tests.protocol.kit import add_all, flip, is_exact_mean, resign, upload_all
 
 LAYOUT = layout_of(50, 7)
@@ -222,8 +222,8 @@ def test_decisions_are_signed_bits_for_one_round_of_one_epoch():
 
 
 def test_aggregator_loads_no_module_that_could_hold_a_secret():
-    code = "import sys, secure_fl.protocol._aggregator; print(*sys.modules)"
+    code = "import sys, secure_fl.protocol.aggregator; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    secret = {f"secure_fl.crypto._{name}" for name in ("secret_key", "tags", "masks", "exchange")}
-    assert "secure_fl.crypto._ciphertexts" in loaded
+    secret = {f"secure_fl.crypto.{name}" for name in ("secret_key", "tags", "masks", "exchange")}
+    assert "secure_fl.crypto.ciphertexts" in loaded
     assert not {*secret, "torch", "ray"} & set(loaded)

@@ -8,12 +8,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from secure_fl.benchmarks._crypto_study import BareStudy, layout_of, random_update
-from secure_fl.crypto import _masks
-from secure_fl.crypto._secret_key import SecretKey
-from secure_fl.protocol._errors import LocalError, PeerError, ProtocolError, SumRejected
-from secure_fl.protocol._strikes import Strikes
-from secure_fl.protocol._wire import parse
+from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.crypto import masks
+from secure_fl.crypto.secret_key import SecretKey
+from secure_fl.protocol.errors import LocalError, PeerError, ProtocolError, SumRejected
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.wire import parse
 from tests.protocol.kit import flip, forge_sum, is_exact_mean, relabel, shift_sum
 
 LAYOUT = layout_of(9, 2)
@@ -40,7 +40,7 @@ class Adversary(RuleBasedStateMachine):
         self.enter(*self.study.open_epoch())
 
     def watch(self):
-        uniform, decrypt = _masks.uniform, SecretKey.decrypt
+        uniform, decrypt = masks.uniform, SecretKey.decrypt
 
         def draw_mask(key, *rest):
             self.mask_uses[self.uploader, key] += 1
@@ -50,7 +50,7 @@ class Adversary(RuleBasedStateMachine):
             self.decryptions += 1
             return decrypt(*arguments)
 
-        self.patch.setattr(_masks, "uniform", draw_mask)
+        self.patch.setattr(masks, "uniform", draw_mask)
         self.patch.setattr(SecretKey, "decrypt", count_decryption)
 
     def teardown(self):

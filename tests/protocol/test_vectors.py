@@ -3,18 +3,18 @@ import json
 import numpy as np
 import pytest
 
-from secure_fl.crypto._ciphertexts import expand, squeeze
-from secure_fl.crypto._identity import Identity, PublicKey
-from secure_fl.crypto._masks import Masks
-from secure_fl.crypto._packing import Packing
-from secure_fl.crypto._schemes import SCHEMES
-from secure_fl.crypto._tags import BadTag, TagKey
-from secure_fl.protocol._decisions import Decision, read_decision
-from secure_fl.protocol._epoch import agree_epoch
-from secure_fl.protocol._errors import PeerError
-from secure_fl.protocol._parts import Subject
-from secure_fl.protocol._roster import Roster
-from secure_fl.protocol._wire import MAX_MESSAGE_BYTES, Kind, Message, describe, encode, parse, sign
+from secure_fl.crypto.ciphertexts import expand, squeeze
+from secure_fl.crypto.identity import Identity, PublicKey
+from secure_fl.crypto.masks import Masks
+from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.schemes import SCHEMES
+from secure_fl.crypto.tags import BadTag, TagKey
+from secure_fl.protocol.decisions import Decision, read_decision
+from secure_fl.protocol.epoch import agree_epoch
+from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.parts import Subject
+from secure_fl.protocol.roster import Roster
+from secure_fl.protocol.wire import MAX_MESSAGE_BYTES, Kind, Message, describe, encode, parse, sign
 from tests.protocol import reference
 
 VECTORS = json.loads(reference.PATH.read_text())

@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secure_fl.benchmarks._crypto_study import BareStudy, layout_of
-from secure_fl.protocol._epoch import Terms
-from secure_fl.protocol._errors import LocalError, PeerError, SumRejected
+from secure_fl.benchmarks.crypto_study import BareStudy, layout_of
+from secure_fl.protocol.epoch import Terms
+from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
 from tests.protocol.kit import forge_sum, upload_all
 
 MASK = np.array([True, False, False, True])
@@ -44,7 +44,7 @@ def test_vote_with_a_site_missing_has_no_total_and_a_partial_one_is_rejected():
 def test_site_that_votes_many_times_over_is_rejected(monkeypatch):
     _, sessions = BareStudy(3).open_epoch()
     _, parts = cast(sessions[:2])
-    monkeypatch.setattr("secure_fl.protocol._session.pack_votes", lambda v: v.astype(np.int64))
+    monkeypatch.setattr("secure_fl.protocol.session.pack_votes", lambda v: v.astype(np.int64))
     parts += sessions[2].vote(1, np.full(20, 3, np.uint8))
     with pytest.raises(SumRejected):
         sessions[0].open_votes(1, [forge_sum(parts, 3)])

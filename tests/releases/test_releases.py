@@ -1,6 +1,7 @@
 """What each release stored still opens. Never regenerate an archive to make these pass."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import secure_fl
-from secure_fl.cli._main import main
-from secure_fl.config._load import load_config
-from secure_fl.storage._journal import JOURNAL
+from secure_fl.cli.main import main
+from secure_fl.config.load import load_config
+from secure_fl.storage.journal import JOURNAL
 from tests.releases.keep import outputs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -44,8 +45,8 @@ def test_the_configuration_keeps_the_hash_that_sites_pinned(stored):
 
 LATER_RELEASE = """
 from pathlib import Path
-from secure_fl.cli._main import main
-from secure_fl.config._load import load_config
+from secure_fl.cli.main import main
+from secure_fl.config.load import load_config
 for overrides in ([], ["later=1"], ["later=2"], ["dp.later=2"], ["sites.0.later=2"]):
     print(load_config(Path("study.yaml"), overrides).digest().hex())
 raise SystemExit(main(["audit", "run", "--plan", "plan", "--no-leakage"]))
@@ -54,8 +55,9 @@ raise SystemExit(main(["audit", "run", "--plan", "plan", "--no-leakage"]))
 
 def test_a_new_setting_in_every_section_leaves_the_stored_hash_and_plan_valid(stored):
     package = shutil.copytree(Path(secure_fl.__file__).parent, stored / "secure_fl")
-    with (package / "config" / "_base.py").open("a") as file:
-        file.write("\n\nclass Section(Section):\n    later: int = 1\n")
+    for module in package.glob("config/*.py"):
+        section = r'\(Section\):\n    """.*"""\n'
+        module.write_text(re.sub(section, r"\g<0>    later: int = 1\n", module.read_text()))
     command = [sys.executable, "-c", LATER_RELEASE]
     done = subprocess.run(command, cwd=stored, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from secure_fl.screening._kernel import agreement
+from secure_fl.screening.kernel import agreement
 
 
 def autograd_kernel(body, head, x):

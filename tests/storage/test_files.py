@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fl._atomic import write_atomically
-from secure_fl.storage._checkpoints import (
+from secure_fl.files.atomic import write_atomically
+from secure_fl.files.records import StorageError
+from secure_fl.storage.checkpoints import (
     Checkpoint,
     Checkpoints,
     read_checkpoint,
     write_checkpoint,
 )
-from secure_fl.storage._files import StorageError
-from secure_fl.storage._metrics import METRICS, MetricsLog, RoundMetrics, read_metrics
-from secure_fl.storage._summary import SiteSummary, Summary, read_summary, write_summary
+from secure_fl.storage.metrics import METRICS, MetricsLog, RoundMetrics, read_metrics
+from secure_fl.storage.summary import SiteSummary, Summary, read_summary, write_summary
 
 ARRAYS = {
     "transposed": np.arange(6, dtype=np.float32).reshape(2, 3).T,

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fl.crypto._identity import Identity
-from secure_fl.storage._files import StorageError
-from secure_fl.storage._journal import HEAD, JOURNAL, Journal, journal_key, read_journal
+from secure_fl.crypto.identity import Identity
+from secure_fl.files.records import StorageError
+from secure_fl.storage.journal import HEAD, JOURNAL, Journal, journal_key, read_journal
 
 IDENTITY = Identity.generate()
 

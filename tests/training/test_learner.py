@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from secure_fl._monai import monai
-from secure_fl._update import Source, Update
-from secure_fl.config._learning import AugmentationConfig
-from secure_fl.config._study import StudyConfig
-from secure_fl.data._site import load_site
+from secure_fl.config.learning import AugmentationConfig
+from secure_fl.config.study import StudyConfig
+from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError
-from secure_fl.training import _learner
-from secure_fl.training._augment import augment
-from secure_fl.training._faults import fires
-from secure_fl.training._learner import Learner
-from secure_fl.training._loss import image_losses
+from secure_fl.models.light_monai import monai
+from secure_fl.simulation.faults import fires
+from secure_fl.tasks.loss import image_losses
+from secure_fl.training import learner
+from secure_fl.training.augment import augment
+from secure_fl.training.learner import Learner
+from secure_fl.update import Source, Update
 
 TINY = {"backbone": "unet", "arguments": {"channels": [8, 8], "strides": [2], "num_res_units": 1}}
 
@@ -90,8 +90,8 @@ def test_guarded_rejects_a_faulty_peer_and_keeps_the_honest_one(kind):
 def test_screening_takes_two_passes_a_candidate_and_two_more(monkeypatch):
     sites = learners([None] * 3, merge="average")
     play(sites, 1)
-    passes, observe = [], _learner.observe
-    monkeypatch.setattr(_learner, "observe", lambda *a: passes.append(1) or observe(*a))
+    passes, observe = [], learner.observe
+    monkeypatch.setattr(learner, "observe", lambda *a: passes.append(1) or observe(*a))
     play(sites, 2)
     assert len(passes) == 3 * (2 * 2 + 2)
 

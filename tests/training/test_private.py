@@ -9,12 +9,12 @@ from scipy import stats
 from torch import nn
 
 from secure_fl.errors import ConfigError, RunError
-from secure_fl.federation._simulate import simulate
-from secure_fl.privacy import _randomness
-from secure_fl.privacy._ledger import LedgerError, read_ledger
-from secure_fl.training._learner import Learner
-from secure_fl.training._parameters import flatten
-from secure_fl.training._private import BudgetSpent, open_privacy
+from secure_fl.privacy import randomness
+from secure_fl.privacy.ledger import LedgerError, read_ledger
+from secure_fl.simulation.simulate import simulate
+from secure_fl.training.learner import Learner
+from secure_fl.training.parameters import flatten
+from secure_fl.training.private import BudgetSpent, open_privacy
 from tests.privacy.sites import Layers, Site, independent_epsilon, site_data, study
 from tests.studies import tiny_study
 
@@ -43,8 +43,8 @@ def test_the_noise_really_added_has_the_claimed_scale(tmp_path):
 
 
 def test_an_empty_draw_adds_noise_and_counts(tmp_path, monkeypatch):
-    real = _randomness.uniform
-    monkeypatch.setattr(_randomness, "uniform", lambda n: np.ones(n) if n == 10 else real(n))
+    real = randomness.uniform
+    monkeypatch.setattr(randomness, "uniform", lambda n: np.ones(n) if n == 10 else real(n))
     config = study({"sample_rate": 0.1, "steps": 1, "clip_norm": 1}, image_size=[2, 2])
     site = Site(config, [1] * 10, tmp_path, wide())
     site.train()
@@ -120,7 +120,7 @@ def test_a_rollback_refunds_nothing(tmp_path):
 def test_a_study_spends_its_epsilon_moments_included(
     tmp_path, monkeypatch, merge, screening, moments
 ):
-    monkeypatch.setattr("secure_fl.privacy._plan._NOMINAL_UNITS", 0.01)  # any site is large
+    monkeypatch.setattr("secure_fl.privacy.plan._NOMINAL_UNITS", 0.01)  # any site is large
     config = tiny_study(
         dp={"epsilon": 8, "steps": 1}, merge=merge, screening=screening, fca={"warmup_rounds": 1}
     )
@@ -232,8 +232,8 @@ def test_training_images_reach_an_upload_only_through_noised_sums(
     def fixed(values, _):
         return np.random.default_rng(0).normal(size=values.shape).astype(np.float32)
 
-    monkeypatch.setattr("secure_fl.privacy._step.add_noise", fixed)
-    monkeypatch.setattr("secure_fl.privacy._moments.add_noise", fixed)
+    monkeypatch.setattr("secure_fl.privacy.step.add_noise", fixed)
+    monkeypatch.setattr("secure_fl.privacy.moments.add_noise", fixed)
     config = study({"sample_rate": 0.05}, merge=merge, rounds=2, training={"proximal": 0.1})
     one = site_data(config, [1] * patients)
     other = replace(one, train=site_data(config, [3] * 3 + [1] * (patients - 3)).train)

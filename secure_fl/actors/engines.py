@@ -1,0 +1,81 @@
+"""Running a study on Ray: a private one for a simulation, or an existing cluster."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from secure_fl.actors.connect import connect_privately, connect_to_cluster, is_connected
+from secure_fl.actors.nodes import await_release, living_nodes
+from secure_fl.actors.placement import (
+    Placement,
+    place_on_cluster,
+    place_on_one_machine,
+    site_resource,
+)
+from secure_fl.actors.private import Node, private_ray
+from secure_fl.config.study import StudyConfig
+from secure_fl.coordinator.run import refuse_simulation_settings, run
+from secure_fl.errors import InputError
+from secure_fl.federation.host import Host
+from secure_fl.federation.progress import Listener, ignore
+from secure_fl.federation.transport import Transport
+from secure_fl.simulation.simulate import simulate
+from secure_fl.storage.summary import Summary
+
+LARGEST_OBJECT_STORE = 2**33
+
+
+def simulate_study(
+    config: StudyConfig, out: Path, *, resume: bool = False, listener: Listener = ignore
+) -> Summary:
+    """Run every site on this machine, on the engine that `config` names."""
+    out = out.absolute()
+    with contextlib.ExitStack() as stack:
+        engine: Callable[[], Transport] | None = None
+        if config.engine == "ray":
+            if is_connected():
+                raise InputError(
+                    "this process is connected to Ray, and a simulation starts its own. "
+                    "Call `ray.shutdown()` first, or set `engine: in_process`."
+                )
+            engine = functools.partial(_start_privately, stack, config, out)
+        return simulate(config, out, resume=resume, listener=listener, engine=engine)
+
+
+def run_study(
+    config: StudyConfig, out: Path, *, resume: bool = False, listener: Listener = ignore
+) -> Summary:
+    """Run a study on the cluster that this machine belongs to, each site on its own node."""
+    refuse_simulation_settings(config)
+    out = out.absolute()
+    with connect_to_cluster():
+        # Before the output folder is made, so that the same command works once this is mended.
+        placements = place_on_cluster(config, living_nodes())
+        await_release(placements, listener)
+        engine = functools.partial(_transport, placements, out, False, {})
+        return run(config, out, resume=resume, listener=listener, engine=engine)
+
+
+def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path) -> Transport:
+    node = Node(
+        resources={site_resource(name): 1 for name in config.site_names},
+        object_store_bytes=min(LARGEST_OBJECT_STORE, psutil.virtual_memory().available // 4),
+    )
+    stack.enter_context(connect_privately(stack.enter_context(private_ray([node]))))
+    placements = place_on_one_machine(config, living_nodes()[0])
+    # The daemons have a private home; the workers need the real one, for cached weights.
+    return _transport(placements, out, True, {"HOME": os.fspath(Path.home())})
+
+
+def _transport(
+    placements: Sequence[Placement], out: Path, simulated: bool, variables: Mapping[str, str]
+) -> Transport:
+    from secure_fl.actors.transport import RayTransport
+
+    return RayTransport(
+        placements, functools.partial(Host, out, simulated, own_process=True), variables
+    )

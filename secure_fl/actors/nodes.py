@@ -1,0 +1,50 @@
+"""What the connected cluster has, and what of that is free."""
+
+import time
+from collections.abc import Sequence
+
+from secure_fl.actors.placement import NodeResources, Placement
+from secure_fl.errors import RunError
+from secure_fl.federation.progress import Listener, Notice
+
+# How long the workers of a job that has just died may take to give their resources back.
+RELEASE_SECONDS = 30.0
+
+
+def living_nodes() -> list[NodeResources]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def await_release(placements: Sequence[Placement], listener: Listener) -> None:
+    """Raise, naming them, unless the resources that the workers need are free or soon will be."""
+    deadline = time.monotonic() + RELEASE_SECONDS
+    if taken := taken_resources(placements):
+        listener(Notice(f"Waiting for another job to give back {', '.join(taken)}."))
+    while taken and time.monotonic() < deadline:
+        time.sleep(0.5)
+        taken = taken_resources(placements)
+    if taken:
+        raise RunError(
+            f"another job holds {', '.join(taken)}. Wait for it to end, or stop it "
+            "(`ray job list`, `ray job stop`)."
+        )
+
+
+def taken_resources(placements: Sequence[Placement]) -> list[str]:
+    """The resources of which less is free, just now, than the workers need."""
+    from ray._private.state import available_resources_per_node, total_resources_per_node
+
+    free, taken = available_resources_per_node(), []
+    for node, total in total_resources_per_node().items():
+        here = [each for each in placements if each.resources.keys() & total.keys()]
+        needed = {name: 1.0 for each in here for name in each.resources}
+        sites = ", ".join(party for each in here for party in each.parties)
+        needed |= {"CPU": sum(each.cpus for each in here), "GPU": sum(each.gpus for each in here)}
+        taken += [
+            f"{name!r} at {sites}" if name in ("CPU", "GPU") else repr(name)
+            for name, amount in needed.items()
+            if free.get(node, {}).get(name, 0) < round(amount, 4)
+        ]
+    return taken

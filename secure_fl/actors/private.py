@@ -1,0 +1,170 @@
+"""A private Ray on this machine: it listens on loopback only and contacts nothing outside.
+
+With its defaults Ray probes cloud metadata addresses, reports usage, finds its own address by way
+of a public one, and keeps spilled objects in a folder that anyone can read. Each of these is
+switched off here, and `tests/actors/test_isolation.py` holds that in a network namespace.
+
+The daemons belong to a child process (`head.py`), so the caller's `HOME` and process group are
+left alone, and they end even if the caller is killed.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, cast
+
+from secure_fl.actors.head import PRIVATE_FOLDER_VARIABLE, end_session
+from secure_fl.errors import RunError
+
+START_SECONDS = 600
+STOP_SECONDS = 60
+# Ray's sockets lie about 70 characters below its folder, and a socket's path holds 103.
+LONGEST_PARENT = 16
+
+
+@dataclass(frozen=True)
+class Node:
+    """What one node of a private Ray declares. `None` leaves it to Ray to find out."""
+
+    cpus: int | None = None
+    gpus: int | None = None
+    resources: Mapping[str, float] = field(default_factory=dict)
+    object_store_bytes: int = 2**28
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Added to the environment of this node's workers."""
+
+
+@dataclass(frozen=True)
+class PrivateRay:
+    """How to reach a private Ray."""
+
+    address: str
+    jobs_url: str | None
+    environment: Mapping[str, str]
+    """What a client's environment must hold, in place of any `RAY_` variables of its own."""
+    pid: int
+    """Of the process from which all the others descend."""
+
+
+@contextlib.contextmanager
+def private_ray(nodes: Sequence[Node], *, jobs: bool = False) -> Iterator[PrivateRay]:
+    """Run Ray while the context is open. `jobs` adds the server that `ray job submit` needs."""
+    if os.name != "posix":
+        raise RunError("a simulation on Ray needs Linux or macOS. On Windows, use WSL.")
+    with contextlib.ExitStack() as stack:
+        folder = _make_folder()
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "secure_fl.actors.head", _describe(nodes, jobs)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=_daemon_environment(folder),
+            # Out of the terminal's reach: after Ctrl-C the driver ends things, in order.
+            start_new_session=True,
+        )
+        stack.callback(_stop, head)
+        answer = _await_answer(head)
+        yield PrivateRay(answer["address"], answer["jobs_url"], _switches(folder), head.pid)
+
+
+def environment_with(switches: Mapping[str, str]) -> dict[str, str]:
+    """This process's environment, with `switches` in place of whatever it says to Ray."""
+    kept = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    return {**kept, **switches}
+
+
+def _make_folder() -> Path:
+    parent = tempfile.gettempdir()
+    folder = Path(
+        tempfile.mkdtemp(prefix="sfl-", dir=parent if len(parent) <= LONGEST_PARENT else "/tmp")
+    )
+    (folder / "home").mkdir()
+    # Ray asks the cloud's metadata service where it runs unless it finds this file.
+    (folder / "home" / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (folder / "token").touch(mode=0o600)
+    (folder / "token").write_text(secrets.token_hex(32))
+    return folder
+
+
+def _switches(folder: Path) -> dict[str, str]:
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        # Despite its name, this is what keeps every listener on loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_TMPDIR": str(folder),
+        # Loopback is open to every user of this machine.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
+        # Under `uv run`, Ray would otherwise copy the working folder, scans included.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+def _daemon_environment(folder: Path) -> dict[str, str]:
+    return {
+        **environment_with(_switches(folder)),
+        PRIVATE_FOLDER_VARIABLE: str(folder),
+        "HOME": str(folder / "home"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # Workers import what the caller can, such as a model's module.
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        # Each of these costs a process or a steady load, and nothing here uses it.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        # On a busy machine a node is slow, not dead.
+        "RAY_health_check_failure_threshold": "60",
+        "RAY_worker_register_timeout_seconds": str(START_SECONDS),
+        "RAY_agent_register_timeout_ms": str(START_SECONDS * 1000),
+        "RAY_raylet_start_wait_time_s": str(START_SECONDS),
+    }
+
+
+def _describe(nodes: Sequence[Node], jobs: bool) -> str:
+    described = [
+        {
+            "num_cpus": node.cpus,
+            "num_gpus": node.gpus,
+            "resources": dict(node.resources),
+            "object_store_memory": node.object_store_bytes,
+            "env_vars": dict(node.variables),
+        }
+        for node in nodes
+    ]
+    stated = [{k: v for k, v in node.items() if v is not None} for node in described]
+    return json.dumps({"nodes": stated, "jobs": jobs})
+
+
+def _await_answer(head: "subprocess.Popen[bytes]") -> dict[str, str]:
+    pipe = cast(IO[bytes], head.stdout)
+    ready, _, _ = select.select([pipe], [], [], START_SECONDS)
+    line = pipe.readline() if ready else b'{"error": "it did not answer in time"}'
+    answer: dict[str, str] = json.loads(line or b'{"error": "its process ended"}')
+    if "error" in answer:
+        raise RunError(
+            f"Ray could not start on this machine ({answer['error']}). "
+            "To simulate without Ray, add `--set engine=in_process`."
+        )
+    return answer
+
+
+def _stop(head: "subprocess.Popen[bytes]") -> None:
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            head.communicate(timeout=STOP_SECONDS)
+    finally:
+        end_session(head.pid)
+        head.wait()

@@ -1,0 +1,113 @@
+"""The transport on Ray: an actor for each worker, and parcels in the object store."""
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from secure_fl.actors.placement import Placement
+from secure_fl.actors.worker import AggregatorWorker, Hosting, SiteWorker
+from secure_fl.federation.transport import AGGREGATOR, Answer, Call, Handle
+
+CLOSE_SECONDS = 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    worker: Placement
+    reply: Any = None
+    """None if the call could not be made."""
+    parcel: Any = None
+
+
+class RayTransport:
+    """Needs a connection to Ray. `variables` are added to each worker's environment."""
+
+    def __init__(
+        self,
+        placements: Sequence[Placement],
+        make_host: Callable[[], Hosting],
+        variables: Mapping[str, str],
+    ) -> None:
+        self._make_host, self._variables = make_host, variables
+        self._site_class, self._aggregator_class = map(ray.remote, (SiteWorker, AggregatorWorker))
+        self._placements = {party: each for each in placements for party in each.parties}
+        self._actors = {placement: self._start(placement) for placement in placements}
+        self._replaced: set[Placement] = set()
+        self._busy: set[Placement] = set()
+
+    def worker(self, party: str) -> Hashable:
+        return self._placements[party]
+
+    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> Call:
+        worker = self._placements[party]
+        if worker in self._replaced:
+            # While its node is away a worker stays pending, and would cost a whole deadline.
+            if not worker.resources.keys() <= ray.cluster_resources().keys():
+                return _Call(worker)
+            self._replaced.remove(worker)
+        self._busy.add(worker)
+        method = self._actors[worker].call.options(num_returns=2)
+        return _Call(worker, *method.remote(party, request, *parcels))
+
+    def wait(self, calls: Sequence[Call], seconds: float) -> Call | None:
+        by_reply = {call.reply: call for call in cast(Sequence[_Call], calls)}
+        if None in by_reply:
+            return by_reply[None]
+        if not by_reply:
+            time.sleep(max(seconds, 0))
+            return None
+        ended, _ = ray.wait(list(by_reply), timeout=max(seconds, 0))
+        return by_reply[ended[0]] if ended else None
+
+    def answer(self, call: Call) -> Answer | None:
+        ended = cast(_Call, call)
+        self._busy.discard(ended.worker)
+        if ended.reply is None:
+            return None
+        try:
+            return Answer(ray.get(ended.reply, timeout=0), ended.parcel)
+        except RayError:
+            return None
+
+    def restart(self, party: str) -> None:
+        worker = self._placements[party]
+        ray.kill(self._actors[worker])
+        self._actors[worker] = self._start(worker)
+        self._replaced.add(worker)
+        self._busy.discard(worker)
+
+    def close(self) -> None:
+        actors, self._actors = self._actors, {}
+        try:
+            idle = actors.keys() - self._busy - self._replaced
+            if closing := [actors[worker].close.remote() for worker in idle]:
+                ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
+        finally:
+            for actor in actors.values():
+                with contextlib.suppress(RayError):
+                    ray.kill(actor)
+
+    def _start(self, placement: Placement) -> Any:
+        actor_class, strategy = self._site_class, "DEFAULT"
+        if AGGREGATOR in placement.parties:
+            # It writes into the driver's output folder.
+            here = ray.get_runtime_context().get_node_id()
+            actor_class = self._aggregator_class
+            strategy = NodeAffinitySchedulingStrategy(here, soft=False)
+        variables = {**self._variables, "OMP_NUM_THREADS": str(placement.threads)}
+        return actor_class.options(
+            # Ray's own restart would lose the state unnoticed, and its retry run a call twice.
+            max_restarts=0,
+            max_task_retries=0,
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            resources=placement.resources,
+            scheduling_strategy=strategy,
+            runtime_env={"env_vars": variables},
+        ).remote(self._make_host)

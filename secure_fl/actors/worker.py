@@ -1,0 +1,53 @@
+"""The actors. Each keeps a host, and knows nothing of the protocol."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.federation.transport import Parcel
+
+# Ray writes arrays straight into its object store, where it would first copy `bytes` into a pickle.
+StoredParcel = list[NDArray[np.uint8]]
+
+
+class Hosting(Protocol):
+    """What a worker needs of `federation.host.Host`."""
+
+    def call(self, party: str, request: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
+        """Let `party` act on a request."""
+
+    def close(self) -> None:
+        """Free the parties' files and locks."""
+
+
+class Worker:
+    """Hosts the aggregator, one real site, or several simulated ones."""
+
+    def __init__(self, make_host: Callable[[], Hosting]) -> None:
+        self._host = make_host()
+
+    def call(self, party: str, request: bytes, *stored: StoredParcel) -> tuple[bytes, StoredParcel]:
+        try:
+            parcels = [tuple(message.tobytes() for message in parcel) for parcel in stored]
+            reply, parcel = self._host.call(party, request, parcels)
+            return reply, [np.frombuffer(message, np.uint8) for message in parcel]
+        except BaseException:
+            # Ray would send the exception's text to the driver, and it may name a patient.
+            os._exit(1)
+
+    def close(self) -> None:
+        try:
+            self._host.close()
+        except BaseException:
+            os._exit(1)
+
+
+class SiteWorker(Worker):
+    """Shows as `ray::SiteWorker` in `ps`."""
+
+
+class AggregatorWorker(Worker):
+    """Shows as `ray::AggregatorWorker` in `ps`."""

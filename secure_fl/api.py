@@ -1,0 +1,226 @@
+"""What the commands do, as functions. `secure_fl` exports them; docs/api.md describes them.
+
+Each imports what it needs when it is called, so that none pays for another's libraries.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from secure_fl.config.load import load_config
+from secure_fl.config.study import SiteName, StudyConfig
+from secure_fl.errors import InputError
+from secure_fl.federation.lines import Lines
+from secure_fl.federation.progress import ignore
+from secure_fl.storage.summary import Summary
+
+if TYPE_CHECKING:
+    from secure_fl.audit.result import Audit
+    from secure_fl.comparison.statistics import Comparison
+    from secure_fl.reports.plan import Plan
+    from secure_fl.site.check import Check
+
+StrPath = str | os.PathLike[str]
+Overrides = Mapping[str, object]
+
+DEMO = Path(__file__).parent / "config" / "demo.yaml"
+
+
+def simulate(
+    config: StrPath | None = None,
+    *,
+    out: StrPath,
+    overrides: Overrides | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> Summary:
+    """Run a study with every site on this machine; without `config`, the synthetic demo.
+
+    `overrides` changes settings by their dotted keys, as in `{"dp.epsilon": 8}`.
+    """
+    from secure_fl.actors.engines import simulate_study
+
+    study = _load(DEMO if config is None else config, overrides)
+    return simulate_study(
+        study, _path(out), resume=resume, listener=Lines() if progress else ignore
+    )
+
+
+def run(
+    config: StrPath,
+    *,
+    out: StrPath,
+    overrides: Overrides | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> Summary:
+    """Run a study on the Ray cluster that this machine belongs to, each site on its own node."""
+    from secure_fl.actors.engines import run_study
+
+    study = _load(config, overrides)
+    return run_study(study, _path(out), resume=resume, listener=Lines() if progress else ignore)
+
+
+def init(
+    *data: StrPath,
+    out: StrPath = "study.yaml",
+    task: Literal["segmentation", "classification"] | None = None,
+    dims: Literal[2, 3] | None = None,
+) -> Path:
+    """Write a starting configuration with a site for each folder or manifest; return its path."""
+    from secure_fl.data.starter import write_starter
+
+    if not data:
+        raise InputError("no data was named. Give a folder or a manifest for each site.")
+    target = _path(out) / "study.yaml" if _path(out).is_dir() else _path(out)
+    return write_starter([_path(each) for each in data], target, task=task, dims=dims)
+
+
+def check(
+    config: StrPath,
+    *,
+    out: StrPath | None = None,
+    sites: Sequence[str] = (),
+    overrides: Overrides | None = None,
+    data_only: bool = False,
+) -> "Check":
+    """Look for all that would stop a study. Problems are returned, not raised."""
+    from secure_fl.site.check import check_study
+    from secure_fl.storage.home import site_home
+
+    study, sheets = _load(config, overrides), None if out is None else _path(out)
+    return check_study(study, site_home, sites=_several(sites), out=sheets, model=not data_only)
+
+
+def plan(config: StrPath, *, out: StrPath, overrides: Overrides | None = None) -> "Plan":
+    """Write the document by which a study is approved into `out`. It reads no data."""
+    from secure_fl.reports import plan as plan_module
+
+    return plan_module.plan(_load(config, overrides), _path(out))
+
+
+# Not `audit`: importing the subpackage of that name would replace the function.
+def audit_run(
+    folder: StrPath,
+    *,
+    out: StrPath | None = None,
+    extracts: StrPath | Sequence[StrPath] = (),
+    plan: StrPath | None = None,
+    leakage: bool = True,
+    canaries: int | None = None,
+) -> "Audit":
+    """Verify a run's records, and write its audit and report. A failure is returned, not raised."""
+    from secure_fl.reports import audit
+
+    several = (extracts,) if isinstance(extracts, str | os.PathLike) else extracts
+    return audit.audit(
+        _path(folder),
+        out=None if out is None else _path(out),
+        extracts=[_path(each) for each in several],
+        plan=None if plan is None else _path(plan),
+        leakage=leakage,
+        canaries=canaries,
+    )
+
+
+def make_extract(folder: StrPath, file: StrPath, *, leakage: bool = False) -> Path:
+    """At a site: sign its journal and ledger into one file that names no patient."""
+    from secure_fl.reports import audit
+
+    audit.make_extract(_path(folder), _path(file), leakage=leakage)
+    return _path(file)
+
+
+def predict(
+    model: StrPath, *images: StrPath, out: StrPath, device: str = "auto", overwrite: bool = False
+) -> list[Path]:
+    """Apply an exported model to files or folders of images; return the files written."""
+    from secure_fl.export.predict import load_model
+
+    loaded = load_model(_path(model), device)
+    return loaded.predict_files(map(_path, images), _path(out), overwrite=overwrite)
+
+
+def compare(
+    config: StrPath,
+    *,
+    out: StrPath,
+    methods: Sequence[str] = (),
+    seeds: int = 5,
+    split: Literal["val", "test"] = "test",
+    cohort_sizes: Sequence[int | Literal["all"]] = (),
+    faults: Sequence[str] = (),
+    faulty: Sequence[int] = (),
+    placements: Sequence[Literal["packed", "spread"]] = ("packed",),
+    against: Sequence[str] = (),
+    overrides: Overrides | None = None,
+    progress: bool = True,
+) -> "Comparison":
+    """Run methods over several seeds on the same splits. Runs already in `out` are kept."""
+    from secure_fl.comparison import compare as compare_module
+
+    return compare_module.compare(
+        _load(config, overrides),
+        _path(out),
+        methods=_several(methods),
+        seeds=seeds,
+        split=split,
+        cohort_sizes=cohort_sizes,
+        faults=_several(faults),
+        faulty=faulty,
+        placements=placements,
+        against=_several(against),
+        progress=partial(print, flush=True) if progress else lambda line: None,
+    )
+
+
+def keygen(name: str) -> str:
+    """Give a site an identity and a starter policy, unless it has them; return its roster entry."""
+    from secure_fl.storage.home import IDENTITY, create_identity, load_identity, site_home
+    from secure_fl.storage.policy import write_policy_template
+
+    try:
+        TypeAdapter(SiteName).validate_python(name)
+    except ValidationError:
+        raise InputError(
+            f"{name!r} cannot name a site. Use up to 63 letters, digits, `-` and `_`, beginning "
+            "with a letter or a digit."
+        ) from None
+    folder = site_home(name)
+    if not (folder / IDENTITY).exists():
+        create_identity(folder)
+    public = str(load_identity(folder).public)
+    write_policy_template(folder, name, public)
+    return f"{name}: {public}"
+
+
+def _load(config: StrPath, overrides: Overrides | None) -> StudyConfig:
+    return load_config(_path(config), _settings(overrides))
+
+
+def _settings(overrides: Overrides | None) -> list[str]:
+    return [
+        f"{key}={json.dumps(value, default=_plain)}" for key, value in (overrides or {}).items()
+    ]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    raise InputError(f"overrides: a setting cannot be a {type(value).__name__}. Use plain values.")
+
+
+def _several(names: Sequence[str]) -> Sequence[str]:
+    """A lone string is a sequence of strings too, but is never meant as one."""
+    return (names,) if isinstance(names, str) else names
+
+
+def _path(path: StrPath) -> Path:
+    return Path(path).expanduser()

@@ -1,0 +1,47 @@
+"""The plan that was approved, read back so that an audit can hold the run against it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import InputError
+from secure_fl.federation.amendment import WITHHELD
+from secure_fl.files.records import StorageError, parse_object
+
+PLAN_FILE = "plan.json"
+
+
+@dataclass(frozen=True)
+class Approved:
+    digest: str
+    config: StudyConfig
+    upload_bytes: Mapping[str, int]
+    """Each site's, in a round; empty if the plan could not tell."""
+
+
+def read_approved(folder: Path, given: Path | None) -> Approved | None:
+    """The plan that is `given`, or else the one that lies in the audited folder, if one does."""
+    path = given or folder / PLAN_FILE
+    if given and given.is_dir():
+        path = given / PLAN_FILE
+    if not given and not path.exists():
+        return None
+    remedy = f"Give the {PLAN_FILE} that `secure-fl plan` wrote with --plan"
+    remedy += "." if given else ", or move this one away."
+    try:
+        return _parse(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. {remedy}") from None
+    except (StorageError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
+        raise InputError(f"{path}: is not a plan that this release can read. {remedy}") from None
+
+
+def _parse(content: bytes) -> Approved:
+    plan = parse_object(content, PLAN_FILE)
+    sites = [{**site, "data": WITHHELD} for site in plan["settings"]["sites"]]
+    config = StudyConfig.model_validate({**plan["settings"], "sites": sites})
+    if config.digest().hex() != plan["configuration"]:
+        raise ValueError("the settings do not have the hash")
+    uploads = plan["traffic"]["upload_bytes"] if plan["traffic"] else {}
+    return Approved(plan["configuration"], config, {s: int(n) for s, n in uploads.items()})

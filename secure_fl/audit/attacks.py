@@ -1,0 +1,113 @@
+"""Leakage and the canary bound, measured when an audit first asks and then kept."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from secure_fl.audit.cautions import sites_by_dp
+from secure_fl.audit.evidence import Evidence, SiteEvidence
+from secure_fl.audit.log import Finished
+from secure_fl.audit.words import listed
+from secure_fl.errors import ConfigError, DataError, InputError, SecureFLError
+from secure_fl.files.records import (
+    Record,
+    StorageError,
+    Versioned,
+    read_record,
+    write_record,
+)
+from secure_fl.leakage.membership import Leakage, read_leakage
+from secure_fl.leakage.one_run import CanaryResult
+
+CANARY_FILE = "canary.json"
+
+Progress = Callable[[str], None]
+
+
+class Canary(Record):
+    """One audit stands for all sites with the same DP settings."""
+
+    sites: tuple[str, ...]
+    result: CanaryResult
+
+
+class _Canaries(Versioned):
+    configuration: str
+    audits: tuple[Canary, ...]
+
+
+def leakage_of(site: SiteEvidence | None, measure: bool, progress: Progress) -> Leakage | str:
+    """The result, or why there is none."""
+    if site is None:
+        return "Only the site can measure it, and it handed over no extract."
+    if not site.log.sound:
+        return "Its journal cannot be relied on."
+    if site.extract:
+        return _from_extract(site.extract.leakage)
+    if not (site.folder and site.log.all(Finished)):
+        return "The site has not finished, so it has no final model."
+    with contextlib.suppress(InputError):  # A damaged result is measured again.
+        if kept := read_leakage(site.folder):
+            return kept
+    if not measure:
+        return "This audit was asked not to measure it."
+    return _measure(site, site.folder, progress)
+
+
+def _from_extract(fields: object) -> Leakage | str:
+    if fields is None:
+        return "Only the site can measure it, and its extract leaves the result out."
+    try:
+        return Leakage.model_validate(fields)
+    except ValidationError:
+        return "This release cannot read the result in its extract."
+
+
+def _measure(site: SiteEvidence, folder: Path, progress: Progress) -> Leakage | str:
+    name, state = site.log.name, site.state
+    if not state or state.config.agreed() != site.log.pinned.config.agreed():
+        return "site.json, which says where its data is, is missing or is not this run's."
+    progress(f"Measuring leakage at {name}")
+    from secure_fl.leakage.measure import NotMeasurable, measure_leakage
+
+    try:
+        return measure_leakage(state.config, name, folder, split_folder=site.home)
+    except NotMeasurable as error:
+        return f"{str(error).rstrip('.')}."
+    except DataError:
+        # Its text may name a patient.
+        return "Its data cannot be read from this machine. The command secure-fl check says why."
+    except SecureFLError:
+        return "Its model cannot be built on this machine. The command secure-fl check says why."
+    except OSError:
+        return "Its folder cannot be read or written."
+
+
+def canaries_of(
+    evidence: Evidence, out: Path, canaries: int | None, progress: Progress
+) -> tuple[Canary, ...]:
+    """Run the audits if `canaries` is given; else those that were run before, if any."""
+    if not evidence.lead:
+        return ()
+    pinned = evidence.lead.pinned
+    if canaries is None:
+        with contextlib.suppress(StorageError):
+            kept = read_record(out / CANARY_FILE, _Canaries)
+            return kept.audits if kept.configuration == pinned.digest else ()
+        return ()
+    alike = sites_by_dp(pinned.config, evidence.subjects)
+    if not alike:
+        raise ConfigError(
+            "--canary: this run had no DP, so there is no claim to test. Leave it out."
+        )
+    from secure_fl.leakage.canary import canary_audit
+
+    audits = []
+    for sites in alike:
+        progress(f"Training on canaries with the DP settings of {listed(sites)}")
+        result = canary_audit(pinned.config, sites[0], canaries=canaries)
+        audits.append(Canary(sites=sites, result=result))
+    write_record(out / CANARY_FILE, _Canaries(configuration=pinned.digest, audits=tuple(audits)))
+    return tuple(audits)

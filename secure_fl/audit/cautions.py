@@ -1,0 +1,116 @@
+"""What someone who approves a study should weigh in its settings, before the run or after."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from secure_fl.audit.disclosure import Exposure, unhidden
+from secure_fl.audit.words import EVERY_SITE, count, listed, whom
+from secure_fl.config.dp import DpConfig
+from secure_fl.config.model import BACKBONES
+from secure_fl.config.study import StudyConfig
+from secure_fl.site.admission import simulation_settings
+
+# Where a bound of e^epsilon on the odds is commonly taken to say little.
+_LARGE_EPSILON = 10
+_FAR_BELOW = 0.1
+
+Cautions = Iterator[tuple[str, str]]
+"""Each with its code."""
+
+
+def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
+    """Of a study that has yet to run, privacy first."""
+    names = config.site_names
+    yield from privacy_cautions(exposures, {name: config.dp_at(name) for name in names}, names)
+    if idle := [name for each in exposures for name in _slow_learners(config, each.sites)]:
+        yield (
+            "uneven_settings",
+            f"The learning rate or clipping norm of {listed(idle)} is far below a cohort-mate's. "
+            "A site that hardly learns does not hide the others in a sum.",
+        )
+    if exposures:
+        yield from _robustness(config)
+    if config.model.backbone not in BACKBONES:
+        yield (
+            "model_code",
+            f"Every site will run the study's own code, {listed([config.model.backbone])}, beside "
+            "its data. The hash covers that name, not the code. Review it before allowing it.",
+        )
+    if keys := simulation_settings(config):
+        yield (
+            "simulation_only",
+            f"Real sites will refuse this study. Only a simulation may have {listed(keys)}.",
+        )
+
+
+def sites_by_dp(config: StudyConfig, names: Iterable[str]) -> list[tuple[str, ...]]:
+    """Those of `names` that have DP, grouped by equal settings."""
+    alike: dict[DpConfig, list[str]] = {}
+    for name in names:
+        if name in config.site_names and (dp := config.dp_at(name)):
+            alike.setdefault(dp, []).append(name)
+    return list(map(tuple, alike.values()))
+
+
+def privacy_cautions(
+    exposures: Sequence[Exposure],
+    settings: Mapping[str, DpConfig | None],
+    everyone: Collection[str],
+) -> Cautions:
+    if seen := unhidden(exposures):
+        yield (
+            "peer_visibility",
+            f"Another site can read the single updates of {whom(seen, everyone)}: a cohort of "
+            "one or two hides nobody from the other sites.",
+        )
+    if bare := [name for name, dp in settings.items() if not dp]:
+        where = "any site" if whom(bare, everyone) == EVERY_SITE else listed(bare)
+        yield (
+            "no_dp",
+            f"There is no differential privacy at {where}, so nothing limits what the models "
+            "reveal about one patient.",
+        )
+    if weak := [name for name, dp in settings.items() if dp and dp.epsilon > _LARGE_EPSILON]:
+        yield (
+            "large_epsilon",
+            f"The budget for epsilon is above {_LARGE_EPSILON} at {whom(weak, everyone)}, which "
+            "is a very weak guarantee.",
+        )
+    if by_image := [name for name, dp in settings.items() if dp and dp.each_image_is_a_patient]:
+        yield (
+            "each_image_is_a_patient",
+            f"At {whom(by_image, everyone)}, it is declared that no two images share a patient. "
+            "Where two do, epsilon protects an image and not a patient.",
+        )
+
+
+def _slow_learners(config: StudyConfig, cohort: Sequence[str]) -> Iterator[str]:
+    """Only `dp` can be set site by site."""
+    settings = {name: config.dp_at(name) for name in cohort}
+    rate = max((dp or config.training).learning_rate for dp in settings.values())
+    norm = max((dp.clip_norm for dp in settings.values() if dp), default=0)
+    for name, dp in settings.items():
+        slow = (dp or config.training).learning_rate < _FAR_BELOW * rate
+        if slow or (dp and dp.clip_norm < _FAR_BELOW * norm):
+            yield name
+
+
+def _robustness(config: StudyConfig) -> Cautions:
+    cohorts, sites = config.cohort_members, len(config.sites)
+    largest = max(map(len, cohorts))
+    if config.screening == "none":
+        yield "no_screening", "Screening is off, so sites merge whatever a faulty site sends."
+    if len(cohorts) == 1:
+        yield (
+            "cohort_cost",
+            f"All {sites} sites form one cohort, which hides each best and is least robust. While "
+            "one site is absent, no round can finish. One faulty site spoils the only sum, and "
+            "sites that reject it are left training alone.",
+        )
+    elif largest > 1:
+        yield (
+            "cohort_cost",
+            "Cohorts hide sites at a cost in robustness. One faulty or absent site costs the "
+            f"others its whole cohort: up to {largest} of the {sites} sites' updates. "
+            f"{count(len(cohorts), 'faulty site')}, one in each cohort, can leave every site "
+            "training alone.",
+        )

@@ -1,0 +1,223 @@
+"""Everything that can fail an audit."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal
+
+from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.log import (
+    Decisions,
+    Epoch,
+    Finished,
+    Log,
+    Merged,
+    Message,
+    Pinned,
+    Received,
+    Sent,
+    Shared,
+)
+from secure_fl.audit.spending import Spending, ledger_problems, overspending, uses_dp
+from secure_fl.audit.words import count, listed, rounds
+from secure_fl.files.records import Record
+
+_PART_OF = {"sum": "upload", "vote_sum": "vote"}
+
+
+class Check(Record):
+    name: str
+    claim: str
+    outcome: Literal["held", "failed", "not_checked"]
+    extent: str
+    """How much was looked at, or why nothing was."""
+    problems: tuple[str, ...] = ()
+
+
+def check(name: str, claim: str, looked_at: str, otherwise: str, problems: Iterable[str]) -> Check:
+    """`looked_at` is empty if there was nothing to check, and `otherwise` then says why."""
+    found = tuple(dict.fromkeys(problems))
+    return Check(
+        name=name,
+        claim=claim,
+        outcome="failed" if found else "held" if looked_at else "not_checked",
+        extent=looked_at or ("" if found else otherwise),
+        problems=found,
+    )
+
+
+def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Check]:
+    hub, logs = evidence.hub, evidence.site_logs
+    pairs = [(hub, log) for log in logs] if hub else []
+    private = [evidence.sites[log.name] for log in logs if uses_dp(log)]
+    sites, both = _some(len(logs), "site"), _some(len(pairs), "site")
+    no_site, no_pair = "No site's journal.", "Needs a site's journal and the aggregator's."
+    no_dp = "No site used DP." if logs else no_site
+    return [
+        check(
+            "journals",
+            "Every journal is signed line by line, in order, and whole.",
+            count(sum(log.length for log in evidence.logs), "line"),
+            "",
+            _damage(evidence),
+        ),
+        check(
+            "terms",
+            "The sites and the aggregator agreed on the same keys and configuration.",
+            both,
+            no_pair,
+            (problem for pair in pairs for problem in _terms(*pair)),
+        ),
+        check(
+            "messages",
+            "What one party received, the other recorded as sent.",
+            both,
+            no_pair,
+            (p for pair in pairs for p in _messages(*pair, evidence.settled)),
+        ),
+        check(
+            "decisions",
+            "The aggregator recorded each site's decisions as the site did.",
+            both,
+            no_pair,
+            (p for pair in pairs for p in _decisions(*pair, evidence.settled)),
+        ),
+        check(
+            "sums",
+            "The aggregator sent a sum only with every member's part, and relayed nothing new.",
+            _some(len(_sums_sent(hub)), "sum") if hub else "",
+            "No sum was sent." if hub else "Needs the aggregator's journal.",
+            _sums(hub) if hub else (),
+        ),
+        check(
+            "kinds",
+            "Sites sent only the kinds of message listed here.",
+            sites,
+            no_site,
+            (problem for log in logs for problem in _kinds(log)),
+        ),
+        check(
+            "policy",
+            "Sites ran only a configuration, and shared only metrics, that their policy allowed.",
+            sites,
+            no_site,
+            (problem for log in logs for problem in _policy(log)),
+        ),
+        check(
+            "ledgers",
+            "Each ledger is the one that its journal names, and charges every round trained.",
+            _some(len(private), "ledger"),
+            no_dp,
+            (problem for site in private for problem in ledger_problems(site)),
+        ),
+        check(
+            "epsilon",
+            "Recomputed epsilon matches the journal, and is within the budget and the cap.",
+            _some(len(spendings), "ledger"),
+            "No usable ledger." if private else no_dp,
+            (
+                p
+                for name, each in spendings.items()
+                for p in overspending(evidence.sites[name], each)
+            ),
+        ),
+    ]
+
+
+def _some(number: int, noun: str) -> str:
+    return count(number, noun) if number else ""
+
+
+def _damage(evidence: Evidence) -> Iterator[str]:
+    yield from (f"An extract cannot be used: {problem}" for problem in evidence.unreadable)
+    state = evidence.state
+    for log in evidence.logs:
+        expected = state and (log is evidence.aggregator or log.name in state.config.site_names)
+        if log.problem:
+            yield f"The journal of {log.name} fails verification: {log.problem}"
+        elif state and state.status == "finished" and expected and not log.all(Finished):
+            yield f"The run finished, but the journal of {log.name} stops before its end."
+
+
+def _terms(hub: Log, log: Log) -> Iterator[str]:
+    theirs = {epoch.epoch: _terms_of(hub, epoch) for epoch in hub.all(Epoch)}
+    if any(theirs.get(epoch.epoch) != _terms_of(log, epoch) for epoch in log.all(Epoch)):
+        yield f"{log.name} and the aggregator differ on the terms of an epoch."
+
+
+def _terms_of(log: Log, epoch: Epoch) -> object:
+    pinned = log.pinned_at(epoch)
+    return epoch.sites, epoch.dealer, pinned.digest, pinned.roster, pinned.config.agreed()
+
+
+def _messages(hub: Log, log: Log, settled: int) -> Iterator[str]:
+    """After a crash a message may be sent and never received, but never the other way round."""
+    arrived = [m for m in hub.all(Received) if m.sender == log.name and m.end <= settled]
+    if unsent := _without(arrived, log.all(Sent)):
+        yield (
+            f"The aggregator received {_describe(unsent)} in the name of {log.name}, whose journal "
+            "has no record of that. It was cut back, rewritten or handed over before the end, or "
+            "the message was forged."
+        )
+    if unsent := _without([m for m in log.all(Received) if not m.is_control], hub.all(Sent)):
+        yield (
+            f"{log.name} received {_describe(unsent)} of which the aggregator's journal has no "
+            "record. It was cut back or rewritten, or the message was altered on the way."
+        )
+
+
+def _without(messages: Iterable[Message], others: Iterable[Message]) -> list[Message]:
+    def identity(m: Message) -> object:
+        return m.sha256, m.type, m.size, m.sender, m.epoch, m.round, m.cohort
+
+    known = set(map(identity, others))
+    return [message for message in messages if identity(message) not in known]
+
+
+def _describe(messages: Sequence[Message]) -> str:
+    numbers = [message.round for message in messages if message.round]
+    return count(len(messages), "message") + (f" ({rounds(numbers)})" if numbers else "")
+
+
+def _decisions(hub: Log, log: Log, settled: int) -> Iterator[str]:
+    made = {(line.round, frozenset(line.accepted.items())) for line in log.all(Merged)}
+    heard = [line for line in hub.all(Decisions) if log.name in line.accepted]
+    if odd := [
+        line.round
+        for line in heard
+        if line.end <= settled
+        and (line.round, frozenset(line.accepted[log.name].items())) not in made
+    ]:
+        yield f"{log.name} and the aggregator differ on its decisions in {rounds(odd)}."
+
+
+def _sums_sent(hub: Log) -> list[Sent]:
+    """One part of each."""
+    sums = (line for line in hub.all(Sent) if line.type in _PART_OF)
+    return list({(m.type, m.epoch, m.round, m.cohort): m for m in sums}.values())
+
+
+def _sums(hub: Log) -> Iterator[str]:
+    senders: dict[object, set[str | None]] = defaultdict(set)
+    for part in hub.all(Received):
+        senders[part.type, part.epoch, part.round, part.cohort].add(part.sender)
+    for total in _sums_sent(hub):
+        there = senders[_PART_OF[total.type], total.epoch, total.round, total.cohort]
+        if lacking := [s for s in hub.pinned_at(total).members(total.cohort) if s not in there]:
+            yield f"In round {total.round} the aggregator sent a sum without {listed(lacking)}."
+    if invented := _without([m for m in hub.all(Sent) if m.sender], hub.all(Received)):
+        yield f"The aggregator relayed {_describe(invented)} that it had not received."
+
+
+def _kinds(log: Log) -> Iterator[str]:
+    if strange := [message for message in log.all(Sent) if message.type not in KINDS]:
+        yield f"{log.name} sent {_describe(strange)} of a kind that the protocol does not have."
+
+
+def _policy(log: Log) -> Iterator[str]:
+    for pin in log.all(Pinned):
+        if pin.policy and pin.policy.configurations and not pin.approved:
+            yield f"{log.name} ran a configuration that its policy did not list."
+    policies = (log.pinned_at(line).policy for line in log.all(Shared))
+    if not all(policy and policy.share_metrics for policy in policies):
+        yield f"{log.name} shared metrics, which its policy did not allow."

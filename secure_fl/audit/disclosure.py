@@ -1,0 +1,253 @@
+"""What the protocol discloses, and to whom. The plan and the audit quote the same words."""
+
+from collections.abc import Sequence
+
+from secure_fl.audit.words import listed, small
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
+from secure_fl.files.records import Record
+
+
+class MessageKind(Record):
+    type: str
+    title: str
+    content: str
+    readers: str
+    when: str
+
+
+class Key(Record):
+    name: str
+    holders: str
+    purpose: str
+    kept: str
+
+
+class Exposure(Record):
+    """What it takes to isolate one site's update from a cohort's sum."""
+
+    cohort: int
+    sites: tuple[str, ...]
+    colluders: int
+    """The fewest other sites that can do it."""
+    text: str
+
+
+class Knowledge(Record):
+    who: str
+    learns: str
+    can_do: str
+
+
+_PUBLIC = "Everyone in the study."
+_EPOCH = "At each start, resume and rejoin."
+
+_KINDS = (
+    MessageKind(
+        type="upload",
+        title="Encrypted update",
+        content="How far training has moved the model's shared parameters and, where merging is "
+        "tailored (FCA), the mean and spread of each unit's activation. Masked, encrypted, signed.",
+        readers="The aggregator cannot read it. Sites decrypt only the sum over its cohort.",
+        when="Every round.",
+    ),
+    MessageKind(
+        type="decision",
+        title="Decision",
+        content="One signed bit for each cohort: accepted or rejected.",
+        readers="The aggregator and the study's operator.",
+        when="Every round.",
+    ),
+    MessageKind(
+        type="vote",
+        title="Encrypted vote",
+        content="One bit for each unit: whether it should stay local. Masked, encrypted, signed.",
+        readers="The aggregator cannot read it. Sites decrypt only the totals over all sites.",
+        when="Once, after the warm-up.",
+    ),
+    MessageKind(
+        type="mask",
+        title="Signature of the vote",
+        content="A signed hash of the list of units that the vote made local.",
+        readers=_PUBLIC,
+        when="Once, after the vote.",
+    ),
+    MessageKind(
+        type="hello",
+        title="Public key",
+        content="A fresh public key, and hashes of the roster, configuration and initial weights.",
+        readers=_PUBLIC,
+        when=_EPOCH,
+    ),
+    MessageKind(
+        type="keys",
+        title="Sealed keys",
+        content="The sites' common decryption and tag keys, sealed to each site by the first one.",
+        readers="The sites. The aggregator relays it and cannot open it.",
+        when=_EPOCH,
+    ),
+    MessageKind(
+        type="confirm",
+        title="Key confirmation",
+        content="A signed fingerprint, which shows that all sites were given the same keys.",
+        readers=_PUBLIC,
+        when=_EPOCH,
+    ),
+    MessageKind(
+        type="reply",
+        title="Status reply",
+        content="A fixed code, the round, counts of bytes and parameters, the kind of device, the "
+        "pinned public keys, and flags such as a spent budget. Never an error's text.",
+        readers="The study's operator.",
+        when="After every step.",
+    ),
+    MessageKind(
+        type="metrics",
+        title="Metrics",
+        content="Training loss, validation and test scores, epsilon and rollbacks, inside a status "
+        "reply. Not encrypted, and the scores are not covered by differential privacy.",
+        readers="The study's operator.",
+        when="Only if the site's own policy opts in, as every simulated site's does.",
+    ),
+)
+KINDS = {kind.type: kind for kind in _KINDS}
+
+KEYS = (
+    Key(
+        name="Identity key (Ed25519)",
+        holders="Each site its own.",
+        purpose="Signs its messages, its journal and its extracts.",
+        kept="On the site's disk.",
+    ),
+    Key(
+        name="Exchange key (X25519)",
+        holders="Each site its own.",
+        purpose="Opens the sealed keys, and agrees on a secret with each other site.",
+        kept="In memory, for one epoch.",
+    ),
+    Key(
+        name="Decryption key (BFV)",
+        holders="All sites; never the aggregator or the operator.",
+        purpose="Encrypts updates and decrypts sums.",
+        kept="In memory, for one epoch.",
+    ),
+    Key(
+        name="Pairwise masks",
+        holders="Each pair of sites in a sum.",
+        purpose="Hide a single upload even from a holder of the decryption key.",
+        kept="In memory, never used twice.",
+    ),
+    Key(
+        name="Tag key",
+        holders="All sites; never the aggregator or the operator.",
+        purpose="Proves that a sum is exactly that round's uploads of its cohort.",
+        kept="In memory, for one epoch.",
+    ),
+    Key(
+        name="Journal key (Ed25519)",
+        holders="The aggregator.",
+        purpose="Signs its journal, and nothing else.",
+        kept="On the aggregator's disk.",
+    ),
+)
+
+LIMITS = (
+    "One Ray cluster is one trust domain. Encryption protects against someone who reads a "
+    "party's messages and storage. Whoever can run code on the cluster can learn everything and "
+    "do anything.",
+    "A sum hides a site only as far as the other members' updates are unknown. A dishonest "
+    "operator or aggregator, with one site's help, may be able to make them predictable; "
+    "differential privacy holds even then. Updates, sums and trained models all derive from "
+    "patients' images, and can reveal something of them.",
+    "Epsilon covers a site's training patients only: not its validation and test patients, "
+    "timing, or a patient's records at another site. The number of training patients is treated "
+    "as public. Decisions and scores depend on validation patients.",
+    "Screening catches malfunction, not a backdoor that behaves well on validation data. A tag "
+    "proves correct addition, not honest inputs.",
+    "Side channels are out of scope, and so is a quantum computer, which could open recorded "
+    "traffic. A trained model is not encrypted: guarding it is up to its site.",
+    "The cryptographic primitives come from Microsoft SEAL and pyca/cryptography. The way in "
+    "which they are composed here has had no outside review.",
+    "This document makes no claim of compliance with any law or regulation.",
+)
+
+JOURNAL_LIMIT = (
+    "A journal is the software's own record of the kind, size and hash of each message. It cannot "
+    "show what left by another route. Its owner can rewrite it; only another party's journal "
+    "exposes that, and only for the messages that passed between them."
+)
+
+KNOWLEDGE = (
+    Knowledge(
+        who="The aggregator, and the study's operator",
+        learns="Who took part, sizes, timing and decisions; the operator also the metrics of "
+        "sites that opt in.",
+        can_do="Stall the run, or make an honest site look at fault; not alter a sum unnoticed.",
+    ),
+    Knowledge(
+        who="One site",
+        learns="Each cohort's sum of updates, less its own part, and the totals of a vote.",
+        can_do="Spoil its own cohort's sum, which the others then screen; stop the run.",
+    ),
+    Knowledge(
+        who="The aggregator and some sites together",
+        learns="The same sums, less those sites' parts. A site stays hidden while its cohort has "
+        "another honest member whose update they cannot predict.",
+        can_do="Forge sums, which leaves only screening.",
+    ),
+    Knowledge(who="Whoever can run code on the cluster", learns="Everything.", can_do="Anything."),
+)
+
+
+def exposure(cohort: int, sites: Sequence[str]) -> Exposure:
+    """For a study of several sites that exchange updates."""
+    mates = len(sites) - 1
+    if not mates:
+        text = f"Every other site can read the update of {sites[0]}."
+    elif len(sites) < SMALLEST_HIDING_COHORT:
+        text = f"{listed(sites)} can each work out the other's update, with nobody's help."
+    else:
+        others = "Both other members" if mates == 2 else f"All {mates} other members"
+        text = (
+            f"{others} together, by pooling their own updates. Fewer cannot, even with the "
+            "aggregator's help, unless they can guess the rest."
+        )
+    return Exposure(cohort=cohort, sites=tuple(sites), colluders=max(mates, 1), text=text)
+
+
+def unhidden(exposures: Sequence[Exposure]) -> list[str]:
+    """The sites whose update one other site can read."""
+    return list(dict.fromkeys(s for each in exposures if each.colluders == 1 for s in each.sites))
+
+
+def who_could_learn(
+    exposures: Sequence[Exposure], otherwise: str, of_a_patient: str
+) -> dict[str, str]:
+    """`otherwise` is what another site learns if there are no `exposures`."""
+    return {
+        "The aggregator": "Who takes part, sizes, timing and decisions. It can read no update.",
+        "Another site": _what_sites_learn(exposures) if exposures else otherwise,
+        "Anyone with a sum or a trained model": of_a_patient,
+        "Whoever controls the computers": "Everything. Encryption does not stop someone who can "
+        "run code on the study's cluster, or on the one machine of a simulation.",
+    }
+
+
+def _what_sites_learn(exposures: Sequence[Exposure]) -> str:
+    if seen := unhidden(exposures):
+        return f"Each cohort's sum, and from that the single update of {listed(seen, 6)}."
+    return (
+        f"Only sums, each with at least {min(each.colluders for each in exposures)} other sites' "
+        "updates in it. A site's own shows only if all the others in its cohort collude, or their "
+        "updates can be guessed."
+    )
+
+
+NO_BOUND = "Possibly something about single patients: no differential privacy limits it."
+
+
+def bound(where: str, epsilon: str, delta: float) -> str:
+    return (
+        f"At {where}, differential privacy limits what it reveals about any one training patient: "
+        f"epsilon at most {epsilon} (smaller is stronger), delta {small(delta)}. Patients held "
+        "out for validation and testing are not covered."
+    )

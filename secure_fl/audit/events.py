@@ -1,0 +1,120 @@
+"""All that happened besides plain rounds."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Literal
+
+from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.log import (
+    Amended,
+    Capped,
+    Epoch,
+    Failed,
+    FailedTag,
+    Line,
+    Log,
+    MaskAdopted,
+    Merged,
+    Opened,
+    Refused,
+    Restored,
+    Rollback,
+    Sums,
+)
+from secure_fl.audit.words import listed
+from secure_fl.files.records import Record
+
+Kind = Literal[
+    "amendment",
+    "skipped",
+    "rollback",
+    "failed_tag",
+    "refused",
+    "stopped",
+    "restored",
+    "capped",
+    "mask",
+    "epoch",
+]
+
+_ROLLBACKS = {
+    "non_finite": "it gave values that are not finite",
+    "out_of_range": "it left the range that can be encrypted",
+    "worse": "it did far worse on validation patients",
+}
+
+
+class Event(Record):
+    time: str
+    round: int | None
+    party: str
+    """Whose journal records it."""
+    kind: Kind
+    text: str
+
+
+_Told = Iterator[tuple[Line, Kind, str]]
+
+
+def events(evidence: Evidence) -> tuple[Event, ...]:
+    """In the order of the parties' own clocks. What all parties record is told once."""
+    found = []
+    for log in (log for log in evidence.logs if log.sound):
+        told = [*_own(log), *(_common(log) if log is evidence.lead else ())]
+        found += [(line, log.name, kind, text) for line, kind, text in told]
+    return tuple(
+        Event(
+            time=line.time.isoformat(timespec="seconds"),
+            round=getattr(line, "round", None),
+            party=party,
+            kind=kind,
+            text=text,
+        )
+        for line, party, kind, text in sorted(found, key=lambda each: each[0].time)
+    )
+
+
+def together(found: Iterable[Event]) -> list[tuple[Event, list[str]]]:
+    """Each event with its parties: what several record one after another is told once."""
+    runs = (list(run) for _, run in groupby(found, lambda event: (event.round, event.text)))
+    return [(run[0], list(dict.fromkeys(event.party for event in run))) for run in runs]
+
+
+def _own(log: Log) -> _Told:
+    for rollback in log.all(Rollback):
+        cause = _ROLLBACKS.get(rollback.reason, rollback.reason)
+        yield rollback, "rollback", f"Undid its training, because {cause}."
+    for tag in log.all(FailedTag):
+        what = "the votes" if tag.cohort is None else f"cohort {tag.cohort}"
+        then = " It will not be decrypted again." if tag.banned else ""
+        yield tag, "failed_tag", f"The sum of {what} failed its tag, and was not used.{then}"
+    for refused in log.all(Refused):
+        yield refused, "refused", f"Ignored a message: {refused.reason}."
+    for failed in log.all(Failed):
+        yield failed, "stopped", f"Stopped (code: {failed.code})."
+    for restored in log.all(Restored):
+        yield restored, "restored", "Went back to its checkpoint of this round."
+    for capped in log.all(Capped):
+        yield capped, "capped", "Had spent its privacy budget, and trained no further."
+    for mask in log.all(MaskAdopted):
+        yield mask, "mask", f"Kept {mask.local_units:,} of {mask.units:,} units local from now on."
+
+
+def _common(log: Log) -> _Told:
+    for amended in log.all(Amended):
+        changes = [f"{listed(amended.added)} joined"] if amended.added else []
+        changes += [f"{listed(amended.dropped)} left"] if amended.dropped else []
+        after = next((o.completed for o in log.all(Opened) if o.seq > amended.seq), None)
+        when = "" if after is None else f" after round {after}"
+        yield amended, "amendment", f"The roster was amended{when}: {'; '.join(changes)}."
+    for epoch in log.all(Epoch)[1:]:
+        absent = [s for s in log.pinned_at(epoch).config.site_names if s not in epoch.sites]
+        who = f"without {listed(absent)}" if absent else "with every site"
+        yield epoch, "epoch", f"A new epoch began, with fresh keys, {who}."
+    for sums in log.all(Sums):
+        cause = f": nothing whole came from {listed(sums.missing)}" if sums.missing else ""
+        if sums.skipped:
+            yield sums, "skipped", f"No sum of cohort {listed(sums.skipped)}{cause}."
+    for merged in log.all(Merged):
+        if merged.skipped and log.pinned.config.merge != "none":
+            yield merged, "skipped", f"No sum of cohort {listed(merged.skipped)}."

@@ -1,0 +1,254 @@
+"""What a folder holds to audit: a simulation, a site's records, or the aggregator's."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from secure_fl.audit.extract import Extract, read_extract
+from secure_fl.audit.log import AGGREGATOR, Log, Pinned, read_log
+from secure_fl.config.dp import DpConfig
+from secure_fl.errors import InputError
+from secure_fl.files.records import StorageError
+from secure_fl.privacy.ledger import LedgerError, read_ledger
+from secure_fl.privacy.ledger import Record as Ledger
+from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
+from secure_fl.storage.journal import HEAD, JOURNAL
+from secure_fl.storage.run_state import (
+    AGGREGATOR_FOLDER,
+    RUN,
+    SITE,
+    SITES,
+    RunState,
+    SiteState,
+    read_run_state,
+    read_site_state,
+)
+
+EXTRACTS = "extracts"
+
+Scope = Literal["simulation", "site", "aggregator"]
+
+
+@dataclass(frozen=True)
+class SiteEvidence:
+    log: Log
+    ledger: Ledger | None = None
+    ledger_problem: str | None = None
+    synthetic: bool = False
+    folder: Path | None = None
+    """The site's own run folder; None for an extract."""
+    home: Path | None = None
+    state: SiteState | None = None
+    extract: Extract | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    folder: Path
+    scope: Scope
+    sites: Mapping[str, SiteEvidence]
+    aggregator: Log | None = None
+    settled: int = 0
+    """The size of the aggregator's journal before any site's was read. A run may be under way."""
+    state: RunState | None = None
+    """The driver's, which nobody signed."""
+    unreadable: tuple[str, ...] = ()
+    """What is wrong with each extract that could not be put to a site."""
+
+    @property
+    def logs(self) -> list[Log]:
+        first = [self.aggregator] if self.aggregator else []
+        return [*first, *(site.log for site in self.sites.values())]
+
+    @property
+    def hub(self) -> Log | None:
+        """The aggregator's journal, if it can be relied on."""
+        return self.aggregator if self.aggregator and self.aggregator.sound else None
+
+    @property
+    def site_logs(self) -> list[Log]:
+        """Those that can be relied on."""
+        return [site.log for site in self.sites.values() if site.log.sound]
+
+    @property
+    def lead(self) -> Log | None:
+        """The journal from which the study's terms are taken."""
+        pinning = [log for log in self.logs if log.all(Pinned)]
+        return min(pinning, key=lambda log: not log.sound, default=None)
+
+    @property
+    def roster(self) -> tuple[str, ...]:
+        """Every site that ever took part."""
+        pins = self.lead.all(Pinned) if self.lead else ()
+        return tuple(dict.fromkeys(name for pin in pins for name in pin.config.site_names))
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        """The sites that the audit is about."""
+        everyone = () if self.scope == "site" else self.roster
+        return tuple(dict.fromkeys([*everyone, *self.sites]))
+
+    def promise(self, name: str) -> DpConfig | None:
+        """The DP that the configuration promises for a site."""
+        pins = self.lead.all(Pinned) if self.lead else ()
+        promises = [pin.config.dp_at(name) for pin in pins if name in pin.config.site_names]
+        return next(filter(None, reversed(promises)), None)
+
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        """The sites that an amendment took out."""
+        staying = self.lead.pinned.config.site_names if self.lead else ()
+        return tuple(name for name in self.roster if name not in staying)
+
+    @property
+    def simulated(self) -> bool:
+        pins = (pin for log in self.logs for pin in log.all(Pinned))
+        return any(pin.simulated for pin in pins) or bool(self.state and self.state.simulated)
+
+    @property
+    def synthetic(self) -> tuple[str, ...]:
+        """The sites whose images are known to be generated."""
+        names = {name for name, site in self.sites.items() if site.synthetic}
+        if self.state and self.state.simulated:
+            names |= {site.name for site in self.state.config.sites if _is_phantom(site.data)}
+        return tuple(name for name in self.subjects if name in names)
+
+
+def gather(folder: Path, extracts: Sequence[Path] = ()) -> Evidence:
+    """Raises `InputError` only if there is nothing to audit. Damage is evidence too."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: there is no such folder. Name a run's output folder.")
+    if any((folder / name).exists() for name in (RUN, AGGREGATOR_FOLDER, SITES)):
+        evidence = _study(folder, folder / AGGREGATOR_FOLDER, extracts)
+    elif not _holds_records(folder):
+        return gather(_only_run(folder), extracts)
+    elif _is_aggregators(folder):
+        evidence = _study(folder, folder, extracts)
+    elif extracts:
+        raise InputError(
+            f"{folder}: is one site's folder, and extracts are checked against the aggregator's "
+            "journal. Name the run's output folder."
+        )
+    else:
+        site = _vetted(_site(folder, None), None)
+        evidence = Evidence(folder, "site", {site.log.name: site})
+    unbegun = evidence.state and evidence.state.status == "starting" and not evidence.hub
+    if unbegun or not any(log.length or log.problem for log in evidence.logs):
+        raise InputError(f"{folder}: the run has not begun, so there is nothing to audit yet.")
+    return evidence
+
+
+def _holds_records(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (JOURNAL, HEAD, SITE))
+
+
+def _only_run(home: Path) -> Path:
+    runs = sorted(filter(_holds_records, (home / RUNS).glob("*")))
+    if len(runs) > 1:
+        listed = ", ".join(f"{RUNS}/{run.name}" for run in runs[-5:])
+        raise InputError(f"{home}: holds {len(runs)} runs. Name one of them, such as {listed}.")
+    if not runs:
+        raise InputError(
+            f"{home}: holds no run. Name the --out folder of `simulate` or `run`, or a site's "
+            "own folder."
+        )
+    return runs[0]
+
+
+def _is_aggregators(folder: Path) -> bool:
+    if (folder / SITE).exists():
+        return False
+    pinned = read_log(folder, AGGREGATOR).last(Pinned)
+    return pinned.policy is None if pinned else folder.resolve().name == AGGREGATOR_FOLDER
+
+
+def _study(folder: Path, hub: Path, extracts: Sequence[Path]) -> Evidence:
+    state = None
+    with contextlib.suppress(StorageError):
+        state = read_run_state(hub.resolve().parent if hub == folder else folder)
+    settled = (hub / JOURNAL).stat().st_size if (hub / JOURNAL).exists() else 0
+    homes = sorted(path for path in (folder / SITES).glob("[!.]*") if path.is_dir())
+    sites = {home.name: _site(home, home.name) for home in homes}
+    unreadable = []
+    for path in _extract_files(folder, extracts):
+        try:
+            site = _extracted(read_extract(path))
+        except StorageError as error:
+            unreadable.append(str(error).replace(str(path), path.name))
+            continue
+        if sites.setdefault(site.log.name, site) is not site:
+            raise InputError(f"{path}: there are two records of {site.log.name}. Give only one.")
+    scope: Scope = "simulation" if homes else "aggregator"
+    aggregator = read_log(hub, AGGREGATOR)
+    sites = {name: _vetted(site, aggregator) for name, site in sites.items()}
+    evidence = Evidence(folder, scope, sites, aggregator, settled, state, tuple(unreadable))
+    if homes:
+        lost = "its folder is missing from the simulation. Restore it from a backup."
+        sites |= {n: SiteEvidence(Log(n, lost)) for n in evidence.roster if n not in sites}
+    ordered = {name: sites[name] for name in evidence.subjects if name in sites}
+    return dataclasses.replace(evidence, sites=ordered)
+
+
+def _vetted(site: SiteEvidence, hub: Log | None) -> SiteEvidence:
+    """A journal that verifies, but is not this site's in this run, must lend the audit nothing."""
+    if site.log.sound and (problem := _foreign(site.log, hub if hub and hub.sound else None)):
+        return dataclasses.replace(site, log=Log(site.log.name, problem), synthetic=False)
+    return site
+
+
+def _foreign(log: Log, hub: Log | None) -> str | None:
+    own = log.all(Pinned)
+    if any(pin.party != log.name or pin.policy is None for pin in own):
+        return "it is another party's."
+    if hub and {pin.run for pin in own} != {hub.pinned.run}:
+        return f"it is of run {log.pinned.run}, not {hub.pinned.run}."
+    for pins in (own, hub.all(Pinned) if hub else own):
+        if {pin.roster[log.name] for pin in pins if log.name in pin.roster} != {log.key}:
+            return "it is not signed with a key that the roster gives for that site."
+    return None
+
+
+def _extract_files(folder: Path, given: Sequence[Path]) -> Iterator[Path]:
+    if missing := [path for path in given if not path.exists()]:
+        raise InputError(f"{missing[0]}: there is no such extract. Check the path.")
+    files = sorted((folder / EXTRACTS).glob("[!.]*"))
+    for path in given:
+        files += sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+    return iter({path.resolve(): path for path in files if path.is_file()}.values())
+
+
+def _extracted(extract: Extract) -> SiteEvidence:
+    log = extract.log()
+    if log.key not in (None, extract.key):
+        log = Log(log.name, "its extract and its journal are signed with different keys.")
+    return SiteEvidence(log, extract.ledger, synthetic=extract.synthetic, extract=extract)
+
+
+def _site(folder: Path, name: str | None) -> SiteEvidence:
+    state = None
+    with contextlib.suppress(StorageError):
+        state = read_site_state(folder)
+    log = read_log(folder, name or (state.site if state else "this site"))
+    if not name and (pinned := log.last(Pinned)):
+        log = dataclasses.replace(log, name=pinned.party)
+    home = (folder / state.home).resolve() if state else _usual_home(folder.resolve())
+    ledger, problem = None, None
+    try:
+        # After the journal, so that it holds every charge that the journal mentions.
+        ledger = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
+    except LedgerError as error:
+        problem = str(error).replace(f"{home}{os.sep}", "")
+    synthetic = bool(state and any(_is_phantom(site.data) for site in state.config.sites))
+    return SiteEvidence(log, ledger, problem, synthetic, folder, home, state)
+
+
+def _usual_home(folder: Path) -> Path:
+    return folder.parents[1] if folder.parent.name == RUNS else folder
+
+
+def _is_phantom(data: str) -> bool:
+    return data.startswith("phantom:")

@@ -1,0 +1,159 @@
+"""The audit's first page, in plain words."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from secure_fl.audit import disclosure
+from secure_fl.audit.approved import Approved
+from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.findings import sites_where
+from secure_fl.audit.log import Pinned
+from secure_fl.audit.result import Comparison, Facts
+from secure_fl.audit.words import at_most, count, size, span, whom
+from secure_fl.config.cohorts import Cohorts
+from secure_fl.config.study import StudyConfig
+
+_NOUNS = {"upload": "encrypted updates", "vote": "encrypted votes", "decision": "signed decisions"}
+_LEAKAGE = {
+    "leakage_found": "leakage was found",
+    "too_few_patients": "there were too few patients to tell",
+    "none_found": "it found no leakage",
+}
+_NOT_RUN = "it was not run"
+_UNKNOWN = "Unknown: these records cannot show that differential privacy limits it."
+_NO_DP = "no differential privacy"
+
+
+def what_left(facts: Facts) -> Iterator[str]:
+    sizes: Counter[str] = Counter()
+    for site in facts.sites.values():
+        sizes.update({kind: traffic.bytes for kind, traffic in site.sent.items()})
+    if not sizes:
+        yield "No usable record shows that anything left."
+        return
+    senders = sites_where(facts, lambda site: site.sent)
+    who = senders[0] if len(senders) == 1 else count(len(senders), "site")
+    main = [f"{noun} ({size(sizes[kind])})" for kind, noun in _NOUNS.items() if kind in sizes]
+    rest = sum(total for kind, total in sizes.items() if kind not in _NOUNS)
+    # Status replies go to the driver, so the aggregator's journal lacks them.
+    partial = "At least " * bool(sites_where(facts, lambda site: site.metrics_shared is None))
+    parts = ", ".join([*main, f"{'and ' * bool(main)}keys and status messages ({size(rest)})"])
+    yield f"{partial}{size(sizes.total())} left {who}: {parts}."
+    if sizes.keys() <= KINDS.keys():
+        yield "None of these kinds of message carries an image, a label or a patient identifier."
+    if sharing := sites_where(facts, lambda site: site.metrics_shared):
+        why = "as simulated sites allow" if facts.simulated else "as each site's policy allows"
+        yield (
+            f"Training and test scores went unencrypted from {whom(sharing, facts.sites)} to "
+            f"the study's operator, {why}."
+        )
+    elif not partial:
+        yield "No training or test score was shared."
+
+
+def who_could_learn(facts: Facts) -> dict[str, str]:
+    otherwise = "The usable records show no update passing between sites."
+    return disclosure.who_could_learn(facts.exposures, otherwise, _guarantee(facts))
+
+
+def _guarantee(facts: Facts) -> str:
+    if any(canary.result.violated for canary in facts.canaries):
+        return "More than is claimed: a test of the training code contradicts its epsilon."
+    spent = {name: site.spending for name, site in facts.sites.items() if site.spending}
+    if not spent:
+        known = facts.study and not sites_where(facts, lambda site: site.dp == "unverified")
+        return disclosure.NO_BOUND if known else _UNKNOWN
+    most = at_most(max(each.epsilon for each in spent.values()))
+    ever = at_most(max(each.ledger_epsilon for each in spent.values()))
+    delta = max(each.delta for each in spent.values())
+    text = disclosure.bound(whom(spent, facts.sites), most, delta)
+    return text + f" With the site's other runs, epsilon is at most {ever}." * (ever != most)
+
+
+def attack(facts: Facts) -> str:
+    outcomes: Counter[str] = Counter()
+    for site in facts.sites.values():
+        attacks = (site.leakage.own, site.leakage.peers_saw) if site.leakage else ()
+        verdicts = {each.verdict for each in attacks if each}
+        outcomes[next((t for v, t in _LEAKAGE.items() if v in verdicts), _NOT_RUN)] += 1
+    if not outcomes.keys() - {_NOT_RUN}:
+        return "No attack on the models was run, so their leakage is not measured."
+    told = (
+        text + f" at {count(outcomes[text], 'site')}" * (len(outcomes) > 1)
+        for text in (*_LEAKAGE.values(), _NOT_RUN)
+        if outcomes[text]
+    )
+    weak = " A stronger attack might find more." * (_LEAKAGE["none_found"] in outcomes)
+    return f"An attack on the models tried to pick out training patients: {'; '.join(told)}.{weak}"
+
+
+def planned_and_actual(
+    facts: Facts, evidence: Evidence, approved: Approved | None
+) -> Iterator[Comparison]:
+    """Without an approved plan, the plan is the configuration that the parties first pinned."""
+    if not (facts.study and evidence.lead):
+        return
+    study, first = facts.study, evidence.lead.all(Pinned)[0]
+    config, digest = (approved or first).config, (approved or first).digest
+    yield _row("Rounds", str(config.rounds), str(study.rounds_completed))
+    regrouped = config.cohort_members != study.cohorts
+    yield _row("Sites", _grouping(config.cohort_members), _grouping(study.cohorts), regrouped)
+    yield from _uploads(facts, config, approved)
+    yield _epsilon(facts, evidence, approved)
+    yield _row("Incidents", "none", (told := _incidents(facts)) or "none recorded", bool(told))
+    yield _row("Configuration hash", digest[:16], study.configuration[:16])
+
+
+def _row(what: str, planned: str, actual: str, differs: bool | None = None) -> Comparison:
+    differs = planned != actual if differs is None else differs
+    return Comparison(what=what, planned=planned, actual=actual, differs=differs)
+
+
+def _uploads(facts: Facts, config: StudyConfig, approved: Approved | None) -> Iterator[Comparison]:
+    planned = {name: site.planned_upload_bytes for name, site in facts.sites.items()}
+    if approved and approved.upload_bytes:
+        planned = {name: approved.upload_bytes.get(name, 0) * config.rounds for name in planned}
+    pairs = [
+        (total, site.sent["upload"].bytes if "upload" in site.sent else 0)
+        for name, site in facts.sites.items()
+        if (total := planned[name]) and site.source != "none"
+    ]
+    if pairs:
+        shrinks = config.merge == "fca_binary"
+        expected, actual = (span(map(size, sorted(side))) for side in zip(*pairs, strict=True))
+        differs = any(sent > total for total, sent in pairs) if shrinks else expected != actual
+        yield _row("Updates from a site", "at most " * shrinks + expected, actual, differs)
+
+
+def _incidents(facts: Facts) -> str:
+    kinds = Counter(event.kind.replace("_", " ") for event in facts.events)
+    kinds["skipped sum"] = sum(len(cohort.skipped) for cohort in facts.cohorts)
+    kinds["key renewal"] = kinds["epoch"]
+    nouns = ("amendment", "failed tag", "rollback", "skipped sum", "key renewal")
+    return ", ".join(count(kinds[noun], noun) for noun in nouns if kinds[noun])
+
+
+def _epsilon(facts: Facts, evidence: Evidence, approved: Approved | None) -> Comparison:
+    promises = {name: evidence.promise(name) for name in facts.sites}
+    if approved:
+        config = approved.config
+        promises |= {name: config.dp_at(name) for name in promises if name in config.site_names}
+    budgets = {name: dp.epsilon for name, dp in promises.items() if dp}
+    spent = {name: site.spending.epsilon for name, site in facts.sites.items() if site.spending}
+    bare = sites_where(facts, lambda site: site.dp == "none")
+
+    def at(words: str, number: int) -> list[str]:
+        return [words + f" at {count(number, 'site')}" * (number < len(promises))] * bool(number)
+
+    planned = [f"at most {span(f'{b:g}' for b in sorted(budgets.values()))}"] if budgets else []
+    actual = [span(map(at_most, sorted(spent.values())))] if spent else []
+    planned += at(_NO_DP, len(promises) - len(budgets))
+    actual += at("not shown", len(promises) - len(spent) - len(bare)) + at(_NO_DP, len(bare))
+    differs = any(name in bare or spent.get(name, 0) > most for name, most in budgets.items())
+    return _row("Epsilon", "; ".join(planned), "; ".join(actual), differs)
+
+
+def _grouping(cohorts: Cohorts) -> str:
+    sizes = sorted(map(len, cohorts))
+    return f"{sum(sizes)}, in {count(len(sizes), 'cohort')} of {span(map(str, sizes))}"

@@ -1,0 +1,88 @@
+"""audit.json. The page shows these same facts."""
+
+from typing import Literal
+
+from secure_fl.audit.attacks import Canary
+from secure_fl.audit.checks import Check
+from secure_fl.audit.decisions import CohortHistory
+from secure_fl.audit.disclosure import Exposure
+from secure_fl.audit.events import Event
+from secure_fl.audit.evidence import Scope
+from secure_fl.audit.sites import SiteAudit
+from secure_fl.files.records import Record, Versioned
+
+
+class Finding(Record):
+    level: Literal["failure", "warning"]
+    """A failure fails the audit. A warning is for the reader to weigh."""
+    code: str
+    text: str
+
+
+class Comparison(Record):
+    what: str
+    planned: str
+    actual: str
+    differs: bool
+    """Whether the run is known to have departed from the plan."""
+
+
+class Fingerprint(Record):
+    """Binds the audit to the very journals that it read."""
+
+    party: str
+    verified: bool
+    key: str | None
+    lines: int
+    last_hash: str | None
+
+
+class Study(Record):
+    run: str
+    release: str
+    configuration: str
+    """The hash that the parties pinned."""
+    began: str
+    ended: str | None
+    plan: str | None
+    """The hash in the plan that the audit was given, if any."""
+    screened: bool
+    rounds: int
+    rounds_completed: int
+    cohorts: tuple[tuple[str, ...], ...]
+
+
+class Facts(Record):
+    scope: Scope
+    simulated: bool
+    synthetic: tuple[str, ...]
+    """The sites whose images are known to be generated."""
+    study: Study | None
+    """None if no journal can be read as far as its first line."""
+    checks: tuple[Check, ...]
+    journals: tuple[Fingerprint, ...]
+    sites: dict[str, SiteAudit]
+    exposures: tuple[Exposure, ...]
+    cohorts: tuple[CohortHistory, ...]
+    events: tuple[Event, ...]
+    canaries: tuple[Canary, ...]
+
+
+class Audit(Facts, Versioned):
+    """The result of an audit."""
+
+    verdict: Literal["passed", "passed_with_warnings", "failed"]
+    made: str
+    auditor: str
+    """The release that made the audit."""
+    findings: tuple[Finding, ...]
+    what_left: tuple[str, ...]
+    who_could_learn: dict[str, str]
+    attack: str
+    """What the membership attack found, over all sites."""
+    planned_and_actual: tuple[Comparison, ...]
+    limits: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "failed"

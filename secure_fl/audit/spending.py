@@ -1,0 +1,116 @@
+"""Epsilon, recomputed from the releases in a site's ledger, and held against its journal."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from secure_fl.audit.evidence import SiteEvidence
+from secure_fl.audit.log import Capped, DpPlan, Log, Merged, Sent, Spent
+from secure_fl.audit.words import rounds
+from secure_fl.files.records import Record
+from secure_fl.privacy.accounting import Release, epsilon
+from secure_fl.privacy.ledger import Entry
+from secure_fl.privacy.ledger import Record as Ledger
+
+# Each point costs the accountant a run.
+_MOST_POINTS = 30
+# The accountant may have changed between the run and the audit.
+_TOLERANCE = 0.02
+
+
+class Spending(Record):
+    budget: float
+    delta: float
+    epsilon: float
+    """Of this run."""
+    ledger_epsilon: float
+    """Of every run that the site's ledger records, earlier and later ones included."""
+    cap: float | None
+    by_round: tuple[tuple[int, float], ...]
+    releases: tuple[Release, ...]
+    """This run's, with equal ones counted together."""
+    clip_norm: float | None
+    capped_after: int | None
+
+
+def uses_dp(log: Log) -> bool:
+    """Whether the journal promises DP or records any. Either calls for a ledger."""
+    config = log.pinned.config
+    return bool(log.all(Spent) or (log.name in config.site_names and config.dp_at(log.name)))
+
+
+def ledger_problems(site: SiteEvidence) -> Iterator[str]:
+    """Why the ledger cannot be taken as the record of this run's training."""
+    log, ledger = site.log, site.ledger
+    if site.ledger_problem:
+        yield f"The ledger of {log.name} cannot be used: {site.ledger_problem.rstrip('.')}."
+    elif not ledger:
+        hint = "" if site.extract else " A site's run folder must be audited inside its home."
+        yield f"The ledger of {log.name} is missing.{hint}"
+    elif not (spent := log.last(Spent)) or not log.all(DpPlan):
+        yield f"{log.name} agreed to train under DP, and its journal records no spending."
+    elif ledger.site != log.name or not ledger.extends(spent.mark):
+        yield f"The ledger of {log.name} is not the one that its journal refers to, or was cut."
+    elif unpaid := _rounds_trained(log) - _rounds_charged(ledger, log.pinned.run):
+        yield f"{log.name} trained in {rounds(unpaid)} with no charge in its ledger."
+
+
+def _rounds_trained(log: Log) -> set[int]:
+    uploaded = {line.round for line in log.all(Sent) if line.type == "upload" and line.round}
+    return uploaded | {line.round for line in log.all(Merged)}
+
+
+def _rounds_charged(ledger: Ledger, run: str) -> set[int]:
+    return {e.round for e in ledger.entries if e.run == run and e.release.kind == "gradients"}
+
+
+def recompute(site: SiteEvidence) -> Spending | None:
+    """None unless the site used DP, and its journal and ledger can be relied on."""
+    log, ledger = site.log, site.ledger
+    if not (log.sound and ledger and uses_dp(log)) or any(ledger_problems(site)):
+        return None
+    pinned, plan, capped = log.pinned, log.all(DpPlan)[-1], log.last(Capped)
+    agreed = pinned.config.dp_at(log.name) if log.name in pinned.config.site_names else None
+    budget, delta = (agreed.epsilon, agreed.delta) if agreed else (plan.epsilon, plan.delta)
+    entries = [entry for entry in ledger.entries if entry.run == pinned.run]
+    return Spending(
+        budget=budget,
+        delta=delta,
+        epsilon=epsilon(ledger.releases(pinned.run), delta),
+        ledger_epsilon=epsilon(ledger.releases(), delta),
+        cap=pinned.policy.epsilon_cap if pinned.policy else None,
+        by_round=_by_round(entries, delta),
+        releases=_together(ledger.releases(pinned.run)),
+        clip_norm=plan.clip_norm,
+        capped_after=capped.round if capped else None,
+    )
+
+
+def overspending(site: SiteEvidence, spending: Spending) -> Iterator[str]:
+    log, spent, policy = site.log, site.log.all(Spent)[-1], site.log.pinned.policy
+    marked = site.ledger.releases()[: spent.mark.entries] if site.ledger else []
+    if spending.epsilon > spending.budget + _TOLERANCE:
+        yield f"{log.name} spent epsilon {spending.epsilon:.2f} of {spending.budget:g} allowed."
+    if not math.isclose(true := epsilon(marked, spent.delta), spent.epsilon, abs_tol=_TOLERANCE):
+        yield f"{log.name} recorded epsilon {spent.epsilon:.2f}, but its ledger gives {true:.2f}."
+    # Later runs may have had a higher cap, and a run that spent nothing has passed none.
+    if policy and policy.epsilon_cap and spending.releases:
+        total = epsilon(marked, min(spent.delta, policy.delta_cap))
+        if total > policy.epsilon_cap + _TOLERANCE:
+            yield f"{log.name} reached epsilon {total:.2f}, past its cap of {policy.epsilon_cap:g}."
+
+
+def _by_round(entries: Sequence[Entry], delta: float) -> tuple[tuple[int, float], ...]:
+    played = sorted({entry.round for entry in entries})
+    shown = played[:: -math.ceil(len(played) / _MOST_POINTS) or 1]
+    return tuple(
+        (round_, epsilon((e.release for e in entries if e.round <= round_), delta))
+        for round_ in sorted(shown)
+    )
+
+
+def _together(releases: Sequence[Release]) -> tuple[Release, ...]:
+    counts: dict[Release, int] = {}
+    for release in releases:
+        one = release.model_copy(update={"count": 1})
+        counts[one] = counts.get(one, 0) + release.count
+    return tuple(one.model_copy(update={"count": total}) for one, total in counts.items())

@@ -1,0 +1,39 @@
+"""The size of a round's ciphertexts, from the protocol's own formats."""
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.ciphertexts import row_bytes
+from secure_fl.crypto.derive import DIGEST_BYTES
+from secure_fl.crypto.identity import SIGNATURE_BYTES
+from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.schemes import scheme_for
+from secure_fl.protocol.parts import Part, Subject
+from secure_fl.protocol.wire import NO_EPOCH, Kind, Message, encode
+
+KEY_BYTES = 250_000
+"""About the size of the sealed keys, which every site receives in each epoch."""
+
+
+def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> int:
+    """What `site` sends in a round."""
+    if config.merge == "none":
+        return 0
+    members = next(cohort for cohort in config.cohort_members if site in cohort)
+    return _message_bytes(site, len(members), weights, moments)
+
+
+def download_bytes(config: StudyConfig, weights: int, moments: int) -> int:
+    """What every site receives in a round: each cohort's sum."""
+    cohorts = () if config.merge == "none" else config.cohort_members
+    return sum(_message_bytes("", len(members), weights, moments) for members in cohorts)
+
+
+def _message_bytes(sender: str, members: int, weights: int, moments: int) -> int:
+    packing, scheme = Packing.for_cohort(members), scheme_for(members)
+    slots = packing.slots_for(weights) + packing.slots_for(moments)
+    subject = Subject(NO_EPOCH, 1, 0, bytes(DIGEST_BYTES), slots)
+    first, last = subject.place(0), subject.place(subject.parts - 1)
+    empty = Part(first._replace(parts=1), b"").body()
+    envelope = len(encode(Message(Kind.UPLOAD, NO_EPOCH, empty, sender)))
+    envelope += SIGNATURE_BYTES if sender else 0
+    full, rest = (envelope + row_bytes(scheme, p.slots, seeded=bool(sender)) for p in (first, last))
+    return (subject.parts - 1) * full + rest

@@ -1,0 +1,184 @@
+"""Time, traffic and memory of whole simulations on Ray, as sites, parameters and rounds grow.
+
+Every study is real and encrypted, on phantoms, with as little training as still makes an update.
+Memory is read from /proc, so this runs on Linux only.
+"""
+
+import contextlib
+import re
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from secure_fl.actors.engines import simulate_study
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import InputError
+from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
+from secure_fl.storage.summary import Summary
+
+Figures = dict[str, float]
+
+MB = 1e6
+SAMPLE_SECONDS = 1.0
+SMALL = {"backbone": "unet"}
+LARGE: dict[str, object] = {
+    "backbone": "unet",
+    "arguments": {"channels": [64, 1024, 2440], "strides": [2, 2], "num_res_units": 0},
+}
+
+
+@dataclass
+class Observer:
+    """Watches this process and all that descend from it."""
+
+    peak: int = 0
+    """Proportional set size, which counts a shared page once, over all processes."""
+    aggregator_peak: int = 0
+    """The kernel's high-water mark of the aggregator's resident set, shared pages included."""
+    aggregator_own_peak: int = 0
+    """Its highest sample without those: Ray's object store holds the messages in transit."""
+    round_seconds: list[float] = field(default_factory=list)
+    round_cpu_seconds: list[float] = field(default_factory=list)
+    round_memory: list[int] = field(default_factory=list)
+    _cpu: dict[int, float] = field(default_factory=dict)
+    _cpu_at_round_start: float = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RoundStarted):
+            self._cpu_at_round_start = self.cpu_seconds()
+        elif isinstance(event, RoundFinished):
+            self.round_cpu_seconds.append(self.cpu_seconds() - self._cpu_at_round_start)
+            self.round_seconds.append(event.seconds)
+            self.round_memory.append(self.sample())
+
+    def cpu_seconds(self) -> float:
+        for process in _family():
+            with contextlib.suppress(psutil.Error):
+                self._cpu[process.pid] = sum(process.cpu_times()[:2])
+        return sum(self._cpu.values())
+
+    def sample(self) -> int:
+        total = 0
+        for process in _family():
+            with contextlib.suppress(psutil.Error, OSError):
+                total += _read_bytes(process, "smaps_rollup", "Pss")
+                if "ray::AggregatorWorker" in "".join(process.cmdline()):
+                    highest = _read_bytes(process, "status", "VmHWM")
+                    self.aggregator_peak = max(self.aggregator_peak, highest)
+                    own = _read_bytes(process, "status", "RssAnon")
+                    self.aggregator_own_peak = max(self.aggregator_own_peak, own)
+        self.peak = max(self.peak, total)
+        return total
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(SAMPLE_SECONDS):
+                self.sample()
+
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def many_sites(sites: int, rounds: int = 2) -> Figures:
+    """Cohorts of 3 with default merging and screening, so each site judges `sites / 3` sums."""
+    summary, observer, seconds = _observe(_study(sites, rounds, model=SMALL))
+    site = next(iter(summary.sites.values()))
+    return {
+        "sites": sites,
+        "rounds": rounds,
+        "shared_parameters": site.shared_parameters,
+        "seconds": seconds,
+        "seconds_a_round": observer.round_seconds[-1],
+        "cpu_seconds_a_round": observer.round_cpu_seconds[-1],
+        "mb_sent_a_site_a_round": site.bytes_sent / rounds / MB,
+        "mb_received_a_site_a_round": site.bytes_received / rounds / MB,
+        "peak_mb": observer.peak / MB,
+    }
+
+
+def large_update(model: dict[str, object] = LARGE) -> Figures:
+    """One round of six sites. Every site receives every sum, which gives their size."""
+    config = _study(6, 1, model=model, merge="average", screening="none", image_size=(8, 8))
+    summary, observer, seconds = _observe(config)
+    site = next(iter(summary.sites.values()))
+    return {
+        "shared_parameters": site.shared_parameters,
+        "seconds": seconds,
+        "cpu_seconds_a_round": observer.round_cpu_seconds[-1],
+        "mb_sent_a_site": site.bytes_sent / MB,
+        "sums_mb": site.bytes_received / MB,
+        "aggregator_peak_mb": observer.aggregator_peak / MB,
+        "aggregator_peak_over_sums": observer.aggregator_peak / site.bytes_received,
+        "aggregator_own_peak_mb": observer.aggregator_own_peak / MB,
+        "aggregator_own_over_sums": observer.aggregator_own_peak / site.bytes_received,
+        "peak_mb": observer.peak / MB,
+    }
+
+
+def many_rounds(rounds: int = 100) -> Figures:
+    """Memory in the second tenth of the run, once caches are warm, and in the last."""
+    summary, observer, seconds = _observe(_study(3, rounds, model=SMALL))
+    tenth = max(1, rounds // 10)
+    site = next(iter(summary.sites.values()))
+    return {
+        "rounds": rounds,
+        "seconds": seconds,
+        "early_mb": median(observer.round_memory[tenth : 2 * tenth]) / MB,
+        "late_mb": median(observer.round_memory[-tenth:]) / MB,
+        "ciphertext_mb_moved": 3 * (site.bytes_sent + site.bytes_received) / MB,
+    }
+
+
+CASES: dict[str, Callable[[], Figures]] = {
+    "6-sites": lambda: many_sites(6),
+    "60-sites": lambda: many_sites(60),
+    "large-update": large_update,
+    "100-rounds": many_rounds,
+}
+
+
+def _study(sites: int, rounds: int, **settings: object) -> StudyConfig:
+    return StudyConfig.model_validate(
+        {
+            "classes": ["background", "organ"],
+            "image_size": [32, 32],
+            "sites": [{"name": f"site-{i}", "data": f"phantom:{i}:8"} for i in range(sites)],
+            "training": {"steps": 1},
+            "rounds": rounds,
+            **settings,
+        }
+    )
+
+
+def _observe(config: StudyConfig) -> tuple[Summary, Observer, float]:
+    if sys.platform != "linux":
+        raise InputError("the scale benchmark reads memory from /proc. Run it on Linux.")
+    observer, began = Observer(), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, observer.sampling():
+        summary = simulate_study(config, Path(folder, "run"), listener=observer)
+    return summary, observer, time.monotonic() - began
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _read_bytes(process: psutil.Process, file: str, key: str) -> int:
+    text = Path(f"/proc/{process.pid}/{file}").read_text()
+    found = re.search(rf"^{key}:\s+(\d+) kB", text, re.MULTILINE)
+    return 1024 * int(found[1]) if found else 0

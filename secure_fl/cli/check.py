@@ -1,0 +1,72 @@
+"""`secure-fl check`."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from secure_fl.cli.options import add_overrides
+from secure_fl.errors import DataError
+
+if TYPE_CHECKING:
+    from secure_fl.site.check import SiteCheck
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "check",
+        help="list every problem with a configuration and its data",
+        description="Read every image and label, try the model, and list all problems. The "
+        "output names files and patients, so run it where the data is.",
+    )
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the study")
+    parser.add_argument(
+        "--site", action="append", default=[], metavar="NAME", help="only this site (repeatable)"
+    )
+    add_overrides(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="for contact sheets (default: each site's folder)"
+    )
+    parser.add_argument("--data-only", action="store_true", help="do not load and try the model")
+    parser.set_defaults(run=_run)
+
+
+def _show(label: str, texts: Iterable[object]) -> None:
+    for text in texts:
+        print(f"  {label:<9} {text}", flush=True)
+
+
+def _show_site(site: "SiteCheck") -> None:
+    print(f"{site.name}: {site.layout}")
+    if any(site.patients.values()):
+        for label in ("patients", "images", "classes"):
+            _show(label, [", ".join(f"{n} {name}" for name, n in getattr(site, label).items())])
+    _show("sizes", filter(None, [site.sizes]))
+    _show("sheet", filter(None, [site.contact_sheet]))
+    _show("warning", site.warnings)
+    _show("PROBLEM", site.problems)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.config.load import load_config
+    from secure_fl.site.check import check_study
+    from secure_fl.storage.home import site_home
+
+    config = load_config(args.config, args.overrides)
+    check = check_study(
+        config,
+        site_home,
+        sites=args.site,
+        out=args.out,
+        model=not args.data_only,
+        listener=_show_site,
+    )
+    print("study")
+    _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
+    _show("model", [config.model.backbone + " (not tried)" * args.data_only])
+    _show("warning", check.study_warnings)
+    _show("PROBLEM", check.study_problems)
+    if count := len(check.problems):
+        raise DataError(f"{args.config}: {count} problem{'s' * (count > 1)}, listed above.")
+    print("No problems. Look at the contact sheets to see that the labels fit the images.")
+    return 0

@@ -1,0 +1,78 @@
+"""`secure-fl compare`."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from secure_fl.cli.options import add_overrides
+
+_METHODS = """\
+methods:
+  encrypted     fca_smooth fca_binary average (the merge rule); guarded ntk unscreened
+                (the screening); study (as configured)
+  in the clear  alone pooled fedavg fedavg_ft fedprox ditto median krum afa asmr cfl
+                balance scclip oracle
+  groups        tailoring (the default), robustness (the default with faults)
+
+A method takes its own options and any setting of the study, after a colon:
+  --methods fedprox:mu=0.1 fedavg:training.learning_rate=0.001 study:sums=clear
+"""
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="compare methods over several seeds, with or without faulty sites",
+        description="Run methods on the same splits and seeds, and write tables and plots.\n"
+        "Run it again to go on after an interruption, or to add methods, seeds or faults.",
+        epilog=_METHODS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    several = partial(parser.add_argument, action="extend", nargs="+", default=[])
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the study")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="for the results")
+    add_overrides(parser)
+    several("--methods", metavar="METHOD", help="see below")
+    parser.add_argument("--seeds", type=int, default=5, metavar="N", help="how many (default: 5)")
+    parser.add_argument(
+        "--split", choices=("test", "val"), default="test", help="whom to score; tune on val"
+    )
+    several("--cohort-sizes", metavar="SIZE", help="run our methods and the oracle at each size")
+    several("--faults", metavar="KIND", help="kinds to sweep, such as sign_flip or dynamic")
+    several("--faulty", type=int, metavar="N", help="numbers of faulty sites (default: 1)")
+    several(
+        "--placement",
+        choices=("packed", "spread"),
+        help="faulty sites fill few of the study's cohorts (default), or are spread over all",
+    )
+    several("--against", metavar="METHOD", help="references (default: alone, fedavg, oracle)")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.config.load import load_config
+
+    config = load_config(args.config, args.overrides)
+
+    from secure_fl.comparison.compare import compare
+    from secure_fl.comparison.report import REPORT, markdown
+
+    try:
+        comparison = compare(
+            config,
+            args.out,
+            methods=args.methods,
+            seeds=args.seeds,
+            split=args.split,
+            cohort_sizes=args.cohort_sizes,
+            faults=args.faults,
+            faulty=args.faulty,
+            placements=args.placement or ("packed",),
+            against=args.against,
+            progress=partial(print, flush=True),
+        )
+    except KeyboardInterrupt as interruption:
+        interruption.add_note("Finished runs are kept: the same command goes on from there.")
+        raise
+    print(f"\n{markdown(comparison)}\nWith figures by site, and plots: {args.out / REPORT}")
+    return 0

@@ -1,0 +1,43 @@
+"""`secure-fl keygen`."""
+
+import argparse
+import re
+import socket
+import sys
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "keygen",
+        help="make a site's identity, and print its roster entry",
+        description="Run once on a site's own node. Makes its signing key and a starter policy in "
+        "$SECURE_FL_HOME/NAME (default ~/.secure-fl/NAME), and prints the roster entry to send to "
+        "its partners. An existing key or policy is never replaced.",
+    )
+    parser.add_argument(
+        "name",
+        nargs="?",
+        metavar="NAME",
+        help="the site's name in the study (default: this machine's name)",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.api import keygen
+    from secure_fl.storage.home import IDENTITY, site_home
+
+    name = _machine_name() if args.name is None else args.name
+    folder = site_home(name)
+    kept = (folder / IDENTITY).exists()
+    print(keygen(name), flush=True)
+    print(
+        f"{'Kept the existing' if kept else 'Made the'} key {folder / IDENTITY}. Never share it.\n"
+        f"Send the roster entry to every partner, and put theirs in {folder / 'policy.yaml'}.",
+        file=sys.stderr,
+    )
+    return 0
+
+
+def _machine_name() -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().split(".")[0]).strip("-_") or "site"

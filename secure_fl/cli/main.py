@@ -1,0 +1,87 @@
+"""The `secure-fl` command: its parser and its exit codes."""
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from secure_fl import __version__
+from secure_fl.errors import InputError, SecureFLError
+
+# Each is a module `NAME` beside this one, with a `register` function. Listed in order of use.
+COMMANDS: tuple[str, ...] = (
+    "simulate",
+    "init",
+    "check",
+    "plan",
+    "keygen",
+    "run",
+    "audit",
+    "predict",
+    "compare",
+    "bench",
+)  # fmt: skip
+
+DEBUG_VARIABLE = "SECURE_FL_DEBUG"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return 0 when it is done, 2 on bad input and 1 on anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A patient's or a class's name may lie outside the terminal's character set.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args = build_parser().parse_args(argv)
+    previous = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        code: int = args.run(args)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # The reader left, as `head` does. Without this, Python complains again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        if os.environ.get(DEBUG_VARIABLE):
+            raise
+        print(f"secure-fl: {_explain(error)}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="secure-fl",
+        description="Federated learning on medical images, with encrypted aggregation.",
+        epilog="Start with `secure-fl simulate --out runs/demo`. "
+        "Exit codes: 0 done, 2 bad input, 1 anything else.",
+    )
+    parser.add_argument("--version", action="version", version=f"secure-fl {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        importlib.import_module(f"secure_fl.cli.{name}").register(commands)
+    return parser
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Make SIGTERM unwind as Ctrl-C does, so that locks are freed and processes ended."""
+    raise KeyboardInterrupt
+
+
+def _explain(error: BaseException) -> str:
+    notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+    if isinstance(error, KeyboardInterrupt):
+        return f"interrupted.{notes}"
+    if isinstance(error, SecureFLError):
+        return f"error: {error}{notes}"
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"error: {place}{error.strerror}.{notes}"
+    return (
+        f"unexpected error: {type(error).__name__}: {error}{notes}\n"
+        f"Set {DEBUG_VARIABLE}=1 to see the traceback, and please report it."
+    )

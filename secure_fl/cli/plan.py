@@ -1,0 +1,33 @@
+"""`secure-fl plan`."""
+
+import argparse
+from pathlib import Path
+
+from secure_fl.cli.options import add_overrides
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="write the document by which a study is approved",
+        description="Write plan.html and plan.json: what will leave each site, who could learn "
+        "what, the planned epsilon and traffic, and the hash that sites pin. Reads no data.",
+    )
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the study")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where to write")
+    add_overrides(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.audit.words import visible
+    from secure_fl.config.load import load_config
+    from secure_fl.reports.plan import PLAN_PAGE, plan
+
+    result = plan(load_config(args.config, args.overrides), args.out)
+    for warning in result.warnings:
+        print(f"Warning: {visible(warning.text)}")
+    print(f"Cohorts:  {'; '.join(', '.join(cohort) for cohort in result.cohorts)}")
+    print(f"Hash:     {result.configuration}")
+    print(f"Plan:     {args.out / PLAN_PAGE}")
+    return 0

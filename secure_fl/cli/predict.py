@@ -1,0 +1,34 @@
+"""`secure-fl predict`."""
+
+import argparse
+from pathlib import Path
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "predict",
+        help="apply an exported model to images",
+        description="Write a result for each image, under its name: a mask in the image's own "
+        "format and geometry, or class probabilities.",
+    )
+    parser.add_argument("model", type=Path, metavar="MODEL_DIR", help="DIR/sites/NAME/model")
+    parser.add_argument(
+        "images", nargs="+", type=Path, metavar="IMAGE", help="a file, a DICOM series or a folder"
+    )
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where results go")
+    parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.export.predict import TABLE, load_model
+
+    model = load_model(args.model, args.device)
+    written = model.predict_files(args.images, args.out, overwrite=args.overwrite)
+    print(f"Wrote {len(written)} result{'s' * (len(written) != 1)} to {args.out}")
+    if model.task == "segmentation":
+        print("Mask values: " + ", ".join(f"{i} {name}" for i, name in enumerate(model.classes)))
+    else:
+        print(f"All in one table: {args.out / TABLE}")
+    return 0

@@ -1,0 +1,48 @@
+"""`secure-fl run`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from secure_fl.cli.options import add_study_options
+from secure_fl.errors import ConfigError
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a study on a Ray cluster, each site on its own node",
+        description="Run a study on an existing Ray cluster. Each site runs on the node that has "
+        "the resource `site:NAME`, under that node's own policy. In a job, a relative DIR lies "
+        "under the home folder of the node that runs the driver.",
+        epilog="ray job submit --working-dir . -- secure-fl run study.yaml --out /srv/runs/study",
+    )
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the study")
+    add_study_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.actors.engines import run_study
+    from secure_fl.cli.progress import print_summary, watching
+    from secure_fl.config.load import load_config
+
+    out: Path = args.out
+    if _in_an_upload():
+        if not args.config.is_absolute() and not args.config.exists():
+            raise ConfigError(
+                f"{args.config} is not in the folder that was uploaded. Check the name, or let it "
+                f"in with the line `!/{args.config.parts[0]}` in .rayignore."
+            )
+        # Ray deletes the uploaded folder when it pleases, and the run would go with it.
+        out = Path.home() / out
+    config = load_config(args.config, args.overrides)
+    with watching(out) as listener:
+        summary = run_study(config, out, resume=args.resume, listener=listener)
+    print_summary(summary)
+    print(f"The driver's record is in {out.absolute()}. Each site's model is on its own node.")
+    return 0
+
+
+def _in_an_upload() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "working_dir_files" in Path.cwd().parts

@@ -1,0 +1,1 @@
+"""`secure-fl compare`: our training beside published methods, which see models in the clear."""

@@ -1,0 +1,245 @@
+"""The methods that `compare` knows, and `NAME:key=value,...` as the way to ask for one."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import Field, ValidationError
+
+from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import InputError
+
+S = TypeVar("S", bound=Section)
+
+Faulty = Annotated[int, Field(ge=0)] | None
+"""How many sites a rule takes to be faulty. By default it is told the truth."""
+
+
+class Alone(Section):
+    pass
+
+
+class Pooled(Section):
+    pass
+
+
+class FedAvg(Section):
+    weighting: Literal["images", "sites"] = "images"
+
+
+class FineTuned(FedAvg):
+    tuning_rounds: Count = 4
+    rate: Positive = 1.0
+
+
+class FedProx(FedAvg):
+    mu: NonNegative = 0.001
+
+
+class Ditto(FedAvg):
+    mu: NonNegative = 0.1
+
+
+class Median(Section):
+    pass
+
+
+class Krum(Section):
+    f: Faulty = None
+    m: Count = 1
+
+
+class Afa(Section):
+    xi: Positive = 2.0
+    xi_step: NonNegative = 0.5
+    prior: Positive = 3.0
+    delta: Fraction = 0.95
+    angles: Literal["models", "updates"] = "models"
+
+
+class Asmr(Section):
+    angles: Literal["models", "updates"] = "models"
+
+
+class Cfl(Section):
+    threshold: Annotated[float, Field(ge=-1, le=1)] = 0.02
+    lasting: bool = True
+
+
+class Balance(Section):
+    gamma: Positive = 0.3
+    kappa: NonNegative = 1.0
+    alpha: Fraction = 0.5
+
+
+class Scclip(Section):
+    tau: Positive | None = None
+    f: Faulty = None
+
+
+class Oracle(Section):
+    pass
+
+
+class Product(Section):
+    sums: Literal["encrypted", "clear"] = "encrypted"
+
+
+_UNMERGED = {"merge": "none", "screening": "none"}
+
+# Each method's options, and the study settings that it fixes. Tables keep this order.
+METHODS: dict[str, tuple[type[Section], Mapping[str, str]]] = {
+    "alone": (Alone, _UNMERGED),
+    "pooled": (Pooled, _UNMERGED),
+    "fedavg": (FedAvg, _UNMERGED),
+    "fedavg_ft": (FineTuned, _UNMERGED),
+    "fedprox": (FedProx, _UNMERGED),
+    "ditto": (Ditto, _UNMERGED),
+    "median": (Median, _UNMERGED),
+    "krum": (Krum, _UNMERGED),
+    "afa": (Afa, _UNMERGED),
+    "asmr": (Asmr, _UNMERGED),
+    "cfl": (Cfl, _UNMERGED),
+    "balance": (Balance, _UNMERGED),
+    "scclip": (Scclip, _UNMERGED),
+    "oracle": (Oracle, {"screening": "none"}),
+    "average": (Product, {"merge": "average"}),
+    "fca_binary": (Product, {"merge": "fca_binary"}),
+    "fca_smooth": (Product, {"merge": "fca_smooth"}),
+    "unscreened": (Product, {"screening": "none"}),
+    "ntk": (Product, {"screening": "ntk"}),
+    "guarded": (Product, {"screening": "guarded"}),
+    "study": (Product, {}),
+}
+GROUPS = {
+    "tailoring": (
+        "alone", "pooled", "fedavg", "fedavg_ft", "fedprox", "ditto", "fca_binary", "fca_smooth",
+    ),
+    "robustness": (
+        "alone", "fedavg", "median", "krum", "afa", "asmr", "cfl", "balance", "scclip", "oracle",
+        "unscreened", "ntk", "guarded",
+    ),
+}  # fmt: skip
+
+# Methods can be paired only if they see the same data and the same seeds.
+_COMMON = ("task", "classes", "image_size", "channels", "preprocessing", "sites", "seed")
+_OF_MERGING = ("cohort_size", "cohorts", "fca", "guard", "gamma")
+
+
+@dataclass(frozen=True)
+class Method:
+    """`config` is the study as this method runs it, before a seed and faults are put in."""
+
+    label: str
+    options: Section
+    config: StudyConfig
+
+    @property
+    def encrypted(self) -> bool:
+        return isinstance(self.options, Product) and self.options.sums == "encrypted"
+
+    @property
+    def uses_cohorts(self) -> bool:
+        return isinstance(self.options, Product | Oracle)
+
+
+def parse_methods(
+    texts: Sequence[str], config: StudyConfig, cohort_sizes: Sequence[int | str] = ()
+) -> list[Method]:
+    """Expands groups, and repeats each method that uses cohorts for each of `cohort_sizes`."""
+    methods = []
+    for text in (member for given in texts for member in GROUPS.get(given, (given,))):
+        name, settings = split_settings(text, "--methods")
+        method = _method(name, settings, config)
+        if method.uses_cohorts and cohort_sizes and "cohort_size" not in settings:
+            sized = ({**settings, "cohort_size": str(size)} for size in cohort_sizes)
+            methods += [_method(name, each, config) for each in sized]
+        else:
+            methods.append(method)
+    return list({method.label: method for method in methods}.values())
+
+
+def split_settings(text: str, flag: str) -> tuple[str, dict[str, str]]:
+    name, _, rest = text.partition(":")
+    pairs = [piece.partition("=") for piece in re.split(r",(?=\s*[\w.]+=)", rest) if piece]
+    settings = {key.strip(): value.strip() for key, _, value in pairs}
+    if not all(settings.values()) or len(settings) < len(pairs):
+        raise InputError(f"{flag} {text}: write NAME:key=value,key=value, with each key once")
+    return name, settings
+
+
+def labelled(name: str, settings: Mapping[str, str]) -> str:
+    listed = ",".join(f"{key}={value}" for key, value in sorted(settings.items()))
+    return f"{name}:{listed}" if listed else name
+
+
+def _method(name: str, settings: Mapping[str, str], config: StudyConfig) -> Method:
+    if name not in METHODS:
+        close = difflib.get_close_matches(name.lower(), [*METHODS, *GROUPS], 1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise InputError(f"--methods: {name!r} is not known. {hint}There are {', '.join(METHODS)}")
+    kind, fixed = METHODS[name]
+    label = labelled(name, settings)
+    own = {key: text for key, text in settings.items() if key in kind.model_fields}
+    changes = {key: text for key, text in settings.items() if key not in own}
+    for key in changes:
+        _check_changeable(label, key, kind, fixed)
+    place = f"--methods {label}"
+    options = validated(kind, _values(own, place), place)
+    method = Method(label, options, _changed(config, {**_values(changes, place), **fixed}, place))
+    private = any(method.config.dp_at(site) for site in config.site_names)
+    if private and isinstance(options, Pooled | FineTuned | Ditto):
+        raise InputError(
+            f"{place}: has no form under DP. Leave it out, or run it without: `{name}:dp=null`"
+        )
+    return method
+
+
+def _check_changeable(label: str, key: str, kind: type[Section], fixed: Mapping[str, str]) -> None:
+    section = key.partition(".")[0]
+    if section in _COMMON:
+        problem = f"`{section}` must be the same for all methods. Use --set, or --seeds"
+    elif section in fixed or (section in _OF_MERGING and kind not in (Product, Oracle)):
+        problem = f"`{section}` does not apply to this method. Remove it"
+    elif section not in StudyConfig.model_fields:
+        options = ", ".join(kind.model_fields) or "none"
+        problem = f"`{key}` is neither a setting of the study nor one of its options ({options})"
+    else:
+        return
+    raise InputError(f"--methods {label}: {problem}")
+
+
+def _values(texts: Mapping[str, str], place: str) -> dict[str, Any]:
+    try:
+        return {key: yaml.safe_load(text) for key, text in texts.items()}
+    except yaml.YAMLError:
+        raise InputError(f"{place}: a value is not valid YAML. Check its brackets") from None
+
+
+def _changed(config: StudyConfig, changes: Mapping[str, Any], place: str) -> StudyConfig:
+    raw = config.model_dump()
+    if "cohort_size" in changes:
+        # Every site is simulated on this machine, so there is no peer to hide from.
+        raw |= {"cohorts": None, "allow_peer_visibility": True}
+    for key, value in changes.items():
+        *parents, last = key.split(".")
+        node = raw
+        for name in parents:
+            if not isinstance(node.get(name), dict):
+                node[name] = {}
+            node = node[name]
+        node[last] = value
+    return validated(StudyConfig, raw, place)
+
+
+def validated(kind: type[S], raw: Mapping[str, Any], place: str) -> S:
+    try:
+        return kind.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise InputError(f"{place}: {key}{': ' * bool(key)}{first['msg']}") from None

@@ -1,0 +1,103 @@
+"""One method on one seed and scenario: its learners, and what is measured of them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from secure_fl.comparison.results import SiteScore, SplitName, Tally
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.samples import SiteData, Split
+from secure_fl.evaluation.evaluate import evaluate
+from secure_fl.evaluation.scores import ClassificationEvaluation
+from secure_fl.simulation.faults import fires
+from secure_fl.training.learner import Learner
+
+NO_SAMPLES = Split((), ())
+SERVER = "(server)"
+
+
+@dataclass(eq=False)
+class Trial:
+    """`scratch` is an empty folder, and `cleanup` is unwound; both when the trial ends."""
+
+    config: StudyConfig
+    data: Mapping[str, SiteData]
+    split: SplitName
+    device: str
+    scratch: Path
+    cleanup: ExitStack
+    scores: dict[str, SiteScore] = field(default_factory=dict)
+    screening_share: float | None = None
+    _counts: Counter[tuple[str, tuple[str, ...], bool, bool, bool]] = field(default_factory=Counter)
+
+    @property
+    def honest(self) -> list[SiteConfig]:
+        return [site for site in self.config.sites if site.fault is None]
+
+    @property
+    def faulty(self) -> int:
+        return len(self.config.sites) - len(self.honest)
+
+    def learner(self, site: SiteConfig) -> Learner:
+        """The product's learner, as a site would have it."""
+        return self._learner(self.config, site, self.data[site.name], self_check=True)
+
+    def plain_learner(self, site: SiteConfig, **training: object) -> Learner:
+        """The same without its self-check, as the baselines' papers have none."""
+        settings = self.config.training.model_copy(update=training)
+        config = self.config.model_copy(update={"training": settings})
+        data = replace(self.data[site.name], val=NO_SAMPLES)
+        return self._learner(config, site, data, self_check=False)
+
+    def _learner(
+        self, config: StudyConfig, site: SiteConfig, data: SiteData, *, self_check: bool
+    ) -> Learner:
+        privacy = None
+        if config.dp_at(site.name):
+            from secure_fl.training.private import open_privacy
+
+            ledger = self.scratch / site.name
+            ledger.mkdir()
+            if privacy := open_privacy(config, site, data, ledger, cap=None):
+                self.cleanup.callback(privacy.close)
+        return Learner(
+            config, site, data, device=self.device, privacy=privacy, self_check=self_check
+        )
+
+    def score(self, name: str, learner: Learner) -> None:
+        """Evaluate an honest site's final model."""
+        if self.config.site(name).fault:
+            return
+        found = evaluate(learner.network, self.config, self.data[name], self.split)
+        if not isinstance(found, ClassificationEvaluation):
+            self.scores[name] = SiteScore(dice=found.score)
+            return
+        confusion = np.zeros((len(found.classes),) * 2, np.int64)
+        for image in found.images:
+            confusion[image.label, np.argmax(image.probabilities)] += 1
+        self.scores[name] = SiteScore(confusion=tuple(map(tuple, confusion.tolist())))
+
+    def decided(self, round_: int, judge: str, candidate: Sequence[str], accepted: bool) -> None:
+        """Count an honest judge's decision on the mean of the sites `candidate`."""
+        config = self.config
+        fired = {fires(config, config.site(name), round_) for name in candidate} - {None}
+        # After `nan` a site sends its last good model, which is neither right nor wrong to accept.
+        if fired != {"nan"} and (judge == SERVER or config.site(judge).fault is None):
+            self._counts[judge, tuple(candidate), bool(fired), round_ == 1, bool(accepted)] += 1
+
+    def tallies(self) -> tuple[Tally, ...]:
+        return tuple(
+            Tally(
+                judge=judge,
+                candidate=candidate,
+                faulty=faulty,
+                first_round=first,
+                accepted=self._counts[judge, candidate, faulty, first, True],
+                rejected=self._counts[judge, candidate, faulty, first, False],
+            )
+            for judge, candidate, faulty, first in sorted({key[:4] for key in self._counts})
+        )

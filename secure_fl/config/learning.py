@@ -1,0 +1,97 @@
+"""The `training`, `fca` and `guard` sections, and simulated faults."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+
+FaultKind = Literal[
+    "noise", "sign_flip", "random", "dynamic", "head_flip", "label_flip", "nan", "crash", "slow"
+]
+
+
+class AugmentationConfig(Section):
+    """Random changes to training images. Zero turns one off."""
+
+    rotation: Annotated[float, Field(ge=0, le=180)] = 10.0
+    """Degrees, either way."""
+    zoom: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share by which each axis may grow or shrink."""
+    translation: Fraction = 0.05
+    """Share of each axis."""
+    intensity: Fraction = 0.1
+    """Strength of changes to brightness and contrast."""
+    flip_axes: tuple[Annotated[int, Field(ge=0, le=2)], ...] = ()
+    """Axes that may be mirrored. None by default, since left and right often matter."""
+    views: Count | None = 16
+    """Augmented versions of an image, whose frozen features are cached; `null` draws afresh."""
+
+
+class TrainingConfig(Section):
+    """Local training, in each round."""
+
+    steps: Count | None = None
+    """Steps a round. Default: one pass over the images, and at least 8 (24 with no backbone)."""
+    epochs: Positive | None = None
+    """Passes over the images a round, in place of `steps`."""
+    batch_size: Count = 4
+    """Images a step."""
+    balance_classes: bool = True
+    """Classification without DP: draw every class equally often, however rare."""
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has momentum 0.9."""
+    learning_rate: Positive = 3e-3
+    """The rate in the first round."""
+    schedule: Literal["cooldown", "cosine", "constant"] = "cooldown"
+    """`cooldown` holds the rate, then lowers it steadily over the last 30% of the rounds."""
+    weight_decay: NonNegative = 0.0
+    """The optimiser's weight decay."""
+    proximal: NonNegative = 0.0
+    """FedProx's mu: the pull towards the last merged model."""
+    augmentation: AugmentationConfig = AugmentationConfig()
+    mixed_precision: bool = True
+    """Use bfloat16 on a CUDA device that has it. Never used under DP."""
+    cache_megabytes: Annotated[int, Field(ge=0)] = 256
+    """Memory at each site for frozen features."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("`steps` and `epochs` both set a round's length. Remove one")
+        return self
+
+
+class FcaConfig(Section):
+    """How far each unit is global or local."""
+
+    temperature: Positive | Literal["auto"] = "auto"
+    """1 is the plain posterior, a large one plain averaging; `auto` asks the validation data."""
+    warmup_rounds: Count = 3
+    """`fca_binary`: rounds before the sites vote on which units are local."""
+    specificity: Fraction = 0.25
+    """`fca_binary`: a site votes that a unit is local above this."""
+    max_local_share: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """`fca_binary`: the largest share of units that may become local."""
+
+
+class GuardConfig(Section):
+    """Thresholds of screening."""
+
+    tau: Fraction = 0.6
+    """The least kernel agreement at which a candidate is accepted."""
+    margin: NonNegative = 0.25
+    """`guarded`: the share by which a step towards a candidate may raise validation loss."""
+
+
+class Fault(Section):
+    """A simulated malfunction of one site."""
+
+    kind: FaultKind
+    """What goes wrong."""
+    start_round: Count = 1
+    """The first round in which it can."""
+    probability: Fraction = 1.0
+    """The chance that it does, in each round from then on."""
+    scale: NonNegative = 1.005
+    """`noise`: the standard deviation of the factor on each weight."""

@@ -1,0 +1,156 @@
+"""Reading a configuration file. Every mistake is a `ConfigError` that says what to do."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from secure_fl.config.conform import Key, Reading, spell
+from secure_fl.config.study import StudyConfig
+from secure_fl.config.text import decode, fold_id
+from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, Malformed, Node, parse
+from secure_fl.errors import ConfigError
+
+_MISTAKES_SHOWN = 20
+
+
+def _read(path: Path) -> Node:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"{path}: {error.strerror}. Name a configuration file; `secure-fl init` writes one."
+        ) from None
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path}: is past the limit of 1 MiB. Is it a configuration?")
+    try:
+        root = parse(decode(content))
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
+    except Malformed as error:
+        raise ConfigError(": ".join(filter(None, [str(path), error.place, f"{error}."]))) from None
+    if not isinstance(root.value, dict):
+        raise ConfigError(
+            f"{path}: holds no `key: value` settings. `secure-fl init` writes a file to start from."
+        )
+    return root
+
+
+def _slot(items: list[Node], part: str) -> int:
+    """An item by its position or, for a site, by its name."""
+    if re.fullmatch("[0-9]{1,9}", part) and int(part) < len(items):
+        return int(part)
+    for index, item in enumerate(items):
+        fields = item.value.items() if isinstance(item.value, dict) else ()
+        if any(key.casefold() == "name" and node.value == part for key, node in fields):
+            return index
+    raise Malformed(
+        "--set", f"the list has no item {part!r}. Give a site's name, or 0 to {len(items) - 1}"
+    )
+
+
+def _set(node: Node, parts: Sequence[str], value: Node) -> Node:
+    if not parts:
+        return value
+    if isinstance(node.value, list):
+        index = _slot(node.value, parts[0])
+        node.value[index] = _set(node.value[index], parts[1:], value)
+        return node
+    if isinstance(node.value, str):
+        if node.value.casefold() not in ("", "null", "~"):
+            raise Malformed("--set", f"{node.value!r} has no `{parts[0]}`. Set the whole value")
+        node = Node({}, "--set")
+    fields = node.value if isinstance(node.value, dict) else {}
+    name = next((key for key in fields if key.casefold() == parts[0].casefold()), parts[0])
+    fields[name] = _set(fields.get(name, Node("", "--set")), parts[1:], value)
+    return node
+
+
+def _override(root: Node, override: str, path: Path) -> None:
+    key, equals, text = override.partition("=")
+    parts = re.sub(r"\[([^\]]*)\]", r".\1", key.strip()).split(".")
+    try:
+        if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+            raise Malformed("--set", "is not `key=value`. Write `--set dp.epsilon=8`, for example")
+        _set(root, parts, parse(text, "--set"))
+    except Malformed as error:
+        raise ConfigError(f"{path}: --set {key[:100]}: {error}.") from None
+
+
+def _beside(folder: Path, written: str) -> Path:
+    """Links are followed up to the last name, so that a linked manifest keeps its neighbours."""
+    if not os.path.lexists(folder / written):
+        written = written.replace("\\", "/")
+    path = Path(os.path.expanduser(written))  # noqa: PTH111  (pathlib's raises on `~nobody`)
+    if path.is_absolute():
+        return path
+    path = folder / path
+    with suppress(UnicodeError):  # Under an ASCII locale; the site will say that it is missing.
+        path = Path(os.path.realpath(path.parent), path.name)
+    return Path(os.path.normpath(path))
+
+
+def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
+    sites = raw.get("sites")
+    for site in sites if isinstance(sites, list) else ():
+        if isinstance(site, dict) and isinstance(data := site.get("data"), str):
+            phantom = data.casefold().startswith("phantom:")
+            site["data"] = data.casefold() if phantom else str(_beside(folder, data))
+    model = raw.get("model")
+    if isinstance(model, dict) and isinstance(weights := model.get("weights"), str):
+        local = _beside(folder, weights)
+        if os.path.lexists(local) or weights.startswith((".", "~")):
+            model["weights"] = str(local)
+
+
+def _check_label_maps(config: StudyConfig, mistakes: dict[Key, str]) -> None:
+    known = [fold_id(name) for name in config.classes]
+    if len(set(known)) < len(known):
+        mistakes[("classes",)] = "has two names that read alike. Give each its own"
+    for index, site in enumerate(config.sites):
+        for value, name in (site.label_map or {}).items():
+            if fold_id(name) not in known:
+                mistakes[("sites", index, "label_map", str(value))] = (
+                    f"{name!r} is not in `classes`. Use one of: {', '.join(config.classes)}"
+                )
+
+
+def _report(path: Path, reading: Reading) -> ConfigError:
+    lines = []
+    for key, message in list(reading.mistakes.items())[:_MISTAKES_SHOWN]:
+        place = f" ({reading.places[key]})" if key and key in reading.places else ""
+        # A check of a whole section starts its message with the key that it means.
+        inner = re.match(r"([a-z_.]+): (.*)", message, re.DOTALL)
+        key, message = ((*key, inner[1]), inner[2]) if inner else (key, message)
+        text = ": ".join(filter(None, [str(path), spell(key)[:200], message]))
+        lines.append(text + "." * (text[-1] not in ".?") + place)
+    if (more := len(reading.mistakes) - _MISTAKES_SHOWN) > 0:
+        lines.append(f"and {more} more")
+    return ConfigError("\n".join(lines))
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
+    """Read `path`, apply `key=value` overrides, and make the paths in it absolute.
+
+    The data need not exist here: on a cluster it lies on each site's own node.
+    """
+    root = _read(path)
+    for override in overrides:
+        _override(root, override, path)
+    reading = Reading(StudyConfig)
+    raw = reading.convert(root, StudyConfig)
+    _anchor_paths(raw, path.absolute().parent)
+    try:
+        config = StudyConfig.model_validate(raw)
+    except ValidationError as error:
+        reading.add(error)
+        raise _report(path, reading) from None
+    _check_label_maps(config, reading.mistakes)
+    if reading.mistakes:
+        raise _report(path, reading)
+    return config

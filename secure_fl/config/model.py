@@ -1,0 +1,80 @@
+"""The `model` section."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from secure_fl.config.base import Count, Section
+
+BACKBONES = ("resnet18", "unet", "segresnet", "dinov2", "sam")
+
+
+class ModelConfig(Section):
+    """The network that every site starts from."""
+
+    backbone: str = "resnet18"
+    """`resnet18`, `unet`, `segresnet`, `dinov2`, `sam`, or your own `package.module:factory`."""
+    weights: str | None = None
+    """Pretrained weights: a hub name, a folder or a safetensors file. Default: the usual ones."""
+    adapter: Literal["bottleneck", "sam_med2d"] = "bottleneck"
+    """The design of the adapters in a frozen backbone."""
+    adapter_width: Count | None = None
+    """Inner channels of each adapter. Default: 16 for `bottleneck`, full width for `sam_med2d`."""
+    adapter_blocks: Count | None = None
+    """`dinov2`, `sam`: how many last blocks get adapters. Default: a third; `sam_med2d` all."""
+    decoder: Literal["pyramid", "shallow"] | None = None
+    """Segmentation on `resnet18`, `dinov2`, `sam`. Default: `shallow` if any site has DP."""
+    width: Count | None = None
+    """Channels of the decoder, or of the first level of a network that is trained whole."""
+    arguments: dict[str, JsonValue] = Field(default={})
+    """Passed to MONAI's constructor (`unet`, `segresnet`) or to your own factory."""
+    head: str | None = None
+    """Your own model's last linear or convolutional layer, by name. Default: found by a trial."""
+    frozen: tuple[str, ...] = ()
+    """Patterns, such as `encoder.*`, for parameters that are never trained or sent."""
+    local: tuple[str, ...] = ()
+    """Patterns for parameters that each site trains for itself and never sends."""
+    shared: tuple[str, ...] | None = None
+    """Patterns for the parameters that are merged; the rest stay local. Default: all."""
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.backbone in ("resnet18", "dinov2", "sam")
+
+    @field_validator("frozen", "local", "shared", mode="before")
+    @classmethod
+    def _one_pattern(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("backbone")
+    @classmethod
+    def _is_a_backbone(cls, value: str) -> str:
+        if value not in BACKBONES and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
+            raise ValueError(
+                f"{value!r} is not a backbone. Choose one of {', '.join(BACKBONES)}, or name "
+                "your own as `package.module:factory`"
+            )
+        return value
+
+    @model_validator(mode="after")
+    def _no_idle_setting(self) -> Self:
+        own = self.backbone not in BACKBONES
+        monai = self.backbone in ("unet", "segresnet")
+        adapted = not own and (self.weights is not None or not monai)
+        used = {
+            "adapter": adapted,
+            "adapter_width": adapted,
+            "adapter_blocks": self.backbone in ("dinov2", "sam"),
+            "decoder": self.has_decoder,
+            "width": not own,
+            "arguments": own or monai,
+            "head": own,
+        }
+        for key, field in type(self).model_fields.items():
+            if not used.get(key, True) and getattr(self, key) != field.default:
+                whole = (
+                    " without `weights`" if monai and key in ("adapter", "adapter_width") else ""
+                )
+                raise ValueError(f"`{key}` has no effect on {self.backbone}{whole}. Remove it")
+        return self

@@ -1,0 +1,30 @@
+"""The `quantisation` and `deadlines` sections."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from secure_fl.config.base import Section
+
+Range = Annotated[float, Field(ge=1e-6, le=1e6)]
+Seconds = Annotated[float, Field(gt=0, le=30 * 24 * 3600)]
+
+
+class QuantisationConfig(Section):
+    """Public ranges. Values are rounded to a grid of at least 16 bits over them."""
+
+    weights: Range = 4.0
+    """How far a shared parameter may move from its initial value."""
+    moments: Range = 16.0
+    """The bound on a unit's mean and standard deviation."""
+
+
+class DeadlinesConfig(Section):
+    """The longest waits, in seconds."""
+
+    start: Seconds = 1800.0
+    """For a party to start, and a site to load its data and model."""
+    round: Seconds = 3600.0
+    """For a site to train, to screen and merge, or to test and export."""
+    message: Seconds = 120.0
+    """For any other answer."""

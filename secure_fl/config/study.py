@@ -1,0 +1,147 @@
+"""The configuration of a whole study."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from secure_fl.config.base import Count, Section
+from secure_fl.config.cluster import ResourcesConfig
+from secure_fl.config.cohorts import Cohorts, check_cohorts, in_order
+from secure_fl.config.data import PreprocessingConfig
+from secure_fl.config.dp import DpConfig
+from secure_fl.config.hashed import hashed_settings
+from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, TrainingConfig
+from secure_fl.config.model import ModelConfig
+from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
+
+SiteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
+
+
+class SiteConfig(Section):
+    """One hospital."""
+
+    name: SiteName
+    """Letters, digits, `-` and `_`. Names its folder and its entry in the roster."""
+    data: Annotated[str, Field(min_length=1)]
+    """A manifest or a folder, relative to this file; `phantom:N` generates synthetic images."""
+    part: str | None = None
+    """`2/3` takes the second third of the patients."""
+    label_map: dict[int | str, str] | None = None
+    """This site's mask values or class labels, each with its name in `classes`."""
+    dp: DpConfig | None = None
+    """Replaces the study's `dp` at this site."""
+    resources: ResourcesConfig | None = None
+    """Replaces the study's `resources` at this site."""
+    shift: Literal["invert", "blur", "low_contrast", "noise"] | None = None
+    """Simulation only: a change to all of this site's images."""
+    fault: Fault | None = None
+    """Simulation only: a malfunction. A bare kind fires in every round."""
+
+    @field_validator("fault", mode="before")
+    @classmethod
+    def _bare_kind(cls, value: object) -> object:
+        return {"kind": value} if isinstance(value, str) else value
+
+    @field_validator("part")
+    @classmethod
+    def _is_a_part(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        index, _, count = (piece.strip() for piece in value.partition("/"))
+        if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+            raise ValueError(f"{value!r} is not a part. Write `2/3` for the second of three")
+        return f"{int(index)}/{int(count)}"
+
+
+class StudyConfig(Section):
+    """Everything that the sites of a study agree on."""
+
+    version: Literal[1, 2] = 1
+    """Which defaults apply. Write 2 in a new study; 1 keeps those of release 0.1.0."""
+    task: Literal["segmentation", "classification"] = "segmentation"
+    """What the model predicts."""
+    classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=255)]
+    """Class names; for segmentation the first is the background."""
+    image_size: Annotated[tuple[Count, ...], Field(min_length=2, max_length=3)]
+    """The network's input: height and width, or three axes."""
+    channels: Count | None = None
+    """Channels of the network's input. Default: 3 in 2D (grey is repeated), 1 in 3D."""
+    preprocessing: PreprocessingConfig = PreprocessingConfig()
+    model: ModelConfig = ModelConfig()
+    training: TrainingConfig = TrainingConfig()
+    sites: Annotated[tuple[SiteConfig, ...], Field(min_length=1)]
+    rounds: Count = 20
+    """Rounds of training and merging."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes initial weights, batches and augmentation; never keys, masks or DP noise."""
+    cohort_size: Count | Literal["all"] = 3
+    """Sites in a sum. A faulty or absent site costs the others its whole cohort."""
+    cohorts: Cohorts | None = None
+    """The cohorts by name, in place of `cohort_size`."""
+    allow_peer_visibility: bool = False
+    """Allows cohorts of 1 or 2, in which sites see each other's updates."""
+    merge: Literal["fca_smooth", "fca_binary", "average", "none"] = "fca_smooth"
+    """How accepted means enter a site's model; `none` trains alone."""
+    fca: FcaConfig = FcaConfig()
+    screening: Literal["guarded", "ntk", "none"] = "guarded"
+    """Which cohort means a site accepts."""
+    guard: GuardConfig = GuardConfig()
+    gamma: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Per-round decay of the merge step."""
+    dp: DpConfig | None = None
+    """Leave out for no differential privacy."""
+    quantisation: QuantisationConfig = QuantisationConfig()
+    engine: Literal["ray", "in_process"] = "ray"
+    """What runs a simulation's sites."""
+    deadlines: DeadlinesConfig = DeadlinesConfig()
+    resources: ResourcesConfig = ResourcesConfig()
+    tensorboard: bool = False
+    """Also write each site's metrics for TensorBoard, in its own folder."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key, names in (("sites", self.site_names), ("classes", self.classes)):
+            folded = [name.casefold() for name in names]
+            if twice := [name for name in names if folded.count(name.casefold()) > 1]:
+                raise ValueError(f"{key}: {twice[0]!r} is listed twice. Give each its own name")
+        self.preprocessing.check(self.task, self.image_size, self.input_channels)
+        if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
+            raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
+        key = "cohorts" if self.cohorts else "cohort_size"
+        check_cohorts(key, self.cohort_members, self.site_names, self.allow_peer_visibility)
+        return self
+
+    @property
+    def site_names(self) -> tuple[str, ...]:
+        return tuple(site.name for site in self.sites)
+
+    @property
+    def cohort_members(self) -> Cohorts:
+        size = len(self.sites) if self.cohort_size == "all" else self.cohort_size
+        return self.cohorts or in_order(self.site_names, size)
+
+    @property
+    def input_channels(self) -> int:
+        return self.channels or (3 if len(self.image_size) == 2 else 1)
+
+    def site(self, name: str) -> SiteConfig:
+        return self.sites[self.site_names.index(name)]
+
+    def dp_at(self, name: str) -> DpConfig | None:
+        return self.site(name).dp or self.dp
+
+    def agreed(self) -> dict[str, Any]:
+        """Return the settings that shape results and privacy, which the hash covers."""
+        agreed = hashed_settings(self)
+        if self.model.weights and Path(self.model.weights).is_absolute():
+            # Sites keep the file in different places; the epoch covers its content.
+            agreed["model"]["weights"] = "(local)"
+        return agreed
+
+    def digest(self) -> bytes:
+        """The hash that sites pin."""
+        text = json.dumps(self.agreed(), sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(b"secure-fl/config/v1\0" + text.encode()).digest()

@@ -1,0 +1,83 @@
+"""The output folder: beginning a run in it without overwriting one, or taking one up again."""
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError, InputError
+from secure_fl.federation.amendment import check_resumable
+from secure_fl.storage.lock import lock_folder
+from secure_fl.storage.run_state import (
+    AGGREGATOR_FOLDER,
+    RUN,
+    SITES,
+    RunState,
+    read_run_state,
+    write_run_state,
+)
+from secure_fl.storage.summary import SUMMARY
+
+
+@contextlib.contextmanager
+def claim(out: Path, config: StudyConfig, *, simulated: bool, resume: bool) -> Iterator[RunState]:
+    """Lock `out`, and give the state as stored: after an amendment, with the old configuration."""
+    if resume and not (out / RUN).exists():
+        raise InputError(f"{out}: there is no run to resume. Check --out, or leave out --resume.")
+    with contextlib.ExitStack() as stack:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock_folder(out))
+        except OSError as error:
+            raise InputError(
+                f"{out}: cannot be used as a folder ({error.strerror}). Choose another --out."
+            ) from None
+        stored = read_run_state(out) if (out / RUN).exists() else None
+        if resume and stored and stored.status != "starting":
+            _check_resume(out, stored, config, simulated)
+            yield stored
+        else:
+            _make_room(out, stored)
+            yield _begin(out, config, simulated)
+
+
+def _make_room(out: Path, stored: RunState | None) -> None:
+    if stored and stored.status == "starting":
+        # It never reached its first round, so it holds no training and has spent no budget.
+        for name in (AGGREGATOR_FOLDER, *([SITES] if stored.simulated else [])):
+            if (out / name).exists():
+                shutil.rmtree(out / name)
+    elif stored:
+        remedy = "Choose" if stored.status == "finished" else "Add --resume to go on, or choose"
+        raise InputError(f"{out}: already holds a run, which is kept. {remedy} another --out.")
+    elif taken := [name for name in (SUMMARY, SITES, AGGREGATOR_FOLDER) if (out / name).exists()]:
+        raise InputError(
+            f"{out}: already holds {taken[0]}, which a run would overwrite. Choose another --out."
+        )
+
+
+def _begin(out: Path, config: StudyConfig, simulated: bool) -> RunState:
+    run = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+    state = RunState(run=run, simulated=simulated, config=config)
+    write_run_state(out, state)
+    return state
+
+
+def _check_resume(out: Path, stored: RunState, config: StudyConfig, simulated: bool) -> None:
+    if stored.simulated != simulated:
+        command = "simulate" if stored.simulated else "run"
+        raise InputError(f"{out}: this run belongs to `secure-fl {command}`. Resume it with that.")
+    try:
+        amendment = check_resumable(stored.config, config)
+    except ConfigError as error:
+        raise ConfigError(f"{out}: {error}") from None
+    if amendment and stored.status == "finished":
+        raise ConfigError(f"{out}: this run has finished, so `sites` cannot change. Start anew.")
+    if amendment and amendment.added and stored.mask_agreed:
+        raise ConfigError(
+            f"{out}: sites: {amendment.added[0]!r} cannot join, because the others have already "
+            "voted on which units are local (`fca_binary`). Start a new run that includes it."
+        )

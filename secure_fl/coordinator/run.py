@@ -1,0 +1,186 @@
+"""A whole study, from its output folder to its summary."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.coordinator.dispatch import Dispatcher
+from secure_fl.coordinator.folder import claim
+from secure_fl.coordinator.parties import Parties
+from secure_fl.coordinator.rounds import Rounds
+from secure_fl.errors import ConfigError, RunError
+from secure_fl.federation.amendment import Amendment, roster_change
+from secure_fl.federation.codes import is_disk_full
+from secure_fl.federation.messages import Metrics, SiteReply
+from secure_fl.federation.progress import Listener, Notice, RoundFinished, Started, ignore
+from secure_fl.federation.transport import Transport
+from secure_fl.site.admission import simulation_settings
+from secure_fl.storage.run_state import RunState, write_run_state
+from secure_fl.storage.summary import SiteSummary, Summary, read_summary, write_summary
+
+Engine = Callable[[], Transport]
+Clock = Callable[[], float]
+
+
+def run(
+    config: StudyConfig,
+    out: Path,
+    *,
+    engine: Engine,
+    resume: bool = False,
+    listener: Listener = ignore,
+) -> Summary:
+    """Run a study with real sites, each of which brings its own identity, policy and data."""
+    refuse_simulation_settings(config)
+    return conduct(config, out, simulated=False, resume=resume, engine=engine, listener=listener)
+
+
+def refuse_simulation_settings(config: StudyConfig) -> None:
+    if keys := simulation_settings(config):
+        raise ConfigError(
+            f"{', '.join(keys)}: for simulations only, and never done to a real site. "
+            "Remove, or use `secure-fl simulate`."
+        )
+
+
+def conduct(
+    config: StudyConfig,
+    out: Path,
+    *,
+    simulated: bool,
+    resume: bool,
+    engine: Engine,
+    listener: Listener,
+    clock: Clock = time.monotonic,
+) -> Summary:
+    """`engine` is called only once `out` is known to be usable, and is locked."""
+    with (
+        _reporting_a_full_disk(out),
+        claim(out, config, simulated=simulated, resume=resume) as stored,
+    ):
+        if stored.status == "finished":
+            listener(Notice("This run had already finished."))
+            return read_summary(out)
+        began = clock()
+        listener(Started(config.cohort_members, config.rounds, stored.completed))
+        if amendment := roster_change(stored.config, config):
+            listener(Notice(_describe(amendment)))
+        state = stored.model_copy(update={"config": config})
+        with _interruptible():
+            transport = engine()
+        # Entered afresh, since an engine may have installed a handler of its own.
+        with contextlib.closing(transport), _interruptible():
+            parties = Parties(state, out, Dispatcher(transport, clock), listener)
+            return _Study(parties, out, listener, lambda: stored.seconds + clock() - began).run()
+
+
+class _Study:
+    def __init__(self, parties: Parties, out: Path, listener: Listener, elapsed: Clock) -> None:
+        self._parties, self._out, self._listener, self._elapsed = parties, out, listener, elapsed
+        self._config = parties.state.config
+        self._rounds = Rounds(parties, listener)
+
+    @property
+    def _state(self) -> RunState:
+        return self._parties.state
+
+    def run(self) -> Summary:
+        self._rounds.start()
+        self._commit(status="running")
+        while self._state.completed < self._config.rounds and not self._parties.budgets_spent:
+            self._play(self._state.completed + 1)
+        if self._state.completed < self._config.rounds:
+            self._listener(Notice("No site has privacy budget left, so the study ends here."))
+        finished = self._rounds.finish()
+        summary = self._summarise(finished)
+        write_summary(self._out, summary)
+        if absent := [site for site in self._config.site_names if site not in finished]:
+            raise RunError(
+                f"{', '.join(absent)} exported no model; the other sites have theirs. "
+                f"{self._parties.absences()} Mend that, and finish with --resume."
+            )
+        self._commit(status="finished")
+        for site, result in summary.sites.items():
+            if result.status == "finished" and result.rounds < summary.rounds_completed:
+                behind = f"that of round {result.rounds}" if result.rounds else "untrained"
+                self._listener(Notice(f"{site} missed the end: its model is {behind}."))
+        return summary
+
+    def _play(self, round_: int) -> None:
+        began = self._elapsed()
+        played = self._rounds.play(round_)
+        if not played.sites:
+            return
+        held = self._state.held | dict.fromkeys(played.sites, round_)
+        self._commit(completed=round_, held=held, mask_agreed=played.mask_agreed)
+        seconds = self._elapsed() - began
+        self._listener(RoundFinished(round_, seconds, played.skipped, played.sites))
+
+    def _commit(self, **changes: Any) -> None:
+        state = self._state.model_copy(update={**changes, "seconds": self._elapsed()})
+        write_run_state(self._out, state)
+        self._parties.state = state
+
+    def _summarise(self, finished: Mapping[str, SiteReply]) -> Summary:
+        config = self._config
+        generated = any(site.data.startswith("phantom:") for site in config.sites)
+        return Summary(
+            rounds_completed=self._state.completed,
+            rounds=config.rounds,
+            seconds=round(self._elapsed(), 1),
+            synthetic=generated and self._state.simulated,
+            cohorts=config.cohort_members,
+            sites={site: self._site_summary(site, site in finished) for site in config.site_names},
+        )
+
+    def _site_summary(self, site: str, finished: bool) -> SiteSummary:
+        parties = self._parties
+        opened, last = parties.opened.get(site, SiteReply()), parties.latest.get(site, SiteReply())
+        metrics = last.metrics or Metrics()
+        return SiteSummary(
+            status="absent" if not finished else "capped" if site in parties.capped else "finished",
+            rounds=max(last.round, self._state.held.get(site, 0)),
+            bytes_sent=last.bytes_sent,
+            bytes_received=last.bytes_received,
+            shared_parameters=last.shared_parameters or opened.shared_parameters,
+            device=opened.device,
+            epsilon=metrics.epsilon,
+            metrics=metrics.test,
+        )
+
+
+def _describe(amendment: Amendment) -> str:
+    changes = [f"{site} joins" for site in amendment.added]
+    changes += [f"{site} leaves" for site in amendment.dropped]
+    return (
+        f"The roster is amended: {', '.join(changes)}. The sums before and after this "
+        "approximately reveal the update of a site that differs, and the audit will say so."
+    )
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Make SIGTERM unwind as Ctrl-C does, so that it too ends the workers and frees the locks."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+@contextlib.contextmanager
+def _reporting_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(f"{out}: the disk is full. Free some space, and use --resume.") from None

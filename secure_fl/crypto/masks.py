@@ -1,0 +1,29 @@
+"""Pairwise masks, which hide an upload even from someone who holds the BFV key."""
+
+from collections.abc import Mapping, Sequence
+
+from secure_fl.crypto.derive import derive
+from secure_fl.crypto.field import Slots, reduce, uniform
+
+
+class Masks:
+    """One site's masks. They cancel in the sum over all the members, and in no smaller sum."""
+
+    def __init__(self, site: str, shared_secrets: Mapping[str, bytes]) -> None:
+        self._site = site
+        self._shared_secrets = dict(shared_secrets)
+
+    def apply(self, slots: Slots, nonce: bytes, members: Sequence[str], prime: int) -> Slots:
+        """Using one nonce for two vectors reveals their difference."""
+        masked = slots.copy()
+        for peer in members:
+            if peer == self._site:
+                continue
+            pair = sorted([self._site, peer])
+            key = derive(self._shared_secrets[peer], "mask/v1", nonce, *pair)
+            mask = uniform(key, len(slots), prime)
+            if self._site < peer:
+                masked += mask
+            else:
+                masked -= mask
+        return reduce(masked, prime)

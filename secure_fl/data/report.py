@@ -1,0 +1,123 @@
+"""A summary of one site's data, and its contact sheet."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.cases import SIDES, Findings
+from secure_fl.data.samples import Sample
+from secure_fl.data.scan import by
+from secure_fl.data.sheet import flatten, save_sheet, tile
+from secure_fl.data.split import KeptSplit, read_kept
+from secure_fl.data.survey import Survey, survey_site
+from secure_fl.errors import InputError
+
+SHEET = "contact-sheet.png"
+_TILES = 24
+
+
+@dataclass(frozen=True, repr=False)
+class SiteCheck:
+    """What `check` found at one site. It names files and patients, so it should stay there."""
+
+    name: str
+    problems: tuple[str, ...]
+    """Each would stop a study."""
+    warnings: tuple[str, ...] = ()
+    layout: str = "unknown layout"
+    patients: dict[str, int] = field(default_factory=dict)
+    """In train, val and test."""
+    images: dict[str, int] = field(default_factory=dict)
+    """The usable ones in train, val and test."""
+    classes: dict[str, int] = field(default_factory=dict)
+    """How many images show each class."""
+    sizes: str = ""
+    contact_sheet: Path | None = None
+
+
+class _Reservoir:
+    """A fixed, even draw from however many samples pass by, with one slice of each."""
+
+    def __init__(self) -> None:
+        self.kept: dict[int, Sample] = {}
+        self._seen = 0
+        self._rng = np.random.default_rng(0)
+
+    def add(self, sample: Sample) -> int:
+        slot = int(self._rng.integers(self._seen + 1))
+        if self._seen < _TILES or slot < _TILES:
+            if self._seen >= _TILES:
+                del self.kept[list(self.kept)[slot]]
+            self.kept[self._seen] = Sample(*flatten(sample.image, sample.label))
+        self._seen += 1
+        return self._seen - 1
+
+
+def _range(shapes: list[tuple[float, ...]]) -> str:
+    low, high = by(np.min(shapes, axis=0).round(3)), by(np.max(shapes, axis=0).round(3))
+    return low if low == high else f"{low} to {high}"
+
+
+def _sizes(survey: Survey) -> str:
+    grids = [entry.origin.grid for entry in survey.entries]
+    if not grids:
+        return ""
+    spacings = [grid.spacing for grid in grids if grid.spacing]
+    spacing = f"spacing {_range(spacings)} mm" if spacings else "no spacing stated"
+    return f"{_range([grid.shape for grid in grids])} pixels, {spacing}"
+
+
+def _draw(config: StudyConfig, survey: Survey, kept: dict[int, Sample], path: Path) -> Path | None:
+    masks = config.task == "segmentation"
+    tiles = []
+    for entry in survey.entries:
+        if sample := kept.get(entry.number):
+            label = "" if masks else f"{config.classes[int(sample.label)]}: "
+            tiles.append(tile(sample.image, sample.label, label + Path(entry.origin.name).name))
+    if not tiles:
+        return None
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        save_sheet(tiles, config.classes[1:] if masks else (), path)
+    except OSError as error:
+        survey.findings.warnings.append(f"{path}: {error.strerror}, so there is no contact sheet")
+        return None
+    return path
+
+
+def _kept(home: Path, findings: Findings) -> KeptSplit:
+    try:
+        return read_kept(home)
+    except InputError as error:
+        findings.problems.append(str(error))
+        return KeptSplit()
+
+
+def check_site(
+    config: StudyConfig, site: SiteConfig, home: Path, sheet: Path
+) -> tuple[SiteCheck, set[str]]:
+    """Read all that a study would, and write only `sheet`. Also gives the images' digests."""
+    before, reservoir = Findings(), _Reservoir()
+    try:
+        survey = survey_site(config, site, _kept(home, before), reservoir.add)
+    except InputError as error:
+        return SiteCheck(site.name, (*before.problems, str(error))), set()
+    drawn = _draw(config, survey, reservoir.kept, sheet)
+    patients = Counter(survey.sides.values())
+    images = Counter(survey.sides[entry.key] for entry in survey.entries)
+    classes = Counter(index for entry in survey.entries for index in entry.classes)
+    report = SiteCheck(
+        site.name,
+        (*before.problems, *survey.findings.problems),
+        tuple(survey.findings.warnings),
+        survey.layout,
+        {side: patients[side] for side in SIDES},
+        {side: images[side] for side in SIDES},
+        {name: classes[index] for index, name in enumerate(config.classes)},
+        _sizes(survey),
+        drawn,
+    )
+    return report, {entry.digest for entry in survey.entries if entry.digest}

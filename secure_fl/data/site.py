@@ -1,0 +1,45 @@
+"""Loading one site's data."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.cache import Cache, Samples
+from secure_fl.data.cases import SIDES, Side
+from secure_fl.data.samples import SiteData, Split
+from secure_fl.data.split import keep, read_kept
+from secure_fl.data.survey import Survey, survey_site
+from secure_fl.errors import DataError
+
+_PROBLEMS_SHOWN = 10
+
+
+def _split(survey: Survey, side: Side, cache: Cache) -> Split:
+    entries = [entry for entry in survey.entries if survey.sides[entry.key] == side]
+    positions = defaultdict(list)
+    for position, entry in enumerate(entries):
+        positions[entry.key].append(position)
+    return Split(
+        Samples(cache, [entry.number for entry in entries]),
+        tuple(map(tuple, positions.values())),
+        tuple(entry.origin for entry in entries),
+    )
+
+
+def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
+    """Read, check, split and preprocess a site's data.
+
+    `folder` is the site's long-lived folder, where the split is kept. A `DataError` may name
+    files and patients.
+    """
+    cache = Cache(folder)
+    survey = survey_site(config, site, read_kept(folder), cache.add)
+    if problems := survey.findings.problems:
+        lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]
+        if more := problems[_PROBLEMS_SHOWN:]:
+            lines.append(f"and {len(more)} more. `secure-fl check` lists them all")
+        raise DataError("\n  ".join(lines))
+    if folder is not None:
+        keep(folder, survey.patients, survey.sides)
+    train, val, test = (_split(survey, side, cache) for side in SIDES)
+    return SiteData(train, val, test, survey.identified)

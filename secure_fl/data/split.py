@@ -1,0 +1,129 @@
+"""Dealing patients into parts and splits, and keeping each on the side they were given."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from secure_fl.data.cases import SIDES, Findings, Side, some
+from secure_fl.errors import DataError
+from secure_fl.files.atomic import write_atomically
+
+SHARES: dict[Side, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
+FILE_NAME = "split.json"
+
+
+@dataclass(frozen=True, repr=False)
+class Patient:
+    """What dealing knows of a patient."""
+
+    key: str
+    stratum: int
+    """The class, in classification, so that rare ones are spread evenly."""
+    side: Side | None
+    """What the data asks for."""
+    digests: tuple[str, ...] = ()
+    """Of the pixels: they recognise a patient whose id or file name has changed."""
+
+
+class KeptSplit(BaseModel):
+    """The file at the site. Entries are added, and never changed or removed."""
+
+    version: Literal[1] = 1
+    patients: dict[str, Side] = {}
+    images: dict[str, Side] = {}
+
+
+def _in_order(patients: Iterable[Patient]) -> list[Patient]:
+    """An order that depends on neither the rows' order nor the study's seed."""
+
+    def position(patient: Patient) -> tuple[str, int, bytes]:
+        digest = hashlib.sha256(b"secure-fl/split/v1\0" + patient.key.encode()).digest()
+        return patient.side or "", patient.stratum, digest
+
+    return sorted(patients, key=position)
+
+
+def take_part(patients: Iterable[Patient], part: str) -> set[str]:
+    index, count = map(int, part.split("/"))
+    return {patient.key for patient in _in_order(patients)[index - 1 :: count]}
+
+
+def read_kept(folder: Path | None) -> KeptSplit:
+    if folder is None or not (path := folder / FILE_NAME).exists():
+        return KeptSplit()
+    try:
+        raw = json.loads(path.read_bytes())
+        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
+            raise DataError(f"{path}: was written by a newer secure-fl. Upgrade this one")
+        if not isinstance(raw, dict) or raw.keys() != KeptSplit.model_fields.keys():
+            raise ValueError("not a split")
+        return KeptSplit.model_validate(raw)
+    except (OSError, ValueError, ValidationError):
+        raise DataError(
+            f"{path}: cannot be read, and a new split could move patients between training and "
+            "testing. Restore it from a backup"
+        ) from None
+
+
+def keep(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -> None:
+    before = read_kept(folder)
+    images = {digest: sides[patient.key] for patient in patients for digest in patient.digests}
+    after = KeptSplit(patients={**before.patients, **sides}, images={**before.images, **images})
+    if after == before:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(after.model_dump(), indent=1, sort_keys=True)
+    write_atomically(folder / FILE_NAME, text.encode(), mode=0o600)
+
+
+def _choices(patient: Patient, absent: Sequence[Side]) -> tuple[Side, ...]:
+    """Sides that the data leaves empty are filled from its training patients."""
+    if patient.side is None:
+        return SIDES
+    return ("train", *absent) if patient.side == "train" else (patient.side,)
+
+
+def _earlier(patient: Patient, kept: KeptSplit) -> set[Side]:
+    sides = {kept.images[digest] for digest in patient.digests if digest in kept.images}
+    return sides | ({kept.patients[patient.key]} if patient.key in kept.patients else set())
+
+
+def _neediest(choices: Sequence[Side], counts: Counter[Side], left: int) -> Side:
+    empty = [side for side in choices if not counts[side]]
+    if len(empty) >= left:
+        return empty[0]
+    total = (sum(counts[side] for side in choices) + 1) / sum(SHARES[side] for side in choices)
+    return max(choices, key=lambda side: SHARES[side] * total - counts[side])
+
+
+def deal(patients: Sequence[Patient], kept: KeptSplit, findings: Findings) -> dict[str, Side]:
+    """Each patient's side: the earlier one, else the one asked for, else the neediest."""
+    asked = {patient.side for patient in patients}
+    absent = [side for side in SIDES[1:] if side not in asked]
+    if absent and "train" in asked:
+        findings.warnings.append(f"no patient is in {some(absent)}; some are drawn from train")
+    sides: dict[str, Side] = {}
+    free = []
+    for patient in _in_order(patients):
+        choices, earlier = _choices(patient, absent), _earlier(patient, kept)
+        if len(earlier) > 1 or not earlier <= set(choices):
+            findings.problems.append(
+                f"patient {patient.key!r}: was in {' and '.join(sorted(earlier))} in an earlier "
+                f"run ({FILE_NAME} in the site's folder), and no patient may change sides. "
+                "Put them back, or leave them out"
+            )
+        if earlier or len(choices) == 1:
+            sides[patient.key] = min(earlier or choices)
+        else:
+            free.append(patient)
+    counts = Counter(sides.values())
+    for done, patient in enumerate(free):
+        sides[patient.key] = _neediest(_choices(patient, absent), counts, len(free) - done)
+        counts[sides[patient.key]] += 1
+    return sides

@@ -1,0 +1,142 @@
+"""TIFF pictures and stacks, through tifffile."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+from PIL import Image, ImageSequence
+
+from secure_fl.data.geometry import LPS_TO_RAS, MILLIMETRES, check_axes, place, unplace
+from secure_fl.data.pictures import TURNED, as_stored, palette_mask, upright, without_alpha
+from secure_fl.data.scan import MAX_PIXELS, Scan, Unusable, by, check_size
+
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
+_CHANNEL_AXES = "CS"
+
+
+class _Refuse(logging.Filter):
+    """tifffile logs a broken chain of pages, with the file's name, and reads on without them."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            raise OSError(record.getMessage())
+        return False
+
+
+def _by_pillow(path: Path, series: Any) -> NDArray[Any]:
+    """LZW and JPEG compression, for which tifffile needs another package."""
+    page, frames = series.keyframe, []
+    with Image.open(path, formats=["TIFF"]) as picture:
+        for frame in ImageSequence.Iterator(picture):
+            # Pillow applies the orientation and the polarity, which `read` does for both decoders.
+            planes = np.moveaxis(np.atleast_3d(np.asarray(frame)), -1, 0)
+            planes = as_stored(planes, _orientation(page))
+            inverted = page.photometric == _WHITE_IS_ZERO and page.bitspersample <= 8
+            planes = ~planes if inverted else planes
+            frames.append(planes if page.axes[0] == "S" else np.moveaxis(planes, 0, -1))
+    array = np.stack(frames)
+    if array.size != series.size or array.itemsize < series.dtype.itemsize:
+        raise Unusable("is compressed in a way that needs `pip install imagecodecs`. Install it")
+    return array.reshape(series.shape)
+
+
+def _orientation(page: Any) -> int:
+    return int(page.tags.valueof("Orientation", 1))
+
+
+def _sizes(file: Any) -> tuple[int, int, int, int]:
+    """Channels, slices, rows and columns."""
+    if len(file.series) != 1 and not all(s.keyframe.is_reduced for s in file.series[1:]):
+        raise Unusable("holds several unrelated images. Save each as its own file")
+    series = file.series[0]
+    axes = list(zip(series.axes, series.shape, strict=True))
+    rows, columns = series.keyframe.imagelength, series.keyframe.imagewidth
+    check_size((rows, columns), MAX_PIXELS)
+    check_size(series.shape)
+    channels = [size for axis, size in axes if axis in _CHANNEL_AXES and size > 1]
+    slices = [size for axis, size in axes if axis not in _CHANNEL_AXES + "YX" and size > 1]
+    if len(channels) > 1 or len(slices) > 1:
+        raise Unusable(f"has the axes {series.axes} ({by(series.shape)}). Save one time point")
+    return max(channels, default=1), max(slices, default=1), rows, columns
+
+
+def _pixels(path: Path, file: Any) -> NDArray[Any]:
+    """(channels, slices, rows, columns), as stored."""
+    series, sizes = file.series[0], _sizes(file)
+    decodable = series.keyframe.compression in tifffile.TIFF.DECOMPRESSORS
+    array = series.asarray() if decodable else _by_pillow(path, series)
+    channels = [i for i, axis in enumerate(series.axes) if axis in _CHANNEL_AXES]
+    return np.moveaxis(array, channels, range(len(channels))).reshape(sizes)
+
+
+def _spacing(file: Any) -> tuple[float, float, float] | None:
+    """Along columns, rows and slices. Only ImageJ's counts: dots an inch describe paper."""
+    described = file.imagej_metadata or {}
+    if (unit := MILLIMETRES.get(described.get("unit", ""))) is None:
+        return None
+    across, down = file.pages.first.resolution
+    return unit / across, unit / down, unit * described.get("spacing", 1.0)
+
+
+def _shades(array: NDArray[Any], page: Any, mask: bool) -> NDArray[Any]:
+    if array.dtype == np.bool_:
+        array = array * np.uint8(255)
+    if page.photometric == _PALETTE:
+        palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+        return palette_mask(array[0], palette) if mask else np.moveaxis(palette[array[0]], -1, 0)
+    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR):
+        raise Unusable("is in a colour space for printing. Save it as RGB or grey")
+    if any(page.extrasamples[-1:]) or (page.photometric == _RGB and len(array) == 4):
+        array = without_alpha(array, mask)
+    if page.photometric == _WHITE_IS_ZERO and not mask:
+        return -array if array.dtype.kind == "f" else ~array
+    return array
+
+
+def _load(path: Path, dims: int, mask: bool) -> Scan:
+    with tifffile.TiffFile(path) as file:
+        check_axes(_sizes(file)[1:], dims)
+        page, spacing = file.series[0].keyframe, _spacing(file)
+        array, turn = _shades(_pixels(path, file), page, mask), _orientation(page)
+        colour = len(array) == 3 and page.photometric in (_RGB, _PALETTE, _YCBCR)
+    if dims == 3:
+        affine = LPS_TO_RAS @ np.diag([*(spacing or (1, 1, 1)), 1])
+        return place(array.T, affine, dims, measured=spacing is not None, colour=colour)
+    return Scan(
+        upright(array[:, 0], turn),
+        spacing and (spacing[:2] if turn > 4 else spacing[1::-1]),
+        colour=colour,
+        eight_bit=array.dtype == np.uint8,
+        notes=(TURNED,) * (turn > 1),
+    )
+
+
+def read(path: Path, dims: int, mask: bool) -> Scan:
+    logger, refuse = logging.getLogger("tifffile"), _Refuse()
+    logger.addFilter(refuse)
+    try:
+        return _load(path, dims, mask)
+    finally:
+        logger.removeFilter(refuse)
+
+
+def write(source: Path, labels: NDArray[np.uint8], target: Path) -> None:
+    with tifffile.TiffFile(source) as file:
+        sizes, spacing, turn = _sizes(file), _spacing(file), _orientation(file.pages.first)
+    if labels.ndim == 3:
+        stored, axes = unplace(labels, LPS_TO_RAS, sizes[:0:-1]).T, "ZYX"
+    else:
+        stored, axes = as_stored(labels, turn), "YX"
+    measured = {"unit": "mm", "spacing": spacing[2]} if spacing else {}
+    tifffile.imwrite(
+        target,
+        stored,
+        imagej=bool(spacing),
+        photometric="minisblack",
+        resolution=(1 / spacing[0], 1 / spacing[1]) if spacing else None,
+        metadata={"axes": axes, **measured},
+        extratags=[(274, "H", 1, turn, False)] if turn > 1 else [],
+    )

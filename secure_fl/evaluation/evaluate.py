@@ -1,0 +1,94 @@
+"""Scoring a network on a site's own patients, on the grid of their original files."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.data.prepare import restore
+from secure_fl.data.samples import Grid, Origin, SiteData, Split
+from secure_fl.evaluation.metrics import dice_of, hd95, overlaps
+from secure_fl.evaluation.scores import (
+    ClassificationEvaluation,
+    Evaluation,
+    ImageScore,
+    Outcome,
+    PatientScore,
+    SegmentationEvaluation,
+)
+from secure_fl.models.inference import probabilities
+
+__all__ = ["Evaluation", "evaluate", "score_predictions"]
+
+Labels = NDArray[np.uint8]
+
+
+def _origins(split: Split) -> Sequence[Origin]:
+    """Samples that were not made from files are their own originals."""
+    if split.origins:
+        return split.origins
+    patient = {i: number for number, own in enumerate(split.patients) for i in own}
+    return [
+        Origin(str(i), str(patient[i]), Grid(s.label.shape, s.label.shape, None), s.label.copy)
+        for i, s in enumerate(split.samples)
+    ]
+
+
+def _outcome(predicted: int, true: int) -> Outcome:
+    if true:
+        return "found" if predicted else "missed"
+    return "false_alarm" if predicted else "both_empty"
+
+
+def score_patient(
+    images: Sequence[Origin], predictions: Iterator[Labels], classes: int, in_mm: bool
+) -> PatientScore:
+    """Dice over all of a patient's pixels; HD95 as the mean over the images that show anything."""
+    counts, distances = [], []
+    for origin, predicted in zip(images, predictions, strict=True):
+        if origin.mask is None:
+            raise ValueError("segmentation is scored against masks")
+        truth = origin.mask()
+        spacing = (origin.grid.spacing if in_mm else None) or (1.0,) * truth.ndim
+        counts.append(overlaps(predicted, truth, classes))
+        distances.append([hd95(predicted == c, truth == c, spacing) for c in range(1, classes)])
+    total, showing = np.sum(counts, axis=0), np.any(counts, axis=2).sum(axis=0)
+    return PatientScore(
+        images[0].patient,
+        [origin.name for origin in images],
+        dice_of(total).tolist(),
+        (np.sum(distances, axis=0) / np.maximum(showing, 1)).tolist(),
+        [_outcome(predicted, true) for _, predicted, true in total],
+    )
+
+
+def score_predictions(
+    config: StudyConfig, split: Split, outputs: Iterator[NDArray[np.float32]]
+) -> Evaluation:
+    """`outputs` holds each sample's class probabilities, in the order of `split.patients`."""
+    origins = _origins(split)
+    if config.task == "classification":
+        order = [i for own in split.patients for i in own]
+        images = (
+            ImageScore(origins[i].patient, origins[i].name, int(split.samples[i].label), p.tolist())
+            for i, p in zip(order, outputs, strict=True)
+        )
+        return ClassificationEvaluation(config.classes, tuple(images))
+    in_mm = all(origin.grid.spacing for origin in origins)
+    scores = []
+    for own in split.patients:
+        labels = (restore(next(outputs), origins[i].grid) for i in own)
+        scores.append(score_patient([origins[i] for i in own], labels, len(config.classes), in_mm))
+    return SegmentationEvaluation(config.classes, "mm" if in_mm else "pixels", tuple(scores))
+
+
+def evaluate(
+    network: nn.Module, config: StudyConfig, data: SiteData, split: Literal["val", "test"]
+) -> Evaluation:
+    """Writes nothing, and leaves the network as it was."""
+    chosen = data.val if split == "val" else data.test
+    images = (chosen.samples[i].image for own in chosen.patients for i in own)
+    return score_predictions(config, chosen, probabilities(network, images, config.image_size))

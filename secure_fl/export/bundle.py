@@ -1,0 +1,90 @@
+"""The files that make an exported model's folder a MONAI bundle."""
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from secure_fl.export.model_files import Description, plain_state
+from secure_fl.models.network import Network
+
+_SCHEMA = (
+    "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/"
+    "meta_schema_20240725.json"
+)
+
+# Reading and writing go through `secure_fl`, since MONAI's own transforms would see some files
+# transposed or inverted, and not as the model saw them in training.
+_INFERENCE = {
+    "imports": ["$import secure_fl", "$import torch"],
+    "bundle_root": ".",
+    "dataset_dir": "images",
+    "output_dir": "predictions",
+    "datalist": "$[@dataset_dir]",
+    "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
+    # `monai.bundle.load` builds the network without saying where the bundle lies.
+    "model": "$secure_fl.Model.for_bundle(@description)",
+    "network_def": "$@model.network",
+    "network": "$@network_def.to(@device)",
+    "checkpoint": "$@bundle_root + '/models/model.pt'",
+    "run": [
+        "$@network.load_state_dict(torch.load(@checkpoint, weights_only=True))",
+        "$@model.predict_files(@datalist, @output_dir)",
+    ],
+}
+
+
+def _tensor(
+    kind: str, form: str, names: list[str], shape: list[int], patch: bool
+) -> dict[str, Any]:
+    return {
+        "type": kind,
+        "format": form,
+        "num_channels": len(names),
+        "spatial_shape": shape,
+        "dtype": "float32",
+        "value_range": [0, 1] if kind == "image" else [],
+        "is_patch_data": patch,
+        "channel_def": {str(index): name for index, name in enumerate(names)},
+    }
+
+
+def _metadata(description: Description) -> dict[str, Any]:
+    recipe = description.recipe
+    size, patch = list(recipe.image_size), recipe.preprocessing.patches
+    channels = [f"channel {index}" for index in range(recipe.channels)]
+    output_size = size if recipe.task == "segmentation" else []
+    return {
+        "schema": _SCHEMA,
+        "version": "1.0.0",
+        "changelog": {"1.0.0": "exported by secure-fl"},
+        "monai_version": version("monai"),
+        "pytorch_version": version("torch"),
+        "numpy_version": version("numpy"),
+        "required_packages_version": {"secure-fl": description.written_by},
+        "name": f"secure-fl model of {description.site}",
+        "task": f"{recipe.dims}D {recipe.task}",
+        "description": f"Tells apart: {', '.join(recipe.classes)}. README.md is the model card.",
+        "authors": description.site,
+        "copyright": f"The site {description.site}",
+        "intended_use": "Research. Not a medical device.",
+        "network_data_format": {
+            "inputs": {"image": _tensor("image", "magnitude", channels, size, patch)},
+            "outputs": {
+                "pred": _tensor("logits", recipe.task, list(recipe.classes), output_size, patch)
+            },
+        },
+    }
+
+
+def write_bundle(network: Network, description: Description, folder: Path) -> None:
+    for name in ("configs", "models"):
+        (folder / name).mkdir()
+    inference = {**_INFERENCE, "description": description.model_dump_json()}
+    for name, content in (("metadata", _metadata(description)), ("inference", inference)):
+        (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+    # MONAI asks for torch's format. The file holds only tensors, and secure-fl never reads it.
+    with (folder / "models" / "model.pt").open("wb") as file:
+        torch.save(plain_state(network), file)

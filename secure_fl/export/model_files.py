@@ -1,0 +1,116 @@
+"""An exported model on disk: `model.json` and `weights.safetensors`."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from secure_fl import __version__
+from secure_fl.config.base import Count, Section
+from secure_fl.config.model import ModelConfig
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.prepare import Recipe
+from secure_fl.errors import InputError
+from secure_fl.models.build import describe_network, restore_network
+from secure_fl.models.network import Network
+
+DESCRIPTION = "model.json"
+WEIGHTS = "weights.safetensors"
+
+
+class Description(Section):
+    """What `model.json` holds. Nothing in it comes from a patient."""
+
+    version: Literal[1] = 1
+    written_by: str
+    site: str
+    recipe: Recipe
+    files_an_image: Count
+    """Above 1 where the site keeps each channel in its own file."""
+    model: ModelConfig
+    network: dict[str, Any]
+    """Whatever else the backbone needs to be rebuilt without its download."""
+    weights_sha256: str
+
+    def as_study(self) -> StudyConfig:
+        settings = self.recipe.model_dump(exclude={"shift"})
+        sites = (SiteConfig(name=self.site, data="."),)
+        return StudyConfig(**settings, model=self.model, sites=sites)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def plain_state(network: Network) -> dict[str, Tensor]:
+    """Every weight, frozen ones too, each in storage of its own as safetensors needs."""
+    return {
+        name: Tensor.as_subclass(value.detach(), Tensor).cpu().contiguous().clone()
+        for name, value in network.state_dict().items()
+    }
+
+
+def write_model(
+    network: Network, config: StudyConfig, site: SiteConfig, files: int, folder: Path
+) -> Description:
+    try:
+        save_file(plain_state(network), folder / WEIGHTS)
+    except SafetensorError as error:
+        raise OSError(f"{folder / WEIGHTS}: {error}") from None
+    model = config.model
+    if model.weights and Path(model.weights).is_absolute():
+        # The folders of the machine that trained it are no part of a model.
+        model = model.model_copy(update={"weights": Path(model.weights).name})
+    description = Description(
+        written_by=__version__,
+        site=site.name,
+        recipe=Recipe.of(config, site),
+        files_an_image=files,
+        model=model,
+        network=describe_network(network),
+        weights_sha256=_sha256(folder / WEIGHTS),
+    )
+    (folder / DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", "utf-8")
+    return description
+
+
+def read_description(folder: Path) -> Description:
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        nearby = [
+            *folder.glob(f"model/{DESCRIPTION}"),
+            *folder.glob(f"sites/*/model/{DESCRIPTION}"),
+        ]
+        example = min(nearby).parent if nearby else "DIR/sites/NAME/model"
+        raise InputError(f"{folder}: is not an exported model. Name a folder such as {example}")
+    return parse_description(path.read_bytes(), path)
+
+
+def parse_description(text: str | bytes, place: object) -> Description:
+    try:
+        raw = json.loads(text)
+        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
+            raise InputError(f"{place}: was written by a newer secure-fl. Upgrade this one")
+        description = Description.model_validate(raw)
+        description.as_study()
+    except (ValueError, ValidationError, RecursionError):
+        raise InputError(f"{place}: is damaged. Copy the model again") from None
+    return description
+
+
+def bare_network(description: Description) -> Network:
+    """The architecture, with weights that mean nothing."""
+    return restore_network(description.as_study(), description.network, None)
+
+
+def read_network(folder: Path, description: Description) -> Network:
+    path = folder / WEIGHTS
+    if not path.is_file() or _sha256(path) != description.weights_sha256:
+        raise InputError(f"{path}: is missing, damaged or from another model. Copy the model again")
+    return restore_network(description.as_study(), description.network, load_file(path))

@@ -1,0 +1,72 @@
+"""What may change when a run is resumed: who takes part, and nothing else."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+
+WITHHELD = "(at the site)"
+_GROUPING = ("cohort_size", "cohorts", "allow_peer_visibility")
+
+
+@dataclass(frozen=True)
+class Amendment:
+    added: tuple[str, ...]
+    dropped: tuple[str, ...]
+
+
+def without_paths(config: StudyConfig) -> dict[str, Any]:
+    """The configuration as parties are sent it. Each site knows where its own data is."""
+    fields = config.model_dump(mode="json")
+    return {**fields, "sites": [{**site, "data": WITHHELD} for site in fields["sites"]]}
+
+
+def roster_change(old: StudyConfig, new: StudyConfig) -> Amendment | None:
+    added = tuple(name for name in new.site_names if name not in old.site_names)
+    dropped = tuple(name for name in old.site_names if name not in new.site_names)
+    return Amendment(added, dropped) if added or dropped else None
+
+
+def changed_settings(old: StudyConfig, new: StudyConfig) -> list[str]:
+    """Each difference, by its key, but for those that come with adding or dropping a site."""
+    before: dict[str, Any] = old.agreed()
+    after: dict[str, Any] = new.agreed()
+    amended = roster_change(old, new) is not None
+    staying = set(old.site_names) & set(new.site_names)
+    for fields in (before, after):
+        fields["sites"] = {s["name"]: s for s in fields["sites"] if s["name"] in staying}
+        for key in _GROUPING if amended else ():
+            del fields[key]
+    changes = list(_differences(before, after, ()))
+    if not amended and old.site_names != new.site_names:
+        changes.append("the order of `sites` differs")
+    return changes
+
+
+def _differences(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        for key in {**before, **after}:
+            yield from _differences(before.get(key), after.get(key), (*path, key))
+    elif before != after:
+        yield f"`{'.'.join(path)}` was {json.dumps(before)} and is now {json.dumps(after)}"
+
+
+def check_resumable(old: StudyConfig, new: StudyConfig) -> Amendment | None:
+    """Raise `ConfigError` unless `new` is `old`, or an amendment that keeps cohorts together."""
+    if changes := changed_settings(old, new):
+        raise ConfigError(
+            f"the configuration has changed since the run began: {'; '.join(changes)}. "
+            "Undo that, or start a new run in another folder."
+        )
+    for cohort in old.cohort_members:
+        parts = [now for now in new.cohort_members if set(now) & set(cohort)]
+        if len(parts) > 1:
+            raise ConfigError(
+                f"cohorts: the amendment would split up {', '.join(cohort)}, and sums over "
+                "changing groups can be solved for single sites. List `cohorts:` by name, so that "
+                "each old cohort stays together."
+            )
+    return roster_change(old, new)

@@ -1,0 +1,56 @@
+"""A study's progress as plain lines, for logs and notebooks."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+from secure_fl.federation.progress import Event, Notice, RoundFinished, Started
+
+
+class Lines:
+    """A listener that prints a line a round, and whatever needs the operator's attention."""
+
+    def __init__(self) -> None:
+        self._rounds = 0
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._rounds = event.rounds
+                print(describe_start(event), flush=True)
+            case RoundFinished():
+                print(describe_round(event, self._rounds), flush=True)
+            case Notice(text):
+                print(text, flush=True)
+
+
+def describe_start(event: Started) -> str:
+    sites = sum(len(cohort) for cohort in event.cohorts)
+    plan = f"{count(sites, 'site')} in {count(len(event.cohorts), 'cohort')}"
+    resuming = f", resuming after round {event.completed}" if event.completed else ""
+    return f"{plan}, {count(event.rounds, 'round')}{resuming}."
+
+
+def describe_round(event: RoundFinished, rounds: int) -> str:
+    sites = event.sites.values()
+    parts = [f"Round {event.round:>{len(str(rounds))}}/{rounds}", f"{event.seconds:5.1f} s"]
+    if (loss := mean(site.loss for site in sites)) is not None:
+        parts.append(f"loss {loss:.3f}")
+    if (score := mean(site.validation_score for site in sites)) is not None:
+        parts.append(f"validation {score:.3f}")
+    if spent := [site.epsilon for site in sites if site.epsilon is not None]:
+        parts.append(f"highest epsilon {max(spent):.2f}")
+    if judged := sum(len(site.accepted) + len(site.rejected) for site in sites):
+        parts.append(f"{sum(len(site.accepted) for site in sites)}/{judged} sums accepted")
+    if event.skipped:
+        parts.append(f"no sum from cohort {', '.join(map(str, event.skipped))}")
+    return "  ".join(parts)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Over the sites that share the figure."""
+    shared = [value for value in values if value is not None]
+    return fmean(shared) if shared else None
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

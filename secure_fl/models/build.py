@@ -1,0 +1,77 @@
+"""From the `model` section to a network."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secure_fl.config.model import BACKBONES
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import InputError
+from secure_fl.models.network import Network
+from secure_fl.models.partition import partition
+
+# Layers draw their initial weights from torch's one global generator.
+_generator = threading.RLock()
+
+
+def build_network(config: StudyConfig, seed: int | None = None) -> Network:
+    """The study's initial model, or with `seed` another draw of its trainable weights.
+
+    Frozen weights are loaded once a process and shared between networks: never write to them.
+    """
+    return _seeded(config, config.seed if seed is None else seed, None)
+
+
+def describe_network(network: Network) -> dict[str, Any]:
+    """What `restore_network` needs besides the configuration and the weights. Fit for JSON."""
+    return dict(getattr(network, "architecture", {}))
+
+
+def restore_network(
+    config: StudyConfig, description: Mapping[str, Any], state: Mapping[str, Tensor] | None
+) -> Network:
+    """A network from its whole `state_dict`, or bare. Downloads nothing, and shares nothing."""
+    network = _seeded(config, config.seed, description)
+    try:
+        if state is not None:
+            network.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(
+            f"The saved weights do not fit {config.model.backbone}: {str(error)[:300]}. Use the "
+            "model's code and library versions as they were when it was exported"
+        ) from None
+    return network.eval()
+
+
+def _seeded(config: StudyConfig, seed: int, description: Mapping[str, Any] | None) -> Network:
+    with _generator, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if config.model.backbone not in BACKBONES:
+            from secure_fl.models.own import build_own
+
+            return build_own(config, pretrained=description is None)
+        network = _built_in(config, description)
+    network.kept_local = partition(network, config)
+    return network
+
+
+def _built_in(config: StudyConfig, description: Mapping[str, Any] | None) -> Network:
+    # Imported here because each backbone's library takes seconds to load.
+    if config.model.backbone == "resnet18":
+        from secure_fl.models.resnet import build_resnet18
+
+        return build_resnet18(config, pretrained=description is None)
+    if config.model.backbone in ("dinov2", "sam"):
+        from secure_fl.models.transformer import build_transformer
+
+        return build_transformer(config, description)
+    if config.model.weights is not None:
+        from secure_fl.models.pretrained import build_pretrained
+
+        return build_pretrained(config, pretrained=description is None)
+    from secure_fl.models.whole import build_whole
+
+    return build_whole(config)

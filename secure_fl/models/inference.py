@@ -1,0 +1,56 @@
+"""Running a network on whole preprocessed images."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+OVERLAP = 0.5
+_VALUES_A_BATCH = 2**18
+
+
+@contextmanager
+def _evaluating(network: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _logits(network: nn.Module, images: Tensor, window: tuple[int, ...]) -> Tensor:
+    device = next(network.parameters()).device
+    if images.shape[2:] == window:
+        logits: Tensor = network(images.to(device)).cpu()
+        return logits
+    from secure_fl.models.light_monai import monai
+
+    # The whole volume stays in main memory; only the windows visit the device.
+    logits = monai.inferers.sliding_window_inference(
+        images, window, 1, network, overlap=OVERLAP, mode="gaussian", sw_device=device, device="cpu"
+    )
+    return logits
+
+
+def _batches(images: Iterable[NDArray[np.float32]]) -> Iterator[Sequence[NDArray[np.float32]]]:
+    for shape, alike in groupby(images, key=lambda image: image.shape):
+        while batch := list(islice(alike, max(1, _VALUES_A_BATCH // int(np.prod(shape))))):
+            yield batch
+
+
+def probabilities(
+    network: nn.Module, images: Iterable[NDArray[np.float32]], window: tuple[int, ...]
+) -> Iterator[NDArray[np.float32]]:
+    """For each image (classes, *its axes), or (classes,). Larger images get a sliding window."""
+    for batch in _batches(images):
+        with _evaluating(network):
+            logits = _logits(network, torch.from_numpy(np.stack(batch)), window)
+        # A model that has diverged is scored as knowing nothing, so that its site still reports.
+        yield from logits.float().softmax(dim=1).nan_to_num_(1 / logits.shape[1]).numpy()

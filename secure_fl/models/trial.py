@@ -1,0 +1,132 @@
+"""A trial of the user's model on made-up images, to learn its layers and refuse it early."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a linear or convolutional layer."""
+
+    name: str
+    layer: nn.Linear | _ConvNd
+    by_image: bool
+    """Whether dimension 0 of its input was the image."""
+
+    @property
+    def outputs(self) -> int:
+        layer = self.layer
+        return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+
+
+def try_out(module: nn.Module, config: StudyConfig) -> list[Call]:
+    """The layers in the order of their use. Raises unless the output is logits of the right shape.
+
+    Two batch sizes tell the image from any other dimension that happens to be as long.
+    """
+    single, double = (_trace(module, config, images) for images in (1, 2))
+    crooked = {call.name for call in single if not call.by_image}
+    return [Call(c.name, c.layer, c.by_image and c.name not in crooked) for c in double]
+
+
+def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[Call]:
+    calls: list[Call] = []
+    names = {m: name for name, m in module.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
+
+    def record(layer: nn.Linear | _ConvNd, inputs: object, output: Tensor) -> None:
+        calls.append(Call(names[layer], layer, output.ndim > 1 and len(output) == images))
+
+    hooks = [layer.register_forward_hook(record) for layer in names]
+    shape = (images, config.input_channels, *config.image_size)
+    try:
+        with torch.no_grad():
+            output = module.eval()(torch.rand(shape))
+    except Exception as error:
+        raise ConfigError(
+            f"model.backbone: {config.model.backbone} fails on a batch of shape {list(shape)} "
+            f"({type(error).__name__}: {error}). Make it agree with `channels` and `image_size`"
+        ) from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    _check_logits(output, config, images)
+    return calls
+
+
+def _check_logits(output: object, config: StudyConfig, images: int) -> None:
+    axes = config.image_size if config.task == "segmentation" else ()
+    wanted = [images, len(config.classes), *axes]
+    if not isinstance(output, Tensor):
+        found = f"a {type(output).__name__}"
+    elif list(output.shape) != wanted:
+        found = f"the shape {list(output.shape)}"
+    elif not output.isfinite().all():
+        found = "values that are not finite"
+    elif output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-4:
+        found = "probabilities"
+    else:
+        return
+    raise ConfigError(
+        f"model.backbone: {config.model.backbone} returns {found}. Return one tensor of logits, "
+        f"without a softmax, of shape {wanted}: images, then one entry for each of `classes`"
+    )
+
+
+def find_head(calls: list[Call], config: StudyConfig) -> Call:
+    """The layer that `model.head` names, or else the last one with an output for each class."""
+    named = config.model.head
+    if named is not None:
+        found = [call for call in calls if call.name == named]
+        problem = f"{named!r} is not a linear or convolutional layer that the model uses"
+    else:
+        found = [call for call in calls[-1:] if call.outputs == len(config.classes)]
+        found = found or (calls[-1:] if config.screening == "none" else [])
+        problem = "the last layer does not have one output for each class, so it is not the head"
+    if not calls:
+        raise ConfigError(
+            f"model.backbone: {config.model.backbone} calls no linear or convolutional module, so "
+            "it has no head. End it with one; a TorchScript model hides its layers"
+        )
+    if not found:
+        last = ", ".join(call.name for call in calls[-3:])
+        raise ConfigError(f"model.head: {problem}. Name the layer; the last ones used are {last}")
+    return found[-1]
+
+
+def check_screening(head: Call, calls: list[Call], config: StudyConfig) -> None:
+    if config.screening == "none" or config.merge == "none":
+        return
+    if sum(call.name == head.name for call in calls) > 1:
+        problem = "is used more than once in a pass"
+    elif not head.by_image:
+        problem = "does not have the image as dimension 0 of its input"
+    else:
+        return
+    raise ConfigError(
+        f"model.head: screening compares what enters the head, but {head.name} {problem}. "
+        "Change the model, name another layer, or set `screening: none`"
+    )
+
+
+def check_fca(calls: list[Call], local: Collection[str], config: StudyConfig) -> None:
+    if not config.merge.startswith("fca"):
+        return
+    units = [c for c in calls if c.layer.weight.requires_grad and f"{c.name}.weight" not in local]
+    if not units:
+        raise ConfigError(
+            "merge: FCA weighs the outputs of linear and convolutional layers, but the model "
+            "shares none. Share one, or set `merge: average`"
+        )
+    if crooked := list(dict.fromkeys(call.name for call in units if not call.by_image)):
+        raise ConfigError(
+            f"merge: FCA pools activations by patient, but dimension 0 is not the image at "
+            f"{', '.join(crooked[:3])}. Keep images first (`batch_first=True`), put those layers "
+            "in `model.frozen`, or set `merge: average`"
+        )

@@ -1,0 +1,210 @@
+"""DINOv2's and SAM's frozen image encoders, opened between each block's attention and MLP."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from secure_fl.errors import ConfigError
+from secure_fl.models.weights import find, weights_file
+
+Grid = tuple[int, int]
+
+USUAL_WEIGHTS = {"dinov2": "facebook/dinov2-small", "sam": "facebook/sam-vit-base"}
+_MEAN, _DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+class Trunk(nn.Module, ABC):
+    """Tokens are (images, positions, channels); the patches come last, row by row."""
+
+    def __init__(self, model: Any, architecture: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model: Any = model.requires_grad_(False).eval()
+        self.architecture = dict(architecture)
+        self.width: int = model.config.hidden_size
+        self.depth: int = model.config.num_hidden_layers
+        self.patch: int = model.config.patch_size
+        self.output_width: int = getattr(model.config, "output_channels", self.width)
+
+    def train(self, mode: bool = True) -> Self:
+        # Dropout in a frozen block would make its cached output wrong.
+        return super().train(False)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        mean, deviation = (
+            images.new_tensor(self.architecture[key]).view(-1, 1, 1) for key in ("mean", "std")
+        )
+        pixels: Tensor = (images.expand(-1, 3, -1, -1) - mean) / deviation
+        return pixels
+
+    @abstractmethod
+    def embed(self, pixels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def attend(self, block: int, tokens: Tensor, grid: Grid) -> Tensor:
+        """The tokens after the block's attention and its skip."""
+
+    @abstractmethod
+    def feed(self, block: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """What the block's MLP reads, and what it adds."""
+
+    @abstractmethod
+    def output(self, tokens: Tensor, grid: Grid) -> Tensor:
+        """The encoder's last feature map."""
+
+
+def as_map(tokens: Tensor, grid: Grid) -> Tensor:
+    return torch.unflatten(tokens[:, -grid[0] * grid[1] :].transpose(1, 2), 2, grid).contiguous()
+
+
+class _Dinov2(Trunk):
+    def embed(self, pixels: Tensor) -> Tensor:
+        tokens: Tensor = self.model.embeddings(pixels)
+        return tokens
+
+    def attend(self, block: int, tokens: Tensor, grid: Grid) -> Tensor:
+        layer = self.model.encoder.layer[block]
+        attended = layer.attention(layer.norm1(tokens))
+        added: Tensor = layer.layer_scale1(attended[0] if isinstance(attended, tuple) else attended)
+        return tokens + added
+
+    def feed(self, block: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        layer = self.model.encoder.layer[block]
+        normed = layer.norm2(tokens)
+        return normed, layer.layer_scale2(layer.mlp(normed))
+
+    def output(self, tokens: Tensor, grid: Grid) -> Tensor:
+        return as_map(self.model.layernorm(tokens), grid)
+
+
+class _Sam(Trunk):
+    def embed(self, pixels: Tensor) -> Tensor:
+        encoder = self.model.vision_encoder
+        patches: Tensor = encoder.patch_embed.projection(pixels)
+        if encoder.pos_embed is not None:
+            positions = encoder.pos_embed.movedim(-1, 1)
+            size = patches.shape[2:]
+            patches = patches + F.interpolate(positions, size, mode="bicubic", antialias=True)
+        return patches.flatten(2).transpose(1, 2).contiguous()
+
+    def attend(self, block: int, tokens: Tensor, grid: Grid) -> Tensor:
+        # Windows are folded into dimension 0 only in here, where nothing is trainable.
+        layer = self.model.vision_encoder.layers[block]
+        x = layer.layer_norm1(tokens).unflatten(1, grid)
+        if layer.window_size:
+            windows, padded = layer.window_partition(x, layer.window_size)
+            x = layer.window_unpartition(layer.attn(windows)[0], layer.window_size, padded, grid)
+        else:
+            x = layer.attn(x)[0]
+        added: Tensor = x.flatten(1, 2)
+        return tokens + added
+
+    def feed(self, block: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        layer = self.model.vision_encoder.layers[block]
+        normed = layer.layer_norm2(tokens)
+        return normed, layer.mlp(normed)
+
+    def output(self, tokens: Tensor, grid: Grid) -> Tensor:
+        out: Tensor = self.model.vision_encoder.neck(tokens.unflatten(1, grid))
+        return out
+
+
+_TRUNKS: dict[str, type[_Dinov2 | _Sam]] = {"dinov2": _Dinov2, "sam": _Sam}
+
+
+@contextmanager
+def _model_class(backbone: str) -> Iterator[Any]:
+    """transformers' class for the encoder, with its reports on unused weights silenced."""
+    try:
+        import transformers
+    except ImportError:
+        raise ConfigError(
+            f"model.backbone: {backbone} needs the transformers library. "
+            "Install it with `pip install 'secure-fl[foundation]'`"
+        ) from None
+    log = transformers.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield transformers.Dinov2Model if backbone == "dinov2" else transformers.SamVisionModel
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def blank_trunk(backbone: str, architecture: Mapping[str, Any]) -> Trunk:
+    """A private trunk with random weights, for saved ones to go into."""
+    with _model_class(backbone) as model_class:
+        model = model_class(model_class.config_class(**architecture["encoder"]))
+    return _TRUNKS[backbone](model, architecture)
+
+
+@cache
+def pretrained_trunk(backbone: str, weights: str) -> Trunk:
+    with _model_class(backbone) as model_class, torch.random.fork_rng(devices=[]):
+        architecture = _read_architecture(backbone, weights)
+        try:
+            model, report = model_class.from_pretrained(
+                weights_file(weights).parent,
+                config=model_class.config_class(**architecture["encoder"]),
+                dtype=torch.float32,
+                use_safetensors=True,
+                local_files_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(
+                f"model.weights: {weights} cannot be read ({error}). Copy it again"
+            ) from None
+    # transformers would leave these random, and carry on.
+    if lacking := sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]):
+        raise ConfigError(
+            f"model.weights: {weights} lacks {len(lacking)} tensors that its config.json calls "
+            f"for, such as {lacking[0]}. Give a folder written by `save_pretrained`"
+        )
+    return _TRUNKS[backbone](model, architecture)
+
+
+def _read_architecture(backbone: str, weights: str) -> dict[str, Any]:
+    encoder = _read_json(weights, "config.json")
+    kind = encoder.get("model_type")
+    if kind not in (backbone, f"{backbone}_vision_model"):
+        found = f"is a {kind} model" if kind else "has no config.json that names a model"
+        raise ConfigError(
+            f"model.weights: {weights} {found}. Give a {backbone} model as transformers saves "
+            f"it, such as {USUAL_WEIGHTS[backbone]}"
+        )
+    encoder = encoder.get("vision_config", encoder)
+    # Only the shape of the network: no path, and nothing that names code to fetch or run.
+    shape = {key: value for key, value in encoder.items() if key in _SHAPE}
+    pixels = _read_json(weights, "preprocessor_config.json")
+    if not pixels.get("do_normalize", True):
+        return {"encoder": shape, "mean": [0.0], "std": [1.0]}
+    mean, deviation = pixels.get("image_mean", _MEAN), pixels.get("image_std", _DEVIATION)
+    return {"encoder": shape, "mean": mean, "std": deviation}
+
+
+_SHAPE = frozenset((
+    "global_attn_indexes", "hidden_act", "hidden_size", "image_size", "layer_norm_eps", "mlp_dim",
+    "mlp_ratio", "num_attention_heads", "num_channels", "num_hidden_layers", "output_channels",
+    "patch_size", "qkv_bias", "use_abs_pos", "use_mask_token", "use_rel_pos", "use_swiglu_ffn",
+    "window_size",
+))  # fmt: skip
+
+
+def _read_json(weights: str, name: str) -> dict[str, Any]:
+    path = find(weights, name)
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (TypeError, ValueError):
+        raise ConfigError(f"model.weights: {path} is not a JSON object. Copy it again") from None

@@ -1,0 +1,113 @@
+"""Finding and reading pretrained weights. Only safetensors: loading a pickle can run code."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+
+WEIGHTS_FILE = "model.safetensors"
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ts")
+_CONVERT = (
+    "Pickled weights are never loaded, because they can run code. If you trust them, convert "
+    "them: `safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors')`"
+)
+
+
+def require_photographic(config: StudyConfig) -> None:
+    """Refuse input that a backbone pretrained on RGB pictures cannot take."""
+    if len(config.image_size) != 2 or config.input_channels not in (1, 3):
+        raise ConfigError(
+            f"model.backbone: {config.model.backbone} takes 2D images of 1 or 3 channels. "
+            "Use `unet` or `segresnet` instead"
+        )
+
+
+def find(weights: str, name: str) -> Path | None:
+    """The file `name` of a folder or a hub model, or None where it has no such file."""
+    place = Path(weights).expanduser()
+    if place.is_dir():
+        return place / name if (place / name).is_file() else None
+    if place.exists():
+        raise ConfigError(
+            f"model.weights: {weights} is a file. Give the folder that holds it and {name}"
+        )
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights)
+    if not is_hub_name or place.suffix in (*_PICKLES, ".safetensors"):
+        raise ConfigError(
+            f"model.weights: {weights} does not exist. Give a path, or a hub name: `owner/model`"
+        )
+    return _from_hub(weights, name)
+
+
+def _from_hub(repository: str, name: str) -> Path | None:
+    """What is cached is used without a request, so a site needs the network only once."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(repository, name)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(repository, name))
+    except (errors.EntryNotFoundError, OSError, ValueError) as error:
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+            return None
+        raise ConfigError(
+            f"model.weights: {repository} is not a folder, and could not be fetched from the "
+            f"Hugging Face hub ({type(error).__name__}). Check the name and the network, or "
+            "download it elsewhere and give its folder"
+        ) from None
+
+
+def weights_file(weights: str) -> Path:
+    """The safetensors file that a file's path, a folder or a hub name stands for."""
+    place = Path(weights).expanduser()
+    path = place if place.is_file() else find(weights, WEIGHTS_FILE)
+    if path is None:
+        raise ConfigError(f"model.weights: {weights} holds no {WEIGHTS_FILE}. {_CONVERT}")
+    return path
+
+
+def read_tensors(weights: str) -> dict[str, Tensor]:
+    path = weights_file(weights)
+    try:
+        tensors = load_file(path)
+    except SafetensorError:
+        remedy = _CONVERT if path.suffix in _PICKLES else "It may be cut short: copy it again"
+        raise ConfigError(f"model.weights: {path} is not a safetensors file. {remedy}") from None
+    if all(name.startswith("module.") for name in tensors):  # Saved from DataParallel.
+        tensors = {name.removeprefix("module."): t for name, t in tensors.items()}
+    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def fill(
+    module: nn.Module,
+    tensors: Mapping[str, Tensor],
+    weights: str,
+    remedy: str,
+    optional: Collection[str] = (),
+) -> None:
+    """Load `tensors`, which must match the module name for name; `optional` ones may be absent."""
+    expected = module.state_dict()
+    problems = [f"{name} is not in the model" for name in tensors if name not in expected]
+    for name, wanted in expected.items():
+        if name not in tensors:
+            if name not in optional and not name.endswith("num_batches_tracked"):
+                problems.append(f"{name} is missing")
+        elif tensors[name].shape != wanted.shape:
+            problems.append(f"{name} is {list(tensors[name].shape)}, not {list(wanted.shape)}")
+        elif not tensors[name].isfinite().all():
+            problems.append(f"{name} is not finite")
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise ConfigError(
+            f"model.weights: {weights} does not fit the model: {'; '.join(problems[:3])}{more}. "
+            f"{remedy}"
+        )
+    module.load_state_dict(tensors, strict=False, assign=any(t.is_meta for t in expected.values()))

@@ -1,0 +1,105 @@
+"""`unet` and `segresnet`, trained from random weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+from secure_fl.models.ladder import Ladder, crop, monai_network, unroll
+from secure_fl.models.network import Features, Network
+
+_WIDTH = 8
+# In log-odds. Most of a scan is background, which would take many rounds to learn.
+_BACKGROUND_ODDS = 2.0
+_FIXED = ("spatial_dims", "in_channels", "out_channels", "use_conv_final")
+
+
+class _Whole(Network):
+    def __init__(self, ladder: Ladder) -> None:
+        super().__init__()
+        self.ladder = ladder
+
+    def encode(self, images: Tensor) -> Features:
+        return (4 * images - 2,)
+
+    def _descend(self, images: Tensor) -> list[Tensor]:
+        x = self.ladder.pad(images).contiguous()
+        return [x := down(x) for down in self.ladder.downs]
+
+
+class _Segmenter(_Whole):
+    def __init__(self, ladder: Ladder, channels: int, classes: int) -> None:
+        super().__init__(ladder)
+        convolution = nn.Conv2d if len(ladder.multiple) == 2 else nn.Conv3d
+        # Each channel by itself: under one common scale, a small structure never stands out.
+        self.norm = nn.GroupNorm(channels, channels)
+        self.output = convolution(channels, classes, 1)
+        with torch.no_grad():
+            self.output.get_parameter("bias").zero_()[0] = _BACKGROUND_ODDS
+
+    @property
+    def head(self) -> nn.Module:
+        return self.output
+
+    def decode(self, features: Features) -> Tensor:
+        *skips, x = self._descend(features[0])
+        for up in self.ladder.ups:
+            x = up(x, skips.pop())
+        x = nn.functional.leaky_relu(self.norm(self.ladder.last(x)))
+        logits: Tensor = self.output(crop(x, features[0].shape[2:]).contiguous())
+        return logits
+
+
+class _Classifier(_Whole):
+    def __init__(self, ladder: Ladder, channels: int, classes: int) -> None:
+        super().__init__(Ladder(list(ladder.downs), [], nn.Identity(), ladder.multiple))
+        self.norm = nn.GroupNorm(1, channels)
+        self.output = nn.Linear(channels, classes)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.output
+
+    def decode(self, features: Features) -> Tensor:
+        x = nn.functional.leaky_relu(self.norm(self._descend(features[0])[-1]))
+        logits: Tensor = self.output(x.flatten(2).mean(2))
+        return logits
+
+
+def build_whole(config: StudyConfig) -> Network:
+    model = config.model
+    if fixed := [key for key in _FIXED if key in model.arguments]:
+        raise ConfigError(
+            f"model.arguments.{fixed[0]}: follows from `image_size`, `channels` and `classes`. "
+            "Remove it"
+        )
+    try:
+        ladder = unroll(monai_network(model.backbone, _defaults(config) | model.arguments))
+        falling, _, out = ladder.widths(config.input_channels)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"model.arguments: MONAI cannot build this {model.backbone}: {error}. "
+            "Give the arguments of its constructor"
+        ) from None
+    if config.task == "classification":
+        return _Classifier(ladder, falling[-1], len(config.classes))
+    return _Segmenter(ladder, out, len(config.classes))
+
+
+def _defaults(config: StudyConfig) -> dict[str, Any]:
+    """Small, and fit for DP: group norm never mixes patients, and keeps no statistics."""
+    width = config.model.width or _WIDTH
+    both = {
+        "spatial_dims": len(config.image_size),
+        "in_channels": config.input_channels,
+        "out_channels": width,
+        "act": "leakyrelu",
+        "norm": ("group", {"num_groups": math.gcd(width, 2)}),
+    }
+    if config.model.backbone == "segresnet":
+        return both | {"init_filters": width, "blocks_down": (1, 1, 1, 1), "use_conv_final": False}
+    channels = tuple(width * 2**level for level in range(4))
+    return both | {"channels": channels, "strides": (2, 2, 2), "num_res_units": 2}

@@ -1,0 +1,40 @@
+"""Releases as data, and the epsilon that follows from them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from secure_fl.config.base import Count, Positive, Section
+
+_History = tuple[tuple[float, float, int], ...]
+"""Noise multiplier, sample rate and count, as Opacus lists them."""
+
+
+class Release(Section):
+    """`count` noised sums, each over a fresh Poisson sample of the training patients."""
+
+    kind: Literal["gradients", "moments"]
+    noise_multiplier: Positive
+    """The noise's standard deviation, over the most that one patient can move the sum."""
+    sample_rate: Annotated[float, Field(gt=0, le=1)]
+    count: Count
+
+
+def epsilon(releases: Iterable[Release], delta: float) -> float:
+    """An upper bound on the epsilon of all `releases` together, for one patient more or less."""
+    counts: Counter[tuple[float, float]] = Counter()
+    for release in releases:
+        counts[release.noise_multiplier, release.sample_rate] += release.count
+    history = tuple(sorted((noise, rate, count) for (noise, rate), count in counts.items()))
+    return _epsilon(history, delta) if history else 0.0
+
+
+@lru_cache(maxsize=4096)
+def _epsilon(history: _History, delta: float) -> float:
+    # Imported here, so that reading a ledger does not load torch.
+    from secure_fl.privacy.prv import upper_bound
+
+    return upper_bound(history, delta)

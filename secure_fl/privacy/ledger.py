@@ -1,0 +1,180 @@
+"""The site's record of every release. It outlives runs, and only grows."""
+
+import hashlib
+import json
+import secrets
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError
+
+from secure_fl.config.base import Count, Section
+from secure_fl.errors import RunError
+from secure_fl.files.atomic import write_atomically
+from secure_fl.privacy.accounting import Release
+
+LEDGER_FILE = "ledger.json"
+MARK_FILE = "ledger.mark"
+
+_RESTORE = "Restore the latest copy: the site cannot train without knowing what it has spent"
+
+
+class LedgerError(RunError):
+    """The ledger is lost, damaged, older than it was, or in use."""
+
+
+class Entry(Section):
+    """One charge. Holds no count of patients or images."""
+
+    run: str
+    round: Count
+    time: str
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    """The delta of the study that made the charge."""
+    release: Release
+
+
+class Mark(Section):
+    """A fingerprint of a ledger's first entries. Kept elsewhere, it exposes a loss or a cut."""
+
+    version: Literal[1] = 1
+    entries: Annotated[int, Field(ge=0)]
+    digest: str
+
+
+class Record(Section):
+    """The content of a ledger."""
+
+    version: Literal[1] = 1
+    site: str
+    id: str
+    entries: tuple[Entry, ...] = ()
+
+    def releases(self, run: str | None = None) -> list[Release]:
+        return [entry.release for entry in self.entries if run in (None, entry.run)]
+
+    def mark(self, entries: int | None = None) -> Mark:
+        first = self.model_copy(update={"entries": self.entries[:entries]})
+        text = json.dumps(first.model_dump(mode="json"), sort_keys=True, separators=(",", ":"))
+        digest = hashlib.sha256(b"secure-fl/ledger/v1\0" + text.encode()).hexdigest()
+        return Mark(entries=len(first.entries), digest=digest)
+
+    def extends(self, mark: Mark) -> bool:
+        return self.mark(mark.entries) == mark
+
+
+def read_ledger(folder: Path, witness: Path | None = None) -> Record | None:
+    """The ledger in `folder`, checked against its marks; None if there never was one."""
+    path = folder / LEDGER_FILE
+    # Marks are written last, so read them first: a live run may be charging.
+    marks = {p: _read(p, Mark) for p in _mark_paths(folder, witness) if p.exists()}
+    if not path.exists():
+        if marks:
+            raise LedgerError(f"{path} is lost, though {next(iter(marks))} records it. {_RESTORE}")
+        return None
+    record = _read(path, Record)
+    for mark_path, mark in marks.items():
+        if not record.extends(mark):
+            raise LedgerError(f"{path} is older than {mark_path}, or was edited. {_RESTORE}")
+    return record
+
+
+class Ledger:
+    """A ledger opened for charging. One holder at a time, until `close`.
+
+    `witness` is a second copy of the mark, outside `folder`, that exposes the loss of the folder.
+    """
+
+    def __init__(self, folder: Path, site: str, witness: Path | None = None) -> None:
+        self._folder, self._witness = folder, witness
+        self._lock = FileLock(folder / "ledger.lock", thread_local=False)
+        try:
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise LedgerError(
+                f"{folder}: another run is spending this ledger. Wait for it to end"
+            ) from None
+        except OSError as error:
+            raise _unwritable(folder, error) from error
+        try:
+            self._open(site)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, site: str) -> None:
+        record = read_ledger(self._folder, self._witness)
+        if record and record.site != site:
+            raise LedgerError(
+                f"{self._folder / LEDGER_FILE} belongs to {record.site}, not {site}. "
+                "Give each site its own folder"
+            )
+        self._write(record or Record(site=site, id=secrets.token_hex(16)))
+
+    @property
+    def record(self) -> Record:
+        return self._record
+
+    def require(self, mark: Mark) -> None:
+        """Raise unless this ledger still holds all that it held when `mark` was taken."""
+        if not self._record.extends(mark):
+            raise LedgerError(
+                f"{self._folder / LEDGER_FILE} lacks charges that this run has made. {_RESTORE}"
+            )
+
+    def charge(self, run: str, round_: int, delta: float, release: Release) -> None:
+        """Return only once the charge is on disk."""
+        if not self._lock.is_locked:
+            raise LedgerError(f"{self._folder}: the ledger is closed. Open it again to train")
+        on_disk = read_ledger(self._folder, self._witness)
+        if on_disk is None or not on_disk.extends(self._record.mark()):
+            raise LedgerError(f"{self._folder / LEDGER_FILE} was lost during the run. {_RESTORE}")
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        entry = Entry(run=run, round=round_, time=time, delta=delta, release=release)
+        self._write(on_disk.model_copy(update={"entries": (*on_disk.entries, entry)}))
+
+    def close(self) -> None:
+        self._lock.release(force=True)
+
+    def _write(self, record: Record) -> None:
+        _replace(self._folder / LEDGER_FILE, record)
+        self._record = record
+        for path in _mark_paths(self._folder, self._witness):
+            _replace(path, record.mark())
+
+
+def _mark_paths(folder: Path, witness: Path | None) -> list[Path]:
+    return [folder / MARK_FILE, *([witness] if witness else [])]
+
+
+_Stored = TypeVar("_Stored", Record, Mark)
+
+
+def _read(path: Path, kind: type[_Stored]) -> _Stored:
+    try:
+        raw = json.loads(path.read_bytes())
+        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
+            raise LedgerError(
+                f"{path} has format version {raw['version']}, and this secure-fl reads 1. Upgrade"
+            )
+        return kind.model_validate(raw)
+    except (OSError, ValueError, ValidationError):
+        raise LedgerError(f"{path} is damaged or cannot be read. {_RESTORE}") from None
+
+
+def _replace(path: Path, content: Section) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_atomically(path, content.model_dump_json(indent=1).encode() + b"\n")
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> LedgerError:
+    return LedgerError(
+        f"{path} cannot be written ({error.strerror}), so nothing was trained. "
+        "Free some space or correct its permissions, then resume"
+    )

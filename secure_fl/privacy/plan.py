@@ -1,0 +1,188 @@
+"""The one plan that drives sampling, clipping, noise and accounting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from scipy.optimize import brentq
+from scipy.special import log_ndtr, ndtr
+
+from secure_fl.config.dp import DpConfig
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+from secure_fl.privacy.accounting import Release, epsilon
+
+# FCA ignores a difference below three standard deviations of its noise, and that noise grows
+# with the root of the number of units. The plan is made without a model, so it takes a small one.
+_NOISE_MARGIN = 3
+_NOMINAL_UNITS = 256
+_LEAST_SPENT = 0.99
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a site will release. It depends on no image, and on no deadline."""
+
+    epsilon: float
+    """The budget. `planned_epsilon` is at most this."""
+    delta: float
+    rounds: int
+    sample_rate: float
+    steps: int
+    """In each round."""
+    images_per_patient: int
+    clip_norm: float
+    noise_multiplier: float
+    moment_rounds: int
+    """Moments are released in rounds 1 to this; 0 if never."""
+    moment_noise_multiplier: float
+    moments_from_patients: int | None
+    """The fewest training patients at which moments are released; None if the study has none."""
+    notes: tuple[str, ...]
+    """What the site's operator should be told. Free of counts and identifiers."""
+
+    @property
+    def gradients(self) -> Release:
+        """One round's training."""
+        return _gradients(self.noise_multiplier, self.sample_rate, self.steps)
+
+    def moments(self, round_: int) -> Release | None:
+        return _moments(self.moment_noise_multiplier, 1) if round_ <= self.moment_rounds else None
+
+    def releases(self, round_: int) -> tuple[Release, ...]:
+        moments = self.moments(round_)
+        return (self.gradients, moments) if moments else (self.gradients,)
+
+    @property
+    def planned_epsilon(self) -> float:
+        rounds = range(1, self.rounds + 1)
+        return epsilon((each for round_ in rounds for each in self.releases(round_)), self.delta)
+
+
+def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Plan | None:
+    """The plan of `site`, or None without DP.
+
+    `patients`, the number of training patients, is treated as public. It decides only whether
+    delta is small enough and whether moments are released. Without it, the plan is that of a
+    site below `moments_from_patients`.
+    """
+    dp = config.dp_at(site)
+    if dp is None:
+        return None
+    if patients is not None:
+        _check_size(dp, site, patients)
+    moment_rounds = _rounds_with_moments(config) if dp.moments_share else 0
+    moment_noise, threshold = _moment_noise(dp, moment_rounds) if moment_rounds else (0.0, None)
+    if threshold is None or patients is None or patients < threshold:
+        moment_rounds, moment_noise = 0, 0.0
+    others = [_moments(moment_noise, moment_rounds)] if moment_rounds else []
+    return Plan(
+        epsilon=dp.epsilon,
+        delta=dp.delta,
+        rounds=config.rounds,
+        sample_rate=dp.sample_rate,
+        steps=dp.steps,
+        images_per_patient=dp.images_per_patient,
+        clip_norm=dp.clip_norm,
+        noise_multiplier=_gradient_noise(dp, site, dp.steps * config.rounds, others),
+        moment_rounds=moment_rounds,
+        moment_noise_multiplier=moment_noise,
+        moments_from_patients=threshold,
+        notes=_notes(config, dp, None if moment_rounds else threshold),
+    )
+
+
+def _gradients(noise: float, rate: float, count: int) -> Release:
+    return Release(kind="gradients", noise_multiplier=noise, sample_rate=rate, count=count)
+
+
+def _moments(noise: float, count: int) -> Release:
+    return Release(kind="moments", noise_multiplier=noise, sample_rate=1.0, count=count)
+
+
+def _check_size(dp: DpConfig, site: str, patients: int) -> None:
+    if patients < 1:
+        raise ConfigError(f"{site}: DP needs at least one training patient. Add some to its data")
+    if dp.delta * patients >= 1:
+        raise ConfigError(
+            f"dp.delta: {dp.delta:g} is not below 1 / training patients at {site}, so it would "
+            "allow a whole patient to be published. Lower it; 1e-5 is usual"
+        )
+
+
+def _rounds_with_moments(config: StudyConfig) -> int:
+    if len(config.sites) == 1:
+        return 0
+    if config.merge == "fca_binary":
+        return min(config.fca.warmup_rounds, config.rounds)
+    return config.rounds if config.merge == "fca_smooth" else 0
+
+
+def _moment_noise(dp: DpConfig, rounds: int) -> tuple[float, int]:
+    """The noise that spends the moments' share, and the patients needed to see through it."""
+    noise = _round_up(math.sqrt(rounds / dp.moments_share) / _gaussian_mu(dp))
+    return noise, math.ceil(_NOISE_MARGIN * noise * math.sqrt(2 * _NOMINAL_UNITS))
+
+
+def _gaussian_mu(dp: DpConfig) -> float:
+    """Sensitivity over noise of the one Gaussian release that would spend the whole budget."""
+
+    def excess(mu: float) -> float:
+        centre = -dp.epsilon / mu
+        paid = math.exp(dp.epsilon + log_ndtr(centre - mu / 2))
+        return float(ndtr(centre + mu / 2)) - paid - dp.delta
+
+    return float(brentq(excess, 1e-4, 1e3))
+
+
+def _gradient_noise(dp: DpConfig, site: str, steps: int, others: list[Release]) -> float:
+    def spent(noise: float) -> float:
+        return epsilon([_gradients(noise, dp.sample_rate, steps), *others], dp.delta)
+
+    # The central limit of the subsampled Gaussian: only a start, which the accountant corrects.
+    guess = math.log1p((_gaussian_mu(dp) / dp.sample_rate) ** 2 / steps) ** -0.5
+    noise = _search(spent, dp.epsilon, guess)
+    if noise is None:
+        raise ConfigError(
+            f"dp.epsilon: no noise keeps {steps} steps at {site} within {dp.epsilon:g}. "
+            "Raise epsilon or delta, or lower `rounds` or `dp.steps`"
+        )
+    return noise
+
+
+def _search(spent: Callable[[float], float], budget: float, noise: float) -> float | None:
+    """The least noise tried that stays within `budget`. Each try costs the accountant a run."""
+    aim = budget * (1 + _LEAST_SPENT) / 2
+    too_low, enough = 0.0, math.inf
+    for attempt in range(40):
+        noise = _round_up(noise)
+        value = spent(noise)
+        if value <= budget:
+            enough = min(enough, noise)
+        else:
+            too_low = max(too_low, noise)
+        if _LEAST_SPENT * budget <= value <= budget or enough <= too_low * 1.002:
+            break
+        noise *= min(max((value / aim) ** 0.8, 0.5), 2.0)
+        if too_low and enough < math.inf and (attempt > 3 or not too_low < noise < enough):
+            noise = math.sqrt(too_low * enough)
+    return enough if enough < math.inf else None
+
+
+def _round_up(value: float) -> float:
+    """To four digits, so that the figure in a report is the figure used."""
+    scale = 10 ** (3 - math.floor(math.log10(value)))
+    return float(f"{math.ceil(value * scale) / scale:.4g}")
+
+
+def _notes(config: StudyConfig, dp: DpConfig, threshold: int | None) -> tuple[str, ...]:
+    notes = [
+        f"Each step samples patients at a rate of {dp.sample_rate:g}. Under DP, "
+        f"`training.batch_size` ({config.training.batch_size}) only limits the images in memory."
+    ]
+    if threshold is not None:
+        notes.append(
+            f"Below {threshold} training patients, noised moments would be mostly noise: "
+            "such a site spends no budget on them, and FCA averages plainly."
+        )
+    return tuple(notes)

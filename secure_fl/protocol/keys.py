@@ -1,0 +1,93 @@
+"""An epoch's secrets: how the dealer seals them, and what a site does with them."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from secure_fl.crypto.derive import KEY_BYTES, derive, digest
+from secure_fl.crypto.exchange import SEAL_OVERHEAD, seal, unseal
+from secure_fl.crypto.field import Slots
+from secure_fl.crypto.masks import Masks
+from secure_fl.crypto.schemes import SCHEMES, Scheme, scheme_for
+from secure_fl.crypto.secret_key import SecretKey
+from secure_fl.crypto.tags import TagKey
+from secure_fl.protocol.epoch import Epoch
+from secure_fl.protocol.parts import Subject
+
+_SEALED_BYTES = KEY_BYTES + SEAL_OVERHEAD
+_LENGTH_BYTES = 4
+
+
+def deal(epoch: Epoch, shared_secrets: Mapping[str, bytes]) -> bytes:
+    """One secret sealed to each site, the dealer included, then the BFV keys sealed under it."""
+    secret = secrets.token_bytes(KEY_BYTES)
+    sealed = [
+        seal(derive(shared_secrets[site], "seal/v1", epoch.id, site), secret)
+        for site in epoch.sites
+    ]
+    keys = (SecretKey.generate(scheme).to_bytes() for scheme in _schemes_of(epoch))
+    bfv_keys = b"".join(len(key).to_bytes(_LENGTH_BYTES, "big") + key for key in keys)
+    return b"".join([*sealed, seal(derive(secret, "seal-bfv/v1", epoch.id), bfv_keys)])
+
+
+@dataclass(frozen=True, repr=False)
+class EpochKeys:
+    site: str
+    epoch: Epoch
+    fingerprint: bytes
+    """Public. Equal at two sites only if they were dealt the same keys."""
+    secret_keys: Mapping[Scheme, SecretKey]
+    tag_secret: bytes
+    masks: Masks
+
+    @classmethod
+    def open(
+        cls, site: str, epoch: Epoch, shared_secrets: Mapping[str, bytes], dealt: bytes
+    ) -> Self:
+        """`ValueError` unless the dealer sealed usable keys to this site."""
+        start = epoch.sites.index(site) * _SEALED_BYTES
+        key = derive(shared_secrets[epoch.dealer], "seal/v1", epoch.id, site)
+        secret = unseal(key, dealt[start : start + _SEALED_BYTES])
+        sealed_keys = dealt[len(epoch.sites) * _SEALED_BYTES :]
+        bfv_keys = unseal(derive(secret, "seal-bfv/v1", epoch.id), sealed_keys)
+        return cls(
+            site,
+            epoch,
+            derive(secret, "fingerprint/v1", epoch.id, digest("bfv-keys/v1", bfv_keys)),
+            _read_keys(epoch, bfv_keys),
+            derive(secret, "tag-key/v1", epoch.id),
+            Masks(site, shared_secrets),
+        )
+
+    def protect(self, subject: Subject, index: int, slots: Slots) -> bytes:
+        """Tag, mask and encrypt one part of this site's slots."""
+        members, nonce = self.epoch.roster.members(subject.cohort), subject.nonce(index)
+        scheme, piece = scheme_for(len(members)), slots[subject.span(index)]
+        padded = np.pad(piece, (0, subject.place(index).slots - 1 - len(piece)))
+        tagged = TagKey(self.tag_secret, scheme.prime).attach(padded, nonce, self.site)
+        masked = self.masks.apply(tagged, nonce, members, scheme.prime)
+        return self.secret_keys[scheme].encrypt(masked)
+
+    def reveal(self, subject: Subject, index: int, ciphertexts: bytes | memoryview) -> Slots:
+        """Decrypt one part of a sum, and verify its tag. Raises `BadTag` or `ValueError`."""
+        members, nonce = self.epoch.roster.members(subject.cohort), subject.nonce(index)
+        scheme, span = scheme_for(len(members)), subject.span(index)
+        tagged = self.secret_keys[scheme].decrypt(ciphertexts, subject.place(index).slots)
+        padded = TagKey(self.tag_secret, scheme.prime).detach(tagged, nonce, members)
+        return padded[: span.stop - span.start]
+
+
+def _schemes_of(epoch: Epoch) -> list[Scheme]:
+    needed = {scheme_for(len(members)) for members in (*epoch.roster.cohorts, epoch.roster.sites)}
+    return [scheme for scheme in SCHEMES if scheme in needed]
+
+
+def _read_keys(epoch: Epoch, data: bytes) -> dict[Scheme, SecretKey]:
+    keys = {}
+    for scheme in _schemes_of(epoch):
+        end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "big")
+        keys[scheme], data = SecretKey.from_bytes(scheme, data[_LENGTH_BYTES:end]), data[end:]
+    return keys

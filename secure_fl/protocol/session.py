@@ -1,0 +1,226 @@
+"""A site's side of the rounds of one epoch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.config.runtime import QuantisationConfig
+from secure_fl.crypto.ciphertexts import row_bytes
+from secure_fl.crypto.derive import digest
+from secure_fl.crypto.field import Slots
+from secure_fl.crypto.identity import Identity
+from secure_fl.crypto.packing import Integers, Packing
+from secure_fl.crypto.schemes import scheme_for
+from secure_fl.crypto.tags import BadTag
+from secure_fl.protocol.codec import UpdateCodec, pack_votes, vote_totals
+from secure_fl.protocol.decisions import decision_body
+from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
+from secure_fl.protocol.keys import EpochKeys
+from secure_fl.protocol.parts import MOST_PARTS, Part, Subject
+from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.wire import LAST_ROUND, Kind, Message, fault, parse, receive, sign
+from secure_fl.update import Layout, Source, Update
+
+
+class Session:
+    """Made by a finished handshake. Rounds only rise, and in each a step is legal once.
+
+    step        needs
+    upload      this site's cohort is whole
+    open_sum    `can_open`; for its own cohort, its upload with the same layout
+    decide
+    vote        every site is present
+    open_votes  `can_vote`, and its vote
+    """
+
+    def __init__(
+        self, identity: Identity, keys: EpochKeys, ranges: QuantisationConfig, strikes: Strikes
+    ) -> None:
+        self.name, self.epoch = keys.site, keys.epoch
+        self.cohort = self.epoch.roster.cohort_of(self.name)
+        self._identity, self._keys, self._ranges, self._strikes = identity, keys, ranges, strikes
+        self._halted = False
+        self._round = 1
+        self._steps_taken: set[str] = set()
+        self._sent: dict[int | None, tuple[Subject, Slots]] = {}
+
+    @property
+    def halted(self) -> bool:
+        """A sum was rejected, and only a new epoch lets this site decrypt again."""
+        return self._halted
+
+    @property
+    def can_upload(self) -> bool:
+        return self.epoch.is_whole(self.cohort)
+
+    @property
+    def can_vote(self) -> bool:
+        return self.can_open(None)
+
+    def can_open(self, cohort: int | None) -> bool:
+        if self._halted or not self.epoch.is_whole(cohort):
+            return False
+        return not self._strikes.banned(self._strike_key(cohort))
+
+    def upload(self, round_: int, layout: Layout, update: Update) -> Iterator[bytes]:
+        """The only path by which weights leave a site. Parts are encrypted as they are taken."""
+        self._step(round_, "upload", legal=self.can_upload)
+        codec = self._codec(self.cohort, layout)
+        subject = self._subject(self.cohort, codec)
+        return self._contribute(Kind.UPLOAD, subject, codec.pack(update, self._strikes))
+
+    def open_sum(
+        self, round_: int, layout: Layout, cohort: int, parts: Sequence[bytes]
+    ) -> Source | None:
+        """The mean of the cohort's other members. None where this site is its only one."""
+        self._step(round_, f"open_sum of cohort {cohort}", legal=self.can_open(cohort))
+        codec = self._codec(cohort, layout)
+        subject = self._subject(cohort, codec)
+        own = self._own_slots(subject) if cohort == self.cohort else None
+        rows = self._check_sum(Kind.SUM, subject, parts)
+        sites = codec.packing.members - (own is not None)
+        if not sites:
+            return None
+        with self._decrypting(cohort):
+            slots = self._decrypt(subject, rows)
+            if own is not None:
+                slots -= own
+            return Source(cohort, sites, codec.mean(slots, sites))
+
+    def decide(self, round_: int, accepted: Mapping[int, bool]) -> bytes:
+        self._step(round_, "decide")
+        return self._sign(Kind.DECISION, round_, decision_body(self.epoch.roster, accepted))
+
+    def vote(self, round_: int, votes: NDArray[np.uint8]) -> Iterator[bytes]:
+        """As `upload`, with masks that cancel only over the whole study."""
+        self._step(round_, "vote", legal=self.epoch.everyone_present)
+        slots = pack_votes(votes)
+        subject = Subject(self.epoch.id, round_, None, digest("votes/v1", len(slots)), len(slots))
+        return self._contribute(Kind.VOTE, subject, slots)
+
+    def open_votes(self, round_: int, parts: Sequence[bytes]) -> Integers:
+        """For each unit, how many sites voted for it, this one included."""
+        self._step(round_, "open_votes", legal=self.can_vote)
+        if None not in self._sent:
+            raise PeerError(f"the aggregator sent a total, but site {self.name!r} has not voted")
+        subject, own = self._sent[None]
+        rows = self._check_sum(Kind.VOTE_SUM, subject, parts)
+        with self._decrypting(None):
+            return vote_totals(self._decrypt(subject, rows), own, len(self.epoch.sites))
+
+    def sign_mask(self, round_: int, mask: NDArray[np.bool_]) -> bytes:
+        """Agree to the mask of local units that this round's vote gave."""
+        return self._sign(Kind.MASK, round_, self._mask_digest(mask))
+
+    def check_mask(self, own: bytes, signatures: Sequence[bytes]) -> None:
+        """Raises unless every site signed the mask for which `sign_mask` gave this site `own`.
+
+        That may have been in an earlier epoch, among sites that have since been dropped.
+        """
+        roster, ours = self.epoch.roster, parse(own)
+        staying = (data for data in signatures if parse(data).sender in roster.keys)
+        messages = [receive(data, roster, Kind.MASK, epoch=None) for data in staying]
+        for message in messages:
+            if message.round != ours.round or message.body != ours.body:
+                raise fault(message, "it agrees to another mask of local units")
+        senders = {message.sender for message in messages}
+        if silent := [site for site in roster.sites if site not in senders]:
+            raise PeerError(f"site {silent[0]!r} has not signed the mask of local units", silent[0])
+
+    def _step(self, round_: int, step: str, *, legal: bool = True) -> None:
+        """Taking a step only once is what keeps a mask from being used twice."""
+        if not (legal and self._round <= round_ <= LAST_ROUND) or (
+            round_ == self._round and step in self._steps_taken
+        ):
+            raise LocalError(
+                f"site {self.name!r}: `{step}` is not legal in round {round_} of this epoch"
+            )
+        if round_ > self._round:
+            self._round, self._steps_taken, self._sent = round_, set(), {}
+        self._steps_taken.add(step)
+
+    def _contribute(self, kind: Kind, subject: Subject, slots: Slots) -> Iterator[bytes]:
+        if subject.parts > MOST_PARTS:
+            raise LocalError("the update is too large to send. Share fewer parameters")
+        self._sent[subject.cohort] = subject, slots
+        return (self._protect(kind, subject, slots, index) for index in range(subject.parts))
+
+    def _protect(self, kind: Kind, subject: Subject, slots: Slots, index: int) -> bytes:
+        part = Part(subject.place(index), self._keys.protect(subject, index, slots))
+        return self._sign(kind, subject.round, part.body(), subject.cohort)
+
+    def _own_slots(self, subject: Subject) -> Slots:
+        sent = self._sent.get(subject.cohort)
+        if sent is None or sent[0] != subject:
+            raise PeerError(f"the aggregator sent a sum that site {self.name!r} did not upload to")
+        return sent[1]
+
+    def _check_sum(self, kind: Kind, subject: Subject, parts: Sequence[bytes]) -> list[Part]:
+        """Checks that involve no secret, so that failing them reveals nothing."""
+        if len(parts) != subject.parts:
+            raise PeerError(f"the aggregator sent {len(parts)} of a sum's {subject.parts} parts")
+        scheme = scheme_for(len(self.epoch.roster.members(subject.cohort)))
+        rows = []
+        for index, data in enumerate(parts):
+            message = receive(data, self.epoch.roster, kind, epoch=subject.epoch)
+            part = Part.of(message)
+            if (message.round, message.cohort) != (subject.round, subject.cohort):
+                raise fault(message, "it is for another round or cohort")
+            if part.place != subject.place(index):
+                raise fault(message, "it has another parameter layout, or its parts are mixed up")
+            if len(part.ciphertexts) != row_bytes(scheme, part.place.slots, seeded=False):
+                raise fault(message, "its ciphertexts have the wrong length")
+            rows.append(part)
+        return rows
+
+    def _decrypt(self, subject: Subject, parts: Sequence[Part]) -> Slots:
+        slots = np.empty(subject.slots, np.int64)
+        for index, part in enumerate(parts):
+            slots[subject.span(index)] = self._keys.reveal(subject, index, part.ciphertexts)
+        return slots
+
+    @contextmanager
+    def _decrypting(self, cohort: int | None) -> Iterator[None]:
+        """Reactions to crafted ciphertexts would leak the key, so there is only ever one."""
+        # Set first, so that an error of any kind leaves the site halted.
+        self._halted = True
+        try:
+            yield
+        except (BadTag, ValueError):
+            self._strikes.fail(self._strike_key(cohort))
+            raise self._rejection(cohort) from None
+        self._halted = False
+
+    def _rejection(self, cohort: int | None) -> SumRejected:
+        """One text for every cause: which check failed, and where, depends on secrets."""
+        banned = self._strikes.banned(self._strike_key(cohort))
+        what = "the votes" if cohort is None else f"cohort {cohort}"
+        until = "will not decrypt that sum again" if banned else "needs a new epoch to decrypt"
+        return SumRejected(
+            f"round {self._round}: the sum of {what} is not that of valid uploads, so site "
+            f"{self.name!r} {until}. Check the aggregator and the sites in that sum",
+            cohort,
+            banned,
+        )
+
+    def _strike_key(self, cohort: int | None) -> tuple[str, ...]:
+        return ("*",) if cohort is None else self.epoch.roster.cohorts[cohort]
+
+    def _codec(self, cohort: int, layout: Layout) -> UpdateCodec:
+        packing = Packing.for_cohort(len(self.epoch.roster.cohorts[cohort]))
+        return UpdateCodec(packing, self._ranges, layout)
+
+    def _subject(self, cohort: int, codec: UpdateCodec) -> Subject:
+        layout = digest(
+            "layout/v1", codec.layout.digest, codec.layout.weights, codec.layout.moments
+        )
+        return Subject(self.epoch.id, self._round, cohort, layout, codec.slots)
+
+    def _mask_digest(self, mask: NDArray[np.bool_]) -> bytes:
+        study = self.epoch.roster.digest, self.epoch.terms.config, self.epoch.terms.initial
+        return digest("local-units/v1", *study, mask.size, np.packbits(mask).tobytes())
+
+    def _sign(self, kind: Kind, round_: int, body: bytes, cohort: int | None = None) -> bytes:
+        return sign(Message(kind, self.epoch.id, body, self.name, round_, cohort), self._identity)

@@ -1,0 +1,1 @@
+"""The pages of the plan, the audit and the run report."""

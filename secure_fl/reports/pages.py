@@ -1,0 +1,85 @@
+"""Self-contained pages. Whatever a template is given is escaped, unless it is a chart."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from secure_fl import __version__
+from secure_fl.audit import words
+from secure_fl.audit.events import together
+from secure_fl.audit.result import Finding
+from secure_fl.errors import InputError
+from secure_fl.files.atomic import write_atomically
+from secure_fl.reports import charts, grid
+
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
+_LETTERS_A_LINE = 95
+
+
+@contextmanager
+def output_folder(out: Path) -> Iterator[Path]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        yield out
+    except OSError as error:
+        if error.errno not in _UNWRITABLE:
+            raise
+        raise InputError(
+            f"{error.filename or out}: cannot be written ({error.strerror}). Choose another --out."
+        ) from None
+
+
+def write_page(path: Path, **context: object) -> None:
+    """Fill the template that has the same name as `path`."""
+    write_atomically(path, _environment().get_template(path.name).render(context).encode())
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("secure_fl.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    environment.filters.update(
+        at_most=words.at_most,
+        count=words.count,
+        fitting=_fitting,
+        listed=words.listed,
+        rounds=words.rounds,
+        size=words.size,
+        small=words.small,
+        together=together,
+        when=_when,
+    )
+    environment.globals.update(charts=charts, grid=grid, release=__version__)
+    return environment
+
+
+def _as_text(value: object) -> object:
+    return (
+        words.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    )
+
+
+def _fitting(findings: Sequence[Finding], lines: float) -> int:
+    """How many of the first findings a page has room for, in so many lines."""
+    for number, finding in enumerate(findings):
+        lines -= 1.5 + len(finding.text) // _LETTERS_A_LINE
+        if lines < 0:
+            return number
+    return len(findings)
+
+
+def _when(time: str) -> str:
+    moment = datetime.fromisoformat(time).astimezone(UTC)
+    return f"{moment.day} {moment:%b %Y, %H:%M} UTC"

@@ -1,0 +1,174 @@
+"""`secure-fl plan`: the document by which a study is approved before any training."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from secure_fl import __version__
+from secure_fl.audit import disclosure
+from secure_fl.audit.approved import PLAN_FILE
+from secure_fl.audit.cautions import cautions, sites_by_dp
+from secure_fl.audit.disclosure import Exposure, Key, Knowledge, MessageKind
+from secure_fl.audit.result import Finding
+from secure_fl.audit.traffic import KEY_BYTES, download_bytes, upload_bytes
+from secure_fl.audit.words import whom
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import InputError
+from secure_fl.files.records import Record, Versioned, write_record
+from secure_fl.privacy.plan import make_plan
+from secure_fl.reports.pages import output_folder, write_page
+
+PLAN_PAGE = "plan.html"
+
+
+class Budget(Record):
+    """Of all sites with the same DP settings."""
+
+    sites: tuple[str, ...]
+    epsilon: float
+    planned_epsilon: float
+    delta: float
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    """Over all rounds."""
+    clip_norm: float
+    moments_from_patients: int | None
+
+
+class Traffic(Record):
+    """Ciphertexts, in a round. Under `fca_binary` they shrink after the vote."""
+
+    shared_parameters: int
+    upload_bytes: dict[str, int]
+    download_bytes: int
+    key_bytes: int = KEY_BYTES
+    """Besides them, roughly, in each epoch."""
+
+
+class Plan(Versioned):
+    """plan.json."""
+
+    configuration: str
+    """The hash that sites pin."""
+    made: str
+    release: str
+    synthetic: tuple[str, ...]
+    cohorts: tuple[tuple[str, ...], ...]
+    warnings: tuple[Finding, ...]
+    who_could_learn: dict[str, str]
+    messages: tuple[MessageKind, ...]
+    keys: tuple[Key, ...]
+    knowledge: tuple[Knowledge, ...]
+    exposures: tuple[Exposure, ...]
+    budgets: tuple[Budget, ...]
+    traffic: Traffic | None
+    """None if the model cannot be built on this machine."""
+    limits: tuple[str, ...]
+    settings: dict[str, JsonValue]
+    """All that the hash covers."""
+
+
+def plan(config: StudyConfig, out: Path) -> Plan:
+    """Write plan.html and plan.json into `out`. It builds the model, and reads no data."""
+    with output_folder(out):
+        result = _plan(config)
+        write_record(out / PLAN_FILE, result)
+        settings = dict(_flattened(result.settings, ""))
+        write_page(out / PLAN_PAGE, plan=result, config=config, settings=settings)
+    return result
+
+
+def _plan(config: StudyConfig) -> Plan:
+    exchanged = config.cohort_members if config.merge != "none" and len(config.sites) > 1 else ()
+    exposures = tuple(disclosure.exposure(*each) for each in enumerate(exchanged))
+    warnings, budgets, traffic = list(cautions(config, exposures)), tuple(_budgets(config)), None
+    try:
+        traffic = _traffic(config)
+    except InputError as error:
+        warnings.append(("model", f"Traffic is unknown: the model cannot be built here. {error}"))
+    return Plan(
+        configuration=config.digest().hex(),
+        made=datetime.now(UTC).isoformat(timespec="seconds"),
+        release=__version__,
+        synthetic=tuple(site.name for site in config.sites if site.data.startswith("phantom:")),
+        cohorts=config.cohort_members,
+        warnings=tuple(Finding(level="warning", code=code, text=text) for code, text in warnings),
+        who_could_learn=disclosure.who_could_learn(
+            exposures, "Nothing: every site trains alone.", _bound(config, budgets)
+        ),
+        messages=_messages(config),
+        keys=disclosure.KEYS,
+        knowledge=disclosure.KNOWLEDGE,
+        exposures=exposures,
+        budgets=budgets,
+        traffic=traffic,
+        limits=disclosure.LIMITS,
+        settings=json.loads(json.dumps(config.agreed())),
+    )
+
+
+def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
+    unsent = set() if config.merge == "fca_binary" else {"vote", "mask"}
+    if config.merge == "none":
+        unsent |= {"upload", "decision"}
+    return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)
+
+
+def _bound(config: StudyConfig, budgets: Sequence[Budget]) -> str:
+    """The weakest of them."""
+    if not budgets:
+        return disclosure.NO_BOUND
+    where = whom((site for budget in budgets for site in budget.sites), config.site_names)
+    epsilon, delta = max(b.epsilon for b in budgets), max(b.delta for b in budgets)
+    return disclosure.bound(where, f"{epsilon:g}", delta)
+
+
+def _budgets(config: StudyConfig) -> Iterator[Budget]:
+    for sites in sites_by_dp(config, config.site_names):
+        if not (planned := make_plan(config, sites[0])):
+            continue
+        yield Budget(
+            sites=sites,
+            epsilon=planned.epsilon,
+            planned_epsilon=planned.planned_epsilon,
+            delta=planned.delta,
+            noise_multiplier=planned.noise_multiplier,
+            sample_rate=planned.sample_rate,
+            steps=planned.steps * planned.rounds,
+            clip_norm=planned.clip_norm,
+            moments_from_patients=planned.moments_from_patients,
+        )
+
+
+def _traffic(config: StudyConfig) -> Traffic:
+    # Imported here: torch takes seconds to load.
+    from secure_fl.merge.scores import Moments
+    from secure_fl.merge.units import find_units
+    from secure_fl.models.build import build_network
+
+    network = build_network(config)
+    weights = sum(parameter.numel() for parameter in network.shared().values())
+    units = len(find_units(network, network.shared()))
+    moments = Moments.length(units) if config.merge.startswith("fca") else 0
+    return Traffic(
+        shared_parameters=weights,
+        upload_bytes={s: upload_bytes(config, s, weights, moments) for s in config.site_names},
+        download_bytes=download_bytes(config, weights, moments),
+    )
+
+
+def _flattened(settings: Mapping[str, JsonValue], prefix: str) -> Iterator[tuple[str, str]]:
+    """Dotted keys, without the settings that are left out."""
+    for key, value in settings.items():
+        if key == "sites" and not prefix and isinstance(value, list):
+            sites = (dict(site) for site in value if isinstance(site, dict))
+            value = {str(site.pop("name")): site for site in sites}
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None and value != []:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield f"{prefix}{key}", text

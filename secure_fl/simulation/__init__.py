@@ -1,0 +1,1 @@
+"""A whole study on one machine, with simulated faults and scanner differences."""

@@ -1,0 +1,47 @@
+"""The engine that runs every party in the driver's own process, one call at a time."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from secure_fl.federation.host import Host
+from secure_fl.federation.transport import Answer, Call, Handle, Parcel
+
+
+@dataclass(eq=False)
+class _Call:
+    party: str
+    request: bytes
+    parcels: Sequence[Handle]
+    answer: Answer | None = None
+
+
+class InProcess:
+    """It cannot interrupt a party, so it finds a call late only once that has ended."""
+
+    def __init__(self, host: Host, clock: Callable[[], float] = time.monotonic) -> None:
+        self._host, self._clock = host, clock
+
+    def worker(self, party: str) -> Hashable:
+        return None
+
+    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> Call:
+        return _Call(party, request, parcels)
+
+    def wait(self, calls: Sequence[Call], seconds: float) -> Call | None:
+        (call,) = cast(Sequence[_Call], calls)
+        began = self._clock()
+        if call.answer is None:
+            parcels = cast(Sequence[Parcel], call.parcels)
+            call.answer = Answer(*self._host.call(call.party, call.request, parcels))
+        return call if self._clock() - began <= seconds else None
+
+    def answer(self, call: Call) -> Answer | None:
+        return cast(_Call, call).answer
+
+    def restart(self, party: str) -> None:
+        self._host.drop(party)
+
+    def close(self) -> None:
+        self._host.close()

@@ -1,0 +1,84 @@
+"""A study with every site on this machine. It makes the identities and policies of its sites."""
+
+import os
+import time
+from pathlib import Path
+
+from secure_fl.config.model import BACKBONES
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.coordinator.run import Clock, Engine, conduct
+from secure_fl.errors import ConfigError
+from secure_fl.federation.host import Host
+from secure_fl.federation.progress import Listener, ignore
+from secure_fl.federation.transport import Transport
+from secure_fl.simulation.in_process import InProcess
+from secure_fl.storage.home import IDENTITY, create_identity, load_identity
+from secure_fl.storage.journal import HEAD
+from secure_fl.storage.policy import Policy, write_policy
+from secure_fl.storage.run_state import SITES
+from secure_fl.storage.summary import Summary
+
+
+def simulate(
+    config: StudyConfig,
+    out: Path,
+    *,
+    resume: bool = False,
+    listener: Listener = ignore,
+    engine: Engine | None = None,
+    clock: Clock = time.monotonic,
+) -> Summary:
+    """Run `config` in `out`, in this process unless `engine` gives another transport."""
+    _require_data(config)
+
+    def start() -> Transport:
+        _furnish(config, out / SITES)
+        return engine() if engine else InProcess(Host(out, simulated=True), clock)
+
+    return conduct(
+        config, out, simulated=True, resume=resume, engine=start, listener=listener, clock=clock
+    )
+
+
+def _require_data(config: StudyConfig) -> None:
+    """The commonest mistake, and the only one about data that the driver can put into words."""
+    for index, site in enumerate(config.sites):
+        if not site.data.startswith("phantom:") and not os.path.lexists(site.data):
+            raise ConfigError(
+                f"sites[{index}].data: {site.data} does not exist. Give a manifest or a folder, "
+                "relative to the configuration file."
+            )
+
+
+def _furnish(config: StudyConfig, homes: Path) -> None:
+    roster = {site: _public_key(homes / site) for site in config.site_names}
+    for site in config.sites:
+        comment = "Made for this simulation, and made again at each resume."
+        write_policy(homes / site.name, _permissive_policy(config, site, roster), comment)
+
+
+def _public_key(home: Path) -> str:
+    # A site that has signed a journal keeps its key; a lost one is an error, never replaced.
+    if (home / IDENTITY).exists() or (home / HEAD).exists():
+        return str(load_identity(home).public)
+    return create_identity(home)
+
+
+def _permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, str]) -> Policy:
+    """Allows exactly this study, and shares metrics."""
+    dp, model = config.dp_at(site.name), config.model
+    return Policy(
+        site=site.name,
+        data=site.data if site.data.startswith("phantom:") else str(Path(site.data).absolute()),
+        roster=roster,
+        cohorts=config.cohort_members,
+        smallest_cohort=min(map(len, config.cohort_members)),
+        require_dp=dp is not None,
+        epsilon_cap=dp.epsilon if dp else None,
+        delta_cap=dp.delta if dp else 1e-5,
+        each_image_is_a_patient=dp is not None and dp.each_image_is_a_patient,
+        configurations=(config.digest().hex(),),
+        model_code=() if model.backbone in BACKBONES else (model.backbone,),
+        model_weights=(model.weights,) if model.weights else (),
+        share_metrics=True,
+    )

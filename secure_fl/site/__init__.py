@@ -1,0 +1,1 @@
+"""What runs in a hospital, with its images and keys."""

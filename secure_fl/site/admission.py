@@ -1,0 +1,65 @@
+"""A site's check of a job against its own policy, made before it reads any data."""
+
+from pathlib import Path
+
+from secure_fl.config.model import BACKBONES
+from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.identity import Identity
+from secure_fl.errors import InputError
+from secure_fl.federation.codes import Code, Refusal
+from secure_fl.storage.home import load_identity
+from secure_fl.storage.policy import Policy, PolicyError, load_policy
+
+
+def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[Identity, Policy]:
+    """The site's identity and policy, or a `Refusal` that names the first term broken."""
+    try:
+        identity = load_identity(home)
+    except InputError as error:
+        raise Refusal("identity", str(error)) from None
+    try:
+        policy = load_policy(home)
+    except PolicyError as error:
+        raise Refusal("policy_file", str(error)) from None
+    if policy.site != name:
+        raise Refusal("policy_file", f"{home}: the policy is {policy.site}'s, not {name}'s.")
+    if policy.roster[name] != str(identity.public):
+        raise Refusal("wrong_key")
+    if not simulated and simulation_settings(config):
+        raise Refusal("simulation_only")
+    for code, broken in _terms(name, config, policy).items():
+        if broken:
+            raise Refusal(code)
+    return identity, policy
+
+
+def simulation_settings(config: StudyConfig) -> list[str]:
+    """The keys in `config` that only a simulation may have."""
+    return [
+        f"sites[{index}].{key}"
+        for index, site in enumerate(config.sites)
+        for key in ("fault", "shift")
+        if getattr(site, key) is not None
+    ]
+
+
+def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
+    """Whether the job breaks each."""
+    dp, model, cap = config.dp_at(name), config.model, policy.epsilon_cap
+    cohort = next(members for members in config.cohort_members if name in members)
+    return {
+        "policy_smallest_cohort": len(cohort) < policy.smallest_cohort,
+        "policy_roster": list(map(set, config.cohort_members)) != list(map(set, policy.cohorts)),
+        # Training without DP spends without limit, so a cap forbids it too.
+        "policy_require_dp": dp is None and (policy.require_dp or cap is not None),
+        "policy_epsilon_cap": dp is not None and cap is not None and dp.epsilon > cap,
+        "policy_delta_cap": dp is not None and dp.delta > policy.delta_cap,
+        "policy_patients": (
+            dp is not None and dp.each_image_is_a_patient and not policy.each_image_is_a_patient
+        ),
+        "policy_model_code": model.backbone not in (*BACKBONES, *policy.model_code),
+        "policy_model_weights": model.weights not in (None, *policy.model_weights),
+        "policy_configurations": (
+            bool(policy.configurations) and config.digest().hex() not in policy.configurations
+        ),
+    }

@@ -1,0 +1,107 @@
+"""Finding, in one pass and without training, everything that would stop a study."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.report import SHEET, SiteCheck, check_site
+from secure_fl.data.site import load_site
+from secure_fl.errors import InputError
+
+__all__ = ["Check", "SiteCheck", "check_study"]
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """What `check` found."""
+
+    sites: tuple[SiteCheck, ...]
+    study_problems: tuple[str, ...]
+    """With the model or its settings."""
+    study_warnings: tuple[str, ...]
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """Everything that would stop the study; empty if it can run."""
+        of_sites = (f"{site.name}: {text}" for site in self.sites for text in site.problems)
+        return (*of_sites, *self.study_problems)
+
+
+def _try_model(config: StudyConfig, site: SiteConfig) -> None:
+    """Set up training as a site would, but on phantoms and with a ledger that is thrown away."""
+    from secure_fl.training.learner import Learner
+
+    stand_in = SiteConfig(name=site.name, data="phantom:0:3", dp=site.dp)
+    data = load_site(config, stand_in)
+    if not config.dp_at(site.name):
+        Learner(config, stand_in, data)
+        return
+    from secure_fl.training.private import open_privacy
+
+    with tempfile.TemporaryDirectory() as folder:
+        privacy = open_privacy(config, stand_in, data, Path(folder, "ledger"), cap=None)
+        try:
+            Learner(config, stand_in, data, privacy=privacy)
+        finally:
+            if privacy:
+                privacy.close()
+
+
+def _model_problems(config: StudyConfig, sites: Sequence[SiteConfig]) -> Iterator[str]:
+    for site in {config.dp_at(site.name): site for site in sites}.values():
+        try:
+            _try_model(config, site)
+        except InputError as error:
+            yield str(error)
+
+
+def _with_dp(config: StudyConfig, report: SiteCheck) -> SiteCheck:
+    if not (config.dp_at(report.name) and report.patients.get("train")):
+        return report
+    from secure_fl.privacy.plan import make_plan
+
+    try:
+        plan = make_plan(config, report.name, report.patients["train"])
+    except InputError as error:
+        return replace(report, problems=(*report.problems, str(error)))
+    return replace(report, warnings=(*report.warnings, *(plan.notes if plan else ())))
+
+
+def _shared_images(digests: dict[str, set[str]]) -> Iterator[str]:
+    for one, other in combinations(digests, 2):
+        if count := len(digests[one] & digests[other]):
+            yield (
+                f"{one} and {other} share {count} image(s), so one may be tested on what the "
+                "other trained on. Give each its own data, or its own `part`"
+            )
+
+
+def check_study(
+    config: StudyConfig,
+    home: Callable[[str], Path],
+    *,
+    sites: Sequence[str] = (),
+    out: Path | None = None,
+    model: bool = True,
+    listener: Callable[[SiteCheck], None] = lambda _: None,
+) -> Check:
+    """Check the named sites, by default all. `home` gives a site's long-lived folder.
+
+    The only files written are the contact sheets, in that folder or else in `out/NAME`.
+    """
+    if unknown := [name for name in sites if name not in config.site_names]:
+        raise InputError(
+            f"{unknown[0]!r} is not a site. Use one of: {', '.join(config.site_names)}"
+        )
+    chosen = [site for site in config.sites if not sites or site.name in sites]
+    reports, digests = [], {}
+    for site in chosen:
+        sheet = (out / site.name if out else home(site.name)) / SHEET
+        report, digests[site.name] = check_site(config, site, home(site.name), sheet)
+        reports.append(_with_dp(config, report))
+        listener(reports[-1])
+    problems = dict.fromkeys(_model_problems(config, chosen)) if model else {}
+    return Check(tuple(reports), tuple(problems), tuple(_shared_images(digests)))

@@ -1,0 +1,88 @@
+"""A site's state after a round: arrays and JSON in one safetensors file, so both or neither."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from secure_fl.files.atomic import write_atomically
+from secure_fl.files.records import VERSION, damaged, parse_object, unreadable
+
+_NAME = re.compile(r"round-([0-9]{6,})\.safetensors")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint:
+    round: int
+    """The last round that it includes; 0 is the initial state."""
+    arrays: Mapping[str, NDArray[Any]]
+    values: Mapping[str, Any]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in checkpoint.arrays.items()}
+    state = json.dumps({"version": VERSION, "round": checkpoint.round, "values": checkpoint.values})
+    metadata = {"state": state, "sha256": _digest(state, arrays)}
+    write_atomically(path, save(arrays, metadata), mode=0o600)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (SafetensorError, TypeError, ValueError, AttributeError):
+        raise damaged(path, "it is not a safetensors file of NumPy arrays") from None
+    state = metadata.get("state", "")
+    fields = parse_object(state, str(path))
+    if metadata.get("sha256") != _digest(state, arrays):
+        raise damaged(path, "its checksum does not match")
+    if not (isinstance(fields.get("round"), int) and isinstance(fields.get("values"), dict)):
+        raise damaged(path, "it lacks a round or values")
+    return Checkpoint(fields["round"], arrays, fields["values"])
+
+
+def _digest(state: str, arrays: Mapping[str, NDArray[Any]]) -> str:
+    digest = hashlib.sha256(state.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.str, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    """The newest checkpoint and the one before, since the newest round may have to be repeated."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "checkpoints"
+
+    def rounds(self) -> list[int]:
+        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("round-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        self._folder.mkdir(exist_ok=True)
+        write_checkpoint(self._path(checkpoint.round), checkpoint)
+        for round_ in self.rounds()[:-2]:
+            self._path(round_).unlink()
+
+    def read(self, round_: int) -> Checkpoint:
+        return read_checkpoint(self._path(round_))
+
+    def drop_after(self, round_: int) -> None:
+        for later in self.rounds():
+            if later > round_:
+                self._path(later).unlink()
+
+    def _path(self, round_: int) -> Path:
+        return self._folder / f"round-{round_:06d}.safetensors"

@@ -1,0 +1,48 @@
+"""A site's long-lived folder, and the identity that it keeps there."""
+
+import os
+import stat
+from pathlib import Path
+
+from secure_fl.crypto.identity import Identity
+from secure_fl.errors import InputError
+from secure_fl.files.atomic import write_atomically
+
+IDENTITY = "identity.key"
+LEDGER_FOLDER = "ledger"
+LEDGER_WITNESS = "ledger.mark"
+RUNS = "runs"
+
+
+def site_home(name: str) -> Path:
+    """Outside the working folder by default, because Ray uploads that."""
+    root = os.environ.get("SECURE_FL_HOME") or "~/.secure-fl"
+    return Path(root).expanduser().absolute() / name
+
+
+def create_identity(folder: Path) -> str:
+    """Make a signing key that only its owner can read, and return its public half."""
+    path = folder / IDENTITY
+    if path.exists():
+        raise InputError(
+            f"{path}: this site already has an identity, which its partners may have pinned. "
+            "Keep it, or move it away first."
+        )
+    identity = Identity.generate()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(path, identity.to_pem(), mode=0o600)
+    return str(identity.public)
+
+
+def load_identity(folder: Path) -> Identity:
+    path = folder / IDENTITY
+    try:
+        mode, pem = stat.S_IMODE(path.stat().st_mode), path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Make one with `secure-fl keygen`.") from None
+    if os.name == "posix" and mode & 0o077:
+        raise InputError(f"{path}: other users have access to this key. Run `chmod 600` on it.")
+    try:
+        return Identity.from_pem(pem)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,56 @@
+"""What the driver, and each site, keep of a run's configuration and progress."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.files.records import Versioned, read_record, write_record
+
+RUN = "run.json"
+SITE = "site.json"
+SITES = "sites"
+AGGREGATOR_FOLDER = "aggregator"
+
+RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{8}$")]
+
+
+class RunState(Versioned):
+    """run.json. Replacing it is what makes a round whole."""
+
+    run: RunId
+    """When it began, in UTC, and a random suffix. Names the run's folder at a real site."""
+    simulated: bool
+    status: Literal["starting", "running", "finished"] = "starting"
+    """While `starting`, nothing has been trained, and the folder may be used afresh."""
+    completed: int = 0
+    """The last whole round."""
+    held: dict[str, int] = Field(default_factory=dict)
+    """The last round that each site finished, so that a lost checkpoint is noticed."""
+    mask_agreed: bool = False
+    seconds: float = 0.0
+    config: StudyConfig
+
+
+class SiteState(Versioned):
+    """site.json: what it takes to find a run's data and ledger again. It stays at the site."""
+
+    site: str
+    run: RunId
+    home: str
+    """The site's long-lived folder, relative to this file."""
+    config: StudyConfig
+    """With this site's data path, and no other's."""
+
+
+def write_run_state(folder: Path, state: RunState) -> None:
+    write_record(folder / RUN, state)
+
+
+def read_run_state(folder: Path) -> RunState:
+    return read_record(folder / RUN, RunState)
+
+
+def read_site_state(folder: Path) -> SiteState:
+    return read_record(folder / SITE, SiteState)

@@ -1,0 +1,97 @@
+"""What a run keeps at a site so that leakage can be measured afterwards."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.samples import SiteData
+from secure_fl.errors import InputError
+from secure_fl.files.atomic import write_atomically
+from secure_fl.update import Source, Vector
+
+INPUTS_FILE = "leakage-inputs.safetensors"
+
+_VERSION = 1
+_OWN, _SEEN = "own/", "seen"
+
+
+class NotMeasurable(InputError):
+    """Leakage cannot be measured from what is here. The message names no patient or image."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inputs:
+    own: dict[str, torch.Tensor]
+    """The trainable parameters and changing buffers of the site's final model."""
+    seen: Vector | None
+    split: str
+
+
+def peers_saw(
+    config: StudyConfig,
+    site: SiteConfig,
+    earlier: Vector | None,
+    upload: Vector,
+    sent: NDArray[np.bool_],
+    sources: Sequence[Source],
+) -> Vector | None:
+    """The mean of the site's whole cohort, as its peers last saw each weight of it.
+
+    `upload` and `sources` are this round's, and cover the weights marked in `sent`.
+    """
+    index, members = next((i, m) for i, m in enumerate(config.cohort_members) if site.name in m)
+    mates = next((source for source in sources if source.cohort == index), None)
+    if config.merge == "none" or len(config.sites) == 1 or (mates is None and len(members) > 1):
+        return earlier
+    seen = np.zeros(len(sent), np.float32) if earlier is None else earlier.copy()
+    seen[sent] = (
+        (upload + mates.sites * mates.mean.weights) / (mates.sites + 1) if mates else upload
+    )
+    return seen
+
+
+def keep_for_leakage(
+    folder: Path, own: Mapping[str, torch.Tensor], seen: Vector | None, data: SiteData
+) -> None:
+    tensors = {_OWN + name: tensor.detach().cpu().contiguous() for name, tensor in own.items()}
+    if seen is not None:
+        tensors[_SEEN] = torch.tensor(seen)
+    content = save(tensors, {"version": str(_VERSION), "split": split_digest(data)})
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / INPUTS_FILE, content)
+
+
+def read_inputs(folder: Path) -> Inputs:
+    path = folder / INPUTS_FILE
+    if not path.exists():
+        raise NotMeasurable(f"{INPUTS_FILE} is missing: the site has not finished. Resume the run")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata(), file.keys()
+            version, split = int(metadata["version"]), metadata["split"]
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError):
+        raise NotMeasurable(f"{INPUTS_FILE} is damaged. Restore it from a backup") from None
+    if version > _VERSION:
+        raise NotMeasurable(f"{INPUTS_FILE} has format version {version}. Upgrade secure-fl")
+    seen = tensors.pop(_SEEN, None)
+    own = {name.removeprefix(_OWN): tensor for name, tensor in tensors.items()}
+    return Inputs(own, None if seen is None else seen.numpy(), split)
+
+
+def split_digest(data: SiteData) -> str:
+    """Changes if a patient joins, leaves or changes sides, which would falsify the attack."""
+    splits = [
+        [split.patients, [origin.patient for origin in split.origins] if data.identified else []]
+        for split in (data.train, data.val, data.test)
+    ]
+    return hashlib.sha256(json.dumps(splits, default=int).encode()).hexdigest()

@@ -1,0 +1,352 @@
+"""Everything a site does with its model: train, check, merge, store and finish."""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.samples import SiteData
+from secure_fl.errors import ConfigError
+from secure_fl.merge.rules import local_mask
+from secure_fl.merge.scores import Moments
+from secure_fl.merge.units import find_units
+from secure_fl.models.build import build_network
+from secure_fl.models.decoder import with_decoder_named
+from secure_fl.screening.screen import Behaviour, loss_change
+from secure_fl.simulation.faults import corrupted, fires, seeded
+from secure_fl.tasks.loss import image_losses
+from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
+from secure_fl.training.merging import Merger
+from secure_fl.training.optimiser import Optimiser, balanced_batches, batches, steps_a_round
+from secure_fl.training.parameters import Parameters, flatten
+from secure_fl.training.records import LearnerState, Merged, Trained
+from secure_fl.training.validate import observe, spread_over_patients
+from secure_fl.training.views import Batch, Views
+from secure_fl.update import Layout, Source, Update, Vector
+
+if TYPE_CHECKING:
+    from secure_fl.evaluation.evaluate import Evaluation
+    from secure_fl.training.private import SitePrivacy
+
+_VALIDATION_IMAGES = 64
+_MOMENT_PATIENTS = 64
+_MOMENT_IMAGES = 4
+_FAR_WORSE = 4.0
+_SATURATIONS = 3
+
+
+class Learner:
+    """One site's model. Each round is `train`, then `merge`."""
+
+    def __init__(
+        self,
+        config: StudyConfig,
+        site: SiteConfig,
+        data: SiteData,
+        *,
+        device: str = "cpu",
+        privacy: "SitePrivacy | None" = None,
+        self_check: bool = True,
+    ) -> None:
+        if config.dp_at(site.name) and privacy is None:
+            raise ConfigError("dp: this command cannot train under DP. Remove `dp`.")
+        self._config, self._site, self._data = config, site, data
+        self._privacy, self._self_check = privacy, self_check
+        self._device = torch.device(device)
+        self.network = build_network(config).to(self._device)
+        self._parameters = Parameters(self.network)
+        self._units = find_units(self.network, self.network.shared())
+        training = config.training
+        if dp := config.dp_at(site.name):
+            training = training.model_copy(update={"learning_rate": dp.learning_rate})
+        self._optimiser = Optimiser(self.network, training, config.rounds)
+        frozen = self._parameters.frozen_digest
+        # Under DP, a patient's augmentation must not follow from their place among the others.
+        salt = secrets.randbits(63) if privacy else 0
+        self._train = Views(data.train, self.network, config, frozen, salt)
+        self._val = Views(data.val, self.network, config, frozen, 0)
+        self._val_indices = spread_over_patients(data.val, _VALIDATION_IMAGES)
+        self._merger = Merger(config, self._units, self._observe if self._val_indices else None)
+        self._mask: NDArray[np.bool_] | None = None
+        self._specificity = np.zeros(len(self._units))
+        self._locality = np.ones(len(self._units))
+        self._moments = np.zeros(self.layout.moments, np.float32)
+        self._behaviour: Behaviour | None = None
+        self._anchor: Vector | None = None
+        self._upload = np.zeros(self.shared_parameters, np.float32)
+        self._seen: Vector | None = None
+        self._flipped = False
+        self._saturations = 0
+        if privacy:
+            privacy.bind(self.network, image_losses)
+
+    @property
+    def initial_digest(self) -> bytes:
+        return self._parameters.initial_digest
+
+    @property
+    def shared_parameters(self) -> int:
+        return int(self._sent().sum())
+
+    @property
+    def screening_seconds(self) -> float:
+        return self._merger.screening_seconds
+
+    @property
+    def layout(self) -> Layout:
+        shapes = [(name, tuple(p.shape)) for name, p in self.network.shared().items()]
+        mask = b"" if self._mask is None else self._mask.tobytes()
+        scored = self._config.merge.startswith("fca") and self._mask is None
+        return Layout(
+            self.shared_parameters,
+            Moments.length(len(self._units)) if scored else 0,
+            hashlib.sha256(repr(shapes).encode() + mask).digest(),
+        )
+
+    def weights(self) -> Vector:
+        """All shared parameters, local units too, minus the initial ones."""
+        return self._parameters.read()
+
+    def assign(self, weights: Vector) -> None:
+        self._parameters.write(weights)
+        self._behaviour = None
+
+    def anchor(self, weights: Vector) -> None:
+        """Make the FedProx term pull towards `weights`, not towards the last merged model."""
+        self._anchor = weights
+
+    def train(self, round_: int) -> Trained:
+        """Train, check the result, and roll back if it is broken."""
+        fault = fires(self._config, self._site, round_)
+        if self._flipped != (fault == "label_flip"):
+            self._flipped, self._behaviour = not self._flipped, None
+        before, loss_before = self._snapshot(), self._validation_loss()
+        loss = self._fit(round_)
+        if fault == "nan":
+            self._parameters.write(self.weights() * np.float32("nan"))
+        self._behaviour = None
+        rollback = self._check(loss_before) if self._self_check else None
+        if rollback:
+            self._load(before)
+        self._moments = self._measure(round_)
+        self._upload = self._outgoing(round_)[self._sent()]
+        return Trained(Update(self._upload, self._moments), loss, self._validation_loss(), rollback)
+
+    def merge(self, round_: int, sources: Sequence[Source]) -> Merged:
+        sent = self._sent()
+        self._seen = peers_saw(self._config, self._site, self._seen, self._upload, sent, sources)
+        own = Update(self.weights(), self._moments)
+        whole = [self._with_local_units(source, own.weights) for source in sources]
+        outcome = self._merger.merge(round_, own, self._current(), whole)
+        self._parameters.write(outcome.weights)
+        self._behaviour, self._locality = outcome.behaviour, outcome.locality
+        if outcome.specificity is not None:
+            self._specificity = outcome.specificity
+        score = outcome.behaviour.score if outcome.behaviour else None
+        return Merged(outcome.decisions, self._validation_loss(), score, outcome.temperature)
+
+    def wants_vote(self, round_: int) -> bool:
+        config = self._config
+        undecided = config.merge == "fca_binary" and self._mask is None
+        return undecided and config.fca.warmup_rounds <= round_ < config.rounds
+
+    def votes(self) -> NDArray[np.uint8]:
+        return (self._specificity > self._config.fca.specificity).astype(np.uint8)
+
+    def mask_from(self, totals: NDArray[np.int64], sites: int) -> NDArray[np.bool_]:
+        return local_mask(totals, sites, self._config.fca.max_local_share)
+
+    def adopt(self, mask: NDArray[np.bool_]) -> None:
+        """Leave these units out of every later upload. All sites must adopt the same mask."""
+        self._mask = mask.copy()
+        self._moments = np.zeros(0, np.float32)
+
+    def state(self) -> LearnerState:
+        arrays = {name: tensor.cpu().numpy() for name, tensor in self._snapshot().items()}
+        arrays |= {"specificity": self._specificity, "locality": self._locality}
+        optional = {"mask": self._mask, "seen": self._seen}
+        arrays |= {name: array for name, array in optional.items() if array is not None}
+        return LearnerState(arrays, {"saturations": self._saturations})
+
+    def restore(self, state: LearnerState) -> None:
+        arrays = state.arrays
+        self._load({name: torch.tensor(array) for name, array in arrays.items() if "/" in name})
+        self._specificity, self._locality = arrays["specificity"], arrays["locality"]
+        self._mask, self._seen = arrays.get("mask"), arrays.get("seen")
+        self._moments = np.zeros(self.layout.moments, np.float32)
+        self._saturations = state.values["saturations"]
+
+    def finish(self, folder: Path) -> "Evaluation":
+        """Evaluate on the test patients, and write the results and the model into `folder`."""
+        from secure_fl.site.finish import finish
+        from secure_fl.training.picture import write_units
+
+        if self._config.merge.startswith("fca"):
+            local = self._locality if self._mask is None else self._mask.astype(np.float64)
+            write_units(self._units, local, self._site.name, folder)
+        keep_for_leakage(folder, self._parameters.changing, self._seen, self._data)
+        epsilon = self._privacy.epsilon() if self._privacy else None
+        config = with_decoder_named(self._config)
+        return finish(self.network, config, self._site, self._data, folder, epsilon)
+
+    def _fit(self, round_: int) -> float | None:
+        """One round of steps. Under DP the training loss is not a DP output, so there is none."""
+        rng = seeded(self._config, self._site, round_, "training")
+        if self._privacy:
+            rng = np.random.default_rng(secrets.randbits(128))
+        self._optimiser.begin(round_)
+        anchor = self.weights() if self._anchor is None else self._anchor
+        self._optimiser.anchor = self._parameters.unflatten(anchor)
+
+        def fetch(indices: Sequence[int]) -> Batch:
+            return self._labelled(self._train.augmented(indices, rng))
+
+        self.network.train()
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(int(rng.integers(2**63)))
+            if self._privacy:
+                if self._privacy.can_afford_round():
+                    self._privacy.train_round(round_, self._optimiser.torch, fetch)
+                return None
+            losses = [self._step(fetch(batch)) for batch in self._batches(rng)]
+        loss = float(torch.stack(losses).mean())
+        return loss if math.isfinite(loss) else None
+
+    def _batches(self, rng: np.random.Generator) -> Iterator[list[int]]:
+        settings, images = self._config.training, len(self._data.train.samples)
+        steps = steps_a_round(settings, images, self.network)
+        if self._config.task == "classification" and settings.balance_classes:
+            return balanced_batches(self._labels, settings.batch_size, steps, rng)
+        return batches(images, settings.batch_size, steps, rng)
+
+    @cached_property
+    def _labels(self) -> NDArray[np.int64]:
+        return np.array([int(sample.label) for sample in self._data.train.samples])
+
+    def _step(self, batch: Batch) -> torch.Tensor:
+        cuda = self._device.type == "cuda"
+        mixed = cuda and self._config.training.mixed_precision and torch.cuda.is_bf16_supported()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=mixed):
+            logits = self.network.decode(batch[0])
+        loss = image_losses(logits, batch[1]).mean()
+        self._optimiser.torch.zero_grad()
+        loss.backward()
+        self._optimiser.torch.step()
+        return loss.detach()
+
+    def _check(self, loss_before: float | None) -> str | None:
+        """Why the trained model must not be kept, if it must not."""
+        if not self._parameters.finite():
+            return "non_finite"
+        bound = self._config.quantisation.weights
+        if np.abs(self.weights()[self._sent()]).max(initial=0) > bound:
+            self._saturations += 1
+            if self._saturations >= _SATURATIONS:
+                raise ConfigError(
+                    f"quantisation.weights: in {_SATURATIONS} rounds running, weights moved "
+                    f"further than {bound:g} from their initial values. Raise it, or lower "
+                    "`training.learning_rate`."
+                )
+            return "out_of_range"
+        self._saturations = 0
+        if (now := self._current()) and not math.isfinite(now.loss):
+            return "non_finite"
+        if now and loss_before is not None and now.loss > loss_before + 1:
+            return "worse" if loss_change(loss_before, now.loss) > _FAR_WORSE else None
+        return None
+
+    def _measure(self, round_: int) -> Vector:
+        if not self.layout.moments:
+            return np.zeros(0, np.float32)
+        patients = self._data.train.patients
+        if self._privacy is None:
+            stride = math.ceil(len(patients) / _MOMENT_PATIENTS)
+            moments = Moments.of(self._activations(patients[::stride]))
+        elif noised := self._privacy.moments(round_, lambda: self._activations(patients)):
+            mean, std = noised.mean.astype(np.float64), noised.std.astype(np.float64)
+            moments = Moments(mean, std, math.sqrt(noised.mean_noise_variance))
+        else:
+            moments = Moments.unknown(len(self._units))
+        return moments.to_vector(self._config.quantisation.moments)
+
+    def _activations(self, patients: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """(patients, units). A row depends on the model and on that patient's images alone."""
+        self.network.eval()
+        chosen = [p[:: math.ceil(len(p) / _MOMENT_IMAGES)] for p in patients]
+        rows = [
+            self._units.activations(lambda f=features: self.network.decode(f))  # type: ignore[misc]
+            for features, _ in self._train.plain([i for patient in chosen for i in patient])
+        ]
+        ends = np.cumsum([len(patient) for patient in chosen])[:-1]
+        return np.stack([own.mean(0) for own in np.split(np.concatenate(rows), ends)])
+
+    def _outgoing(self, round_: int) -> Vector:
+        weights, initial = self.weights(), self._parameters.initial
+        if self._site.fault is None:
+            return weights
+        faulty = corrupted(
+            initial + weights,
+            self._config,
+            self._site,
+            round_,
+            head=self._parameters.positions_of(self.network.head),
+            initialise=lambda seed: flatten(build_network(self._config, seed).shared().values()),
+        )
+        bound = self._config.quantisation.weights
+        return weights if faulty is None else (faulty - initial).clip(-bound, bound)
+
+    def _sent(self) -> NDArray[np.bool_]:
+        """Which shared parameters are uploaded."""
+        mask = np.zeros(len(self._units), np.bool_) if self._mask is None else self._mask
+        return np.asarray(self._units.spread(mask, False) == 0)
+
+    def _with_local_units(self, source: Source, own: Vector) -> Source:
+        if self._mask is None:
+            return source
+        weights = own.copy()
+        weights[self._sent()] = source.mean.weights
+        return replace(source, mean=Update(weights, source.mean.moments))
+
+    def _labelled(self, batch: Batch) -> Batch:
+        return (batch[0], (batch[1] + 1) % len(self._config.classes)) if self._flipped else batch
+
+    def _observe(self, weights: Vector | None = None) -> Behaviour:
+        if weights is not None:
+            self._parameters.write(weights)
+        return observe(self.network, map(self._labelled, self._val.plain(self._val_indices)))
+
+    def _current(self) -> Behaviour | None:
+        if self._behaviour is None and self._val_indices:
+            self._behaviour = self._observe()
+        return self._behaviour
+
+    def _validation_loss(self) -> float | None:
+        now = self._current()
+        return now.loss if now and math.isfinite(now.loss) else None
+
+    def _snapshot(self) -> dict[str, torch.Tensor]:
+        parts = {"model": self._parameters.changing, "optimiser": self._optimiser.state()}
+        return {
+            f"{part}/{name}": tensor.detach().clone()
+            for part, tensors in parts.items()
+            for name, tensor in tensors.items()
+        }
+
+    @torch.no_grad()
+    def _load(self, snapshot: dict[str, torch.Tensor]) -> None:
+        for name, tensor in self._parameters.changing.items():
+            tensor.copy_(snapshot[f"model/{name}"])
+        prefix = "optimiser/"
+        self._optimiser.restore(
+            {k.removeprefix(prefix): v for k, v in snapshot.items() if k.startswith(prefix)}
+        )
+        self._behaviour = None

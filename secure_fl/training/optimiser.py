@@ -1,0 +1,94 @@
+"""The optimiser, its schedule, the FedProx term and the length of a round."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from secure_fl.config.learning import TrainingConfig
+from secure_fl.models.network import Network
+
+_FEWEST_STEPS = 8
+_FEWEST_STEPS_TRAINED_WHOLE = 24
+_COOLDOWN_SHARE = 0.3
+
+
+def steps_a_round(settings: TrainingConfig, images: int, network: Network) -> int:
+    if settings.steps:
+        return settings.steps
+    steps = math.ceil((settings.epochs or 1) * images / settings.batch_size)
+    if settings.epochs:
+        return steps
+    whole = all(p.requires_grad for p in network.parameters())
+    return max(steps, _FEWEST_STEPS_TRAINED_WHOLE if whole else _FEWEST_STEPS)
+
+
+def batches(images: int, size: int, steps: int, rng: np.random.Generator) -> Iterator[list[int]]:
+    """Full batches from one shuffled pass after another."""
+    passes = math.ceil(steps * size / images)
+    order = np.concatenate([rng.permutation(images) for _ in range(passes)])
+    yield from order[: steps * size].reshape(steps, size).tolist()
+
+
+def balanced_batches(
+    labels: NDArray[np.int64], size: int, steps: int, rng: np.random.Generator
+) -> Iterator[list[int]]:
+    """Batches in which every class that is present is equally likely."""
+    odds = 1 / np.bincount(labels)[labels]
+    yield from rng.choice(len(labels), (steps, size), p=odds / odds.sum()).tolist()
+
+
+class Optimiser:
+    """Keeps its state across rounds; that state never leaves the site."""
+
+    def __init__(self, network: Network, settings: TrainingConfig, rounds: int) -> None:
+        self._settings, self._rounds = settings, rounds
+        self._trainable, self._shared = network.trainable(), network.shared()
+        self.anchor: Sequence[Tensor] = ()
+        """The shared parameters that the FedProx term pulls towards."""
+        parameters = list(self._trainable.values())
+        rate, decay = settings.learning_rate, settings.weight_decay
+        self.torch: torch.optim.Optimizer = (
+            torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay)
+            if settings.optimiser == "sgd"
+            else torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+        )
+        if settings.proximal:
+            # A hook, so that under DP the pull is added after clipping and noise.
+            self.torch.register_step_pre_hook(lambda *_: self._pull())
+
+    def begin(self, round_: int) -> None:
+        left = max(1, self._rounds - round_ + 1) / self._rounds
+        factor = {
+            "cooldown": min(1.0, left / _COOLDOWN_SHARE),
+            "cosine": (1 - math.cos(math.pi * left)) / 2,
+            "constant": 1.0,
+        }[self._settings.schedule]
+        for group in self.torch.param_groups:
+            group["lr"] = self._settings.learning_rate * factor
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self._trainable.items()
+            for key, value in self.torch.state.get(parameter, {}).items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.torch.state.clear()
+        for path, value in state.items():
+            name, _, key = path.rpartition("/")
+            parameter = self._trainable[name]
+            # The fused step pairs values by their place in memory, so the layouts must match.
+            like = parameter if value.shape == parameter.shape else value
+            stored = torch.empty_like(like, dtype=value.dtype, device=parameter.device)
+            self.torch.state[parameter][key] = stored.copy_(value)
+
+    @torch.no_grad()
+    def _pull(self) -> None:
+        for parameter, anchor in zip(self._shared.values(), self.anchor, strict=True):
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter - anchor, alpha=self._settings.proximal)

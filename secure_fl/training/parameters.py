@@ -1,0 +1,68 @@
+"""A network's weights as flat vectors, and as the state that a checkpoint holds."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secure_fl.models.network import Network
+from secure_fl.update import Vector
+
+
+def flatten(tensors: Iterable[Tensor]) -> Vector:
+    return torch.cat([t.detach().reshape(-1).float().cpu() for t in tensors]).numpy()
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in tensors.items():
+        digest.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
+        digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+class Parameters:
+    """Reads and writes the shared parameters as their difference from the initial ones."""
+
+    def __init__(self, network: Network) -> None:
+        self._shared = network.shared()
+        self.initial = flatten(self._shared.values())
+        self.changing: dict[str, Tensor] = {**network.trainable(), **_changing_buffers(network)}
+        """All that training can change."""
+        frozen = {k: v for k, v in network.state_dict().items() if k not in self.changing}
+        self.frozen_digest = digest_of(frozen)
+        self.initial_digest = hashlib.sha256(self.frozen_digest + digest_of(self.changing)).digest()
+
+    def read(self) -> Vector:
+        return flatten(self._shared.values()) - self.initial
+
+    @torch.no_grad()
+    def write(self, update: Vector) -> None:
+        for parameter, values in zip(self._shared.values(), self.unflatten(update), strict=True):
+            parameter.copy_(values)
+
+    def unflatten(self, update: Vector) -> list[Tensor]:
+        """The shared parameters that `update` stands for, on their device."""
+        shared = list(self._shared.values())
+        pieces = torch.from_numpy(self.initial + update).split([p.numel() for p in shared])
+        return [piece.view(p.shape).to(p.device) for p, piece in zip(shared, pieces, strict=True)]
+
+    def positions_of(self, module: torch.nn.Module) -> np.typing.NDArray[np.bool_]:
+        inside = {id(p) for p in module.parameters()}
+        return np.concatenate([np.full(p.numel(), id(p) in inside) for p in self._shared.values()])
+
+    def finite(self) -> bool:
+        return all(bool(tensor.isfinite().all()) for tensor in self.changing.values())
+
+
+def _changing_buffers(network: Network) -> dict[str, Tensor]:
+    """Buffers such as BatchNorm's statistics, except those of frozen modules."""
+    stored = network.state_dict().keys()
+    buffers = {}
+    for prefix, module in network.named_modules():
+        own = [p.requires_grad for p in module.parameters(recurse=False)]
+        if not own or any(own):
+            buffers.update(module.named_buffers(prefix, recurse=False))
+    return {name: buffer for name, buffer in buffers.items() if name in stored}

@@ -1,0 +1,198 @@
+"""A site's differential privacy: its plan, its ledger, and the training that they govern."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.samples import SiteData
+from secure_fl.errors import ConfigError, RunError
+from secure_fl.models.network import Features, Network
+from secure_fl.privacy.accounting import Release, epsilon
+from secure_fl.privacy.ledger import Ledger, Mark
+from secure_fl.privacy.moments import NoisedMoments, noised_moments
+from secure_fl.privacy.plan import Plan, make_plan
+from secure_fl.privacy.step import noised_gradient, unseeded_torch
+
+__all__ = ["BudgetSpent", "NoisedMoments", "SitePrivacy", "open_privacy"]
+
+Fetch = Callable[[Sequence[int]], tuple[Features, Tensor]]
+Loss = Callable[[Tensor, Tensor], Tensor]
+_Step = Callable[[Fetch], None]
+
+
+class BudgetSpent(RunError):
+    """Training was asked of a site that cannot afford it."""
+
+
+@dataclass(frozen=True)
+class Cap:
+    """The most that a ledger may ever hold, over all runs."""
+
+    epsilon: float
+    delta: float
+
+
+class SitePrivacy:
+    """Every use of a site's training patients that may shape an upload goes through here."""
+
+    def __init__(
+        self,
+        config: StudyConfig,
+        plan: Plan,
+        patients: Sequence[Sequence[int]],
+        ledger: Ledger,
+        cap: Cap,
+        run: str,
+    ) -> None:
+        self.plan = plan
+        self._config, self._patients = config, patients
+        self._ledger, self._cap, self._run = ledger, cap, run
+        self._set_gradients: _Step = _unbound
+        self._trainable: list[torch.nn.Parameter] = []
+
+    def epsilon(self) -> float:
+        """All that the ledger holds, from every run, at this study's delta."""
+        return epsilon(self._ledger.record.releases(), self.plan.delta)
+
+    def can_afford_round(self) -> bool:
+        return self._can_afford(self.plan.gradients)
+
+    def mark(self) -> Mark:
+        """For the checkpoint and the journal; see `require`."""
+        return self._ledger.record.mark()
+
+    def require(self, mark: Mark) -> None:
+        """Raise `LedgerError` if the ledger has lost a charge since `mark` was taken."""
+        self._ledger.require(mark)
+
+    def close(self) -> None:
+        self._ledger.close()
+
+    def bind(self, network: Network, loss: Loss) -> None:
+        """Adopt the model to train, or raise `ConfigError` naming what breaks the guarantee."""
+        # Imported here: Opacus takes seconds to load, which a study without DP should not pay.
+        from secure_fl.privacy.validation import validated_gradients
+
+        device = next(network.parameters()).device
+        images, labels = random_batch(self._config)
+        gradients = validated_gradients(network, loss, images.to(device), labels.to(device))
+        parameters = list(gradients.parameters.values())
+        chunk = self._config.training.batch_size
+
+        def set_gradients(fetch: Fetch) -> None:
+            def of(positions: Sequence[int]) -> Tensor:
+                features, targets = fetch(positions)
+                return gradients(lambda: loss(network.decode(features), targets))
+
+            network.train()
+            with unseeded_torch(device), torch.autocast(device.type, enabled=False):
+                noised = noised_gradient(self.plan, self._patients, of, gradients.zeros(), chunk)
+            for parameter, part in zip(parameters, noised.split(gradients.sizes), strict=True):
+                # In the parameter's own layout: a fused optimiser pairs the two by memory address.
+                parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
+
+        self._set_gradients, self._trainable = set_gradients, parameters
+
+    def train_round(self, round_: int, optimiser: torch.optim.Optimizer, fetch: Fetch) -> None:
+        """Charge the ledger, then take the plan's steps.
+
+        `fetch` must give each image randomness that is independent of the other images, and that
+        does not come from the study's seed.
+        """
+        bound = set(self._trainable)
+        if any(
+            p.requires_grad and p not in bound
+            for group in optimiser.param_groups
+            for p in group["params"]
+        ):
+            raise RunError("The optimiser holds a parameter that DP has not checked. Bind it first")
+        if not self.can_afford_round():
+            raise BudgetSpent(
+                f"{self._ledger.record.site} has spent its privacy budget, and trains no further"
+            )
+        # Charged before training: a crash may waste budget, but can never refund it.
+        self._ledger.charge(self._run, round_, self.plan.delta, self.plan.gradients)
+        for _ in range(self.plan.steps):
+            self._set_gradients(fetch)
+            optimiser.step()
+        optimiser.zero_grad()
+
+    def moments(
+        self, round_: int, per_patient: Callable[[], NDArray[np.floating]]
+    ) -> NoisedMoments | None:
+        """Charge for and release noised moments; None if the plan or the budget has none left."""
+        release = self.plan.moments(round_)
+        if release is None or not self._can_afford(release):
+            return None
+        self._ledger.charge(self._run, round_, self.plan.delta, release)
+        activations = per_patient()
+        if activations.ndim != 2 or len(activations) != len(self._patients):
+            raise RunError("Moments under DP need exactly one row for each training patient")
+        return noised_moments(activations, len(self._patients), release.noise_multiplier)
+
+    def _can_afford(self, release: Release) -> bool:
+        record = self._ledger.record
+        return (
+            epsilon([*record.releases(self._run), release], self.plan.delta) <= self.plan.epsilon
+            and epsilon([*record.releases(), release], self._cap.delta) <= self._cap.epsilon
+        )
+
+
+def open_privacy(
+    config: StudyConfig,
+    site: SiteConfig,
+    data: SiteData,
+    ledger_folder: Path,
+    *,
+    cap: float | None,
+    cap_delta: float | None = None,
+    run: str | None = None,
+    witness: Path | None = None,
+) -> SitePrivacy | None:
+    """Plan the site's DP and lock its ledger; None if the study has no DP at this site.
+
+    `run` may spend the study's epsilon, across resumes; by default it is the configuration's hash.
+    The whole ledger may hold `cap`, or without one the study's epsilon. It is measured at
+    `cap_delta` if that is smaller than the study's, so that a study cannot stretch the cap.
+    """
+    patients = data.train.patients
+    plan = make_plan(config, site.name, len(patients))
+    if plan is None:
+        return None
+    dp = config.dp_at(site.name)
+    if not (data.identified or (dp and dp.each_image_is_a_patient)):
+        raise ConfigError(
+            f"dp: the data of {site.name} names no patients, and DP protects patients, not images. "
+            "Add a `patient` column to its manifest, or, if no two images share a patient, set "
+            "`dp.each_image_is_a_patient: true`"
+        )
+    positions = [position for images in patients for position in images]
+    if len(set(positions)) != len(positions) or not all(patients):
+        raise ConfigError(f"{site.name}: DP needs each training image to have exactly one patient")
+    limit = Cap(plan.epsilon if cap is None else cap, min(plan.delta, cap_delta or plan.delta))
+    ledger = Ledger(ledger_folder, site.name, witness)
+    return SitePrivacy(config, plan, patients, ledger, limit, run or config.digest().hex())
+
+
+def _unbound(_fetch: Fetch) -> None:
+    raise RunError("DP has no model to train. Call `bind` first")
+
+
+def random_batch(config: StudyConfig) -> tuple[Tensor, Tensor]:
+    """Three images that differ in brightness and class balance, so that any coupling shows."""
+    generator = torch.Generator().manual_seed(0)
+    classes = len(config.classes)
+    noise = torch.rand(3, config.input_channels, *config.image_size, generator=generator)
+    images = torch.stack([noise[0], 0.5 * noise[1], 2 * noise[2] - 0.5])
+    if config.task == "classification":
+        return images, torch.tensor([0, classes - 1, 1 % max(classes - 1, 1)])
+    labels = torch.randint(classes, (3, *config.image_size), generator=generator)
+    keep = torch.rand(labels.shape, generator=generator)
+    shares = torch.tensor([1.0, 0.6, 0.2]).view(3, *[1] * len(config.image_size))
+    return images, labels * (keep < shares)

@@ -1,0 +1,105 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from secure_fl.data.samples import Grid, Origin, Sample, Split
+from secure_fl.evaluation import metrics
+from secure_fl.evaluation.evaluate import score_predictions
+from secure_fl.evaluation.scores import ClassificationEvaluation, ImageScore
+from tests.data.files import study
+
+EMPTY = np.zeros((6, 8), np.uint8)
+BOX = np.pad(np.ones((2, 2), np.uint8), ((1, 3), (1, 5)))
+
+
+def scored(*patients, spacing=(2.0, 0.5)):
+    """Each patient is a list of (truth, prediction)."""
+    pairs = [(str(number), *pair) for number, own in enumerate(patients) for pair in own]
+    grid, positions = Grid((6, 8), (6, 8), spacing), iter(range(len(pairs)))
+    split = Split(
+        [Sample(EMPTY[None], truth) for _, truth, _ in pairs],
+        tuple(tuple(next(positions) for _ in own) for own in patients),
+        tuple(Origin("file", patient, grid, truth.copy) for patient, truth, _ in pairs),
+    )
+    outputs = (np.stack([1 - p, p]).astype(np.float32) for *_, p in pairs)
+    return score_predictions(study("."), split, outputs)
+
+
+def test_perfect_missed_false_alarm_and_both_empty_follow_the_rule_and_all_count():
+    evaluation = scored([(BOX, BOX)], [(BOX, EMPTY)], [(EMPTY, BOX)], [(EMPTY, EMPTY)])
+    diagonal = math.hypot(12, 4)
+    assert [p.dice[0] for p in evaluation.patients] == [1, 0, 0, 1]
+    assert [p.hd95[0] for p in evaluation.patients] == pytest.approx([0, diagonal, diagonal, 0])
+    summary, organ = evaluation.summary(), evaluation.by_class()["organ"]
+    assert (summary["dice"], summary["hd95"]) == pytest.approx((0.5, diagonal / 2))
+    assert [organ[name] for name in ("found", "missed", "false_alarm", "both_empty")] == [1] * 4
+
+
+def test_hd95_is_in_millimetres_along_each_axis_or_says_that_it_is_in_pixels():
+    down, across = ([(BOX, np.roll(BOX, 3, axis))] for axis in (0, 1))
+    assert [p.hd95[0] for p in scored(down, across).patients] == [6.0, 1.5]
+    summary = scored(down, spacing=None).summary()
+    assert (summary["hd95"], summary["hd95_unit"], summary["hd95_interval"]) == (3, "pixels", None)
+
+
+def test_a_patient_counts_once_and_empty_slices_do_not_flatter_them():
+    half = np.roll(BOX, 1, 1)
+    evaluation = scored([(BOX, half)] + [(EMPTY, EMPTY)] * 9, [(BOX, BOX)])
+    assert evaluation.score == 0.75
+    assert evaluation.patients[0].hd95 == [0.5]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("spacing", [(0.7, 1.3), (0.7, 0.9, 3.0)])
+def test_dice_and_hd95_agree_with_monai(spacing):
+    import torch
+
+    from secure_fl.models.light_monai import monai
+
+    a, b = np.random.default_rng(0).random((2, *(14,) * len(spacing))) < 0.6
+    b[:5] = False
+    tensors = [torch.from_numpy(mask[None, None]) for mask in (a, b)]
+    distance = monai.metrics.compute_hausdorff_distance(
+        *tensors, True, percentile=95, spacing=spacing
+    )
+    assert metrics.hd95(a, b, spacing) == pytest.approx(float(distance), rel=1e-5)
+    assert metrics.dice(a, b, 2) == pytest.approx(float(monai.metrics.compute_dice(*tensors)))
+
+
+def test_auc_counts_ties_as_mann_and_whitney_do():
+    rng = np.random.default_rng(0)
+    truth, probabilities = rng.integers(3, size=60), rng.random((60, 3)).round(1)
+    ours, others = probabilities[truth == 1, 1], probabilities[truth != 1, 1]
+    expected = stats.mannwhitneyu(ours, others).statistic / (len(ours) * len(others))
+    assert metrics.class_auc(truth, probabilities, 1, np.ones((1, 60))) == pytest.approx(expected)
+
+
+def test_intervals_match_references_and_repeated_images_do_not_narrow_them():
+    reference = stats.binomtest(11, 11).proportion_ci(method="wilson")
+    assert metrics.wilson(1.0, 11) == pytest.approx(reference, abs=1e-6)
+    values = np.random.default_rng(0).normal(size=200)
+
+    def interval(copies):
+        repeated, patients = values.repeat(copies), np.arange(200).repeat(copies)
+        return metrics.bootstrap(lambda weights: metrics.weighted_mean(repeated, weights), patients)
+
+    usual = stats.norm.interval(0.95, values.mean(), stats.sem(values))
+    assert interval(1) == pytest.approx(usual, abs=0.02)
+    assert interval(5) == pytest.approx(interval(1))
+
+
+def classified(site, *pairs):
+    images = (
+        ImageScore(f"{site}{i}", "f", t, np.eye(3)[p].tolist()) for i, (t, p) in enumerate(pairs)
+    )
+    return ClassificationEvaluation(("a", "b", "c"), tuple(images))
+
+
+def test_balanced_accuracy_weighs_the_classes_that_occur_alike():
+    common, both = classified("x", *[(0, 0)] * 9), classified("x", *[(0, 0)] * 9, (1, 0))
+    assert common.summary()["auc"] is None
+    summary = both.summary()
+    assert (summary["accuracy"], summary["balanced_accuracy"], summary["auc"]) == (0.9, 0.5, 0.5)
+    assert both.by_class()["b"]["predicted_as"] == {"a": 1, "b": 0, "c": 0}

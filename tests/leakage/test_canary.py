@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from secure_fl.errors import ConfigError
+from secure_fl.leakage.canary import canary_audit
+from secure_fl.privacy import step
+from tests.privacy.sites import study
+
+
+def config(**settings):
+    dp = {"epsilon": 1, "sample_rate": 0.75, "steps": 1}
+    return study(dp, rounds=3, training={"batch_size": 64}, **settings)
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_honest_training_stays_below_its_claim_and_leaves_nothing(tmp_path, monkeypatch, task):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    sites = [{"name": "a", "data": "no-such-folder"}]
+    result = canary_audit(config(task=task, sites=sites), "a", canaries=400)
+    assert 0.98 <= result.claimed_epsilon <= 1 < result.ceiling
+    assert not result.violated
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_secretly_removed_noise_contradicts_an_epsilon_of_1(monkeypatch):
+    monkeypatch.setattr(step, "add_noise", lambda values, _: values.astype(np.float32))
+    result = canary_audit(config(), "a")
+    assert result.lower_bound > 2
+    assert result.violated
+    assert "contradicted" in result.sentence
+
+
+def test_secretly_removed_clipping_contradicts_it_too(monkeypatch):
+    monkeypatch.setattr(step, "_CLIP_MARGIN", 1e12)
+    assert canary_audit(config(), "a").violated
+
+
+def test_a_site_without_dp_has_no_claim_to_audit():
+    with pytest.raises(ConfigError, match="without DP"):
+        canary_audit(config().model_copy(update={"dp": None}), "a")
