@@ -56,7 +56,7 @@ class _Frame:
         return values if values.shape == (count,) else None
 
     def spacing(self) -> NDArray[np.float64] | None:
-        """Between rows, then between columns."""
+        """Return the millimetres between rows, then between columns."""
         stated = self.value("PixelSpacing") or self.header.get("ImagerPixelSpacing") or []
         values = np.array(stated, dtype=np.float64)
         return values if values.shape == (2,) and (values > 0).all() else None
@@ -73,7 +73,7 @@ def _open(path: Path) -> Any:
 
 
 def patient_id(path: Path) -> str | None:
-    """None also for a damaged file, which reading it will report."""
+    """Return `PatientID`, or None if it is absent or the file is damaged (`read` reports that)."""
     try:
         first = series_files(path)[0] if path.is_dir() else path
         return str(_open(first).get("PatientID") or "").strip() or None
@@ -94,7 +94,7 @@ def _kind(header: Any) -> str:
 
 
 def _accompanies_images(header: Any) -> bool:
-    """Reports, plans, doses and contours, which exports put beside the slices."""
+    """Whether this is a report, plan, dose or contour set, as exports put beside the slices."""
     return _kind(header).endswith("Storage") and "Image" not in _kind(header)
 
 
@@ -249,7 +249,7 @@ def _derive(source: Any, labels: NDArray[np.uint8], series: str) -> Any:
 
 
 def write(source: Path, labels: NDArray[np.uint8], target: Path) -> None:
-    """One file for each of the source's, under its name."""
+    """Write one secondary capture for each file of the source, under the same name."""
     frames, stored = _frames(source), labels[..., None]
     if labels.ndim == 3:
         frames, affine = _stack(frames)

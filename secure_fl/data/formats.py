@@ -1,4 +1,4 @@
-"""One way in and out for every image format.
+"""Reading images, and writing masks, in every supported format.
 
 The readers are the libraries behind MONAI's, called directly: MONAI's wrappers drop what a
 correct reading needs (polarity, orientation tags, palettes), and cost seconds to import.
@@ -51,7 +51,7 @@ def stem_of(path: Path) -> str:
 
 
 def is_dicom(path: Path) -> bool:
-    """Scanners often give DICOM files no extension, or a number.
+    """Whether a file is DICOM, by extension or content: scanners often write no extension.
 
     A numbered file that ends inside the blank preamble counts, so that it is reported as damaged.
     """
@@ -119,7 +119,7 @@ def _corners(scan: Scan, affine: NDArray[np.float64]) -> NDArray[Any]:
 
 
 def grid_difference(scan: Scan, other: Scan) -> str | None:
-    """How `other` fails to lie on the pixels of `scan`, if it does."""
+    """Say how the grid of `other` differs from that of `scan`. Returns None if they match."""
     if scan.shape != other.shape:
         return f"is {by(other.shape)}, but the image is {by(scan.shape)}"
     if scan.affine is None or other.affine is None:
@@ -131,7 +131,7 @@ def grid_difference(scan: Scan, other: Scan) -> str | None:
 
 
 def read_channels(paths: Sequence[Path], dims: int) -> Scan:
-    """One image, from one file or from one for each channel."""
+    """Read one image, from a single file or from a file for each channel."""
     first = read_scan(paths[0], dims)
     arrays = [first.array]
     for path in paths[1:]:

@@ -28,7 +28,7 @@ def _orientation(affine: Affine) -> NDArray[Any]:
 
 
 def check_axes(shape: tuple[int, ...], dims: int) -> None:
-    """`shape` has three axes, of which a flat image has one of length 1."""
+    """Refuse a volume in a 2D study, and the reverse. A flat `shape` has an axis of length 1."""
     if (1 in shape) != (dims == 2):
         raise wrong_axes([size for size in shape if size > 1] or shape, dims)
 
@@ -42,7 +42,7 @@ def place(
     colour: bool = False,
     notes: tuple[str, ...] = (),
 ) -> Scan:
-    """From (three axes, channels) and their RAS affine. Axes are swapped and reversed, no more."""
+    """Make a `Scan` of (three axes, channels) and a RAS affine, by swapping and reversing axes."""
     check_axes(array.shape[:3], dims)
     turn = _orientation(affine)
     affine = (affine @ orientations.inv_ornt_aff(turn, array.shape[:3]))[:3]
@@ -55,7 +55,7 @@ def place(
 
 
 def _as_displayed(array: NDArray[Any], affine: Affine) -> tuple[NDArray[Any], Affine]:
-    """A plane as radiologists view it, which is also how ITK converts a picture."""
+    """Turn a plane to how radiologists view it, which is also how ITK converts a picture."""
     flat = array.shape[1:].index(1)
     across, down = (axis for axis in range(3) if axis != flat)
     plane = np.swapaxes(array.squeeze(flat + 1)[:, ::-1, ::-1], 1, 2)

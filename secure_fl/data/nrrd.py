@@ -21,7 +21,7 @@ _SPATIAL = ("domain", "space", "none", "???")
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Space:
     axes: list[int]
     """Those of the file's axes that lie in space."""
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ def _spatial_axes(header: dict[str, Any]) -> list[int]:
     return [i for i in every if "kinds" not in header or header["kinds"][i].lower() in _SPATIAL]
 
 
-def _layout(header: dict[str, Any]) -> _Layout:
+def _space(header: dict[str, Any]) -> _Space:
     check_size(header["sizes"])
     axes = _spatial_axes(header)
     if len(axes) not in (2, 3) or len(header["sizes"]) > len(axes) + 1:
@@ -58,32 +58,32 @@ def _layout(header: dict[str, Any]) -> _Layout:
     unit = MILLIMETRES.get((header.get("space units") or header.get("units") or ["mm"])[-1], 1.0)
     signs = _SIGNS.get(header.get("space", "").lower().removesuffix("-time"), _LPS)
     affine[:3] *= unit * np.array(signs)[:, None]
-    return _Layout(axes, (*(int(header["sizes"][i]) for i in axes), 1)[:3], affine, measured)
+    return _Space(axes, (*(int(header["sizes"][i]) for i in axes), 1)[:3], affine, measured)
 
 
 def read(path: Path, dims: int, mask: bool) -> Scan:
     with path.open("rb") as file:
         header = nrrd.read_header(file)
-        layout = _layout(header)
-        check_axes(layout.shape, dims)
+        space = _space(header)
+        check_axes(space.shape, dims)
         array = nrrd.read_data(header, file, str(path))
-    array = np.moveaxis(array, layout.axes, range(len(layout.axes))).reshape(*layout.shape, -1)
+    array = np.moveaxis(array, space.axes, range(len(space.axes))).reshape(*space.shape, -1)
     kinds = " ".join(header.get("kinds", ())).lower()
     # ITK marks colour pictures as vectors.
     picture = dims == 2 and array.dtype == np.uint8 and array.shape[-1] == 3 and not mask
     colour = "rgb" in kinds or picture
     array = array[..., :3] if colour else array
-    return place(array, layout.affine, dims, measured=layout.measured, colour=colour)
+    return place(array, space.affine, dims, measured=space.measured, colour=colour)
 
 
 def write(source: Path, labels: NDArray[np.uint8], target: Path) -> None:
     header = nrrd.read_header(str(source))
-    layout = _layout(header)
-    whole = ("space", "space dimension", "space origin", "space units")
-    kept = {name: header[name] for name in whole if name in header}
+    space = _space(header)
+    general = ("space", "space dimension", "space origin", "space units")
+    kept = {name: header[name] for name in general if name in header}
     for name in ("space directions", "spacings", "units", "kinds"):
         if name in header:
-            kept[name] = [header[name][axis] for axis in layout.axes]
-    stored = unplace(labels, layout.affine, layout.shape)
+            kept[name] = [header[name][axis] for axis in space.axes]
+    stored = unplace(labels, space.affine, space.shape)
     with target.open("wb") as file:
-        nrrd.write(file, stored.reshape(layout.shape[: len(layout.axes)]), kept)
+        nrrd.write(file, stored.reshape(space.shape[: len(space.axes)]), kept)

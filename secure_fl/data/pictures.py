@@ -39,7 +39,7 @@ def as_stored(array: NDArray[Any], orientation: int) -> NDArray[Any]:
 
 
 def palette_mask(indices: NDArray[Any], palette: NDArray[np.uint8]) -> NDArray[Any]:
-    """(channels, *axes): the indices, unless the palette shows that a program reordered them."""
+    """Return a palette mask's indices, or its colours if a program has reordered the palette."""
     used = np.unique(indices)
     if used[-1] >= len(palette) or len(np.unique(palette[used], axis=0)) < len(used):
         return indices[None]

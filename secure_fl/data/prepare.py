@@ -14,14 +14,14 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.resample import pad, resize, resize_labels, strongest, unpad
 from secure_fl.data.samples import Grid
 from secure_fl.data.scan import MAX_VOXELS, Scan, Unusable, by
-from secure_fl.simulation.shifts import Shift, apply_shift
+from secure_fl.data.shifts import Shift, apply_shift
 
 PERCENTILES = (0.5, 99.5)
 LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 
 
 class Recipe(Section):
-    """All that turns a file into a network's input. An exported model carries its own."""
+    """The settings that turn a file into a network's input. An exported model stores them."""
 
     task: Literal["segmentation", "classification"]
     classes: tuple[str, ...]
@@ -107,7 +107,7 @@ def _to_channels(image: NDArray[np.float32], colour: bool, wanted: int) -> NDArr
 
 
 def prepare_image(scan: Scan, recipe: Recipe) -> tuple[NDArray[np.float32], Grid]:
-    """The network's input in [0, 1], and its relation to the scan."""
+    """Return the network's input in [0, 1], and how its pixels map to the scan's."""
     grid = grid_of(scan, recipe)
     image = _to_channels(_to_unit(scan, recipe.preprocessing), scan.colour, recipe.channels)
     image = apply_shift(resize(image, grid.scaled), recipe.shift)
@@ -120,5 +120,5 @@ def prepare_mask(mask: NDArray[np.uint8], grid: Grid, recipe: Recipe) -> NDArray
 
 
 def restore(probabilities: NDArray[np.float32], grid: Grid) -> NDArray[np.uint8]:
-    """Class indices on the scan's own grid, from (classes, *axes) on the sample's."""
+    """Turn the network's (classes, *axes) into a class index for each pixel of the scan."""
     return strongest(enumerate(unpad(probabilities, grid.scaled)), grid.shape)

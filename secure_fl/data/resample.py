@@ -56,7 +56,7 @@ def resize(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.float32]:
 def strongest(
     maps: Iterable[tuple[int, NDArray[Any]]], shape: tuple[int, ...]
 ) -> NDArray[np.uint8]:
-    """At each pixel of `shape`, the class whose map is highest. Holds one map at a time."""
+    """Give each pixel of `shape` the class whose map is highest, holding one map at a time."""
     labels = np.zeros(shape, dtype=np.uint8)
     best = np.full(shape, -np.inf, dtype=np.float32)
     for index, strength in maps:

@@ -45,7 +45,7 @@ def by(shape: Iterable[float]) -> str:
 
 
 def check_size(shape: Iterable[int], limit: int = MAX_VOXELS) -> None:
-    """Called with a header's claim, before any pixel is decoded."""
+    """Refuse an empty or oversized image by its header, before any pixel is decoded."""
     sizes = [int(size) for size in shape]
     if min(sizes, default=0) < 1:
         raise Unusable("holds no pixels. Export it again")

@@ -27,7 +27,7 @@ class _Refuse(logging.Filter):
 
 
 def _by_pillow(path: Path, series: Any) -> NDArray[Any]:
-    """LZW and JPEG compression, for which tifffile needs another package."""
+    """Decode LZW or JPEG compression with Pillow, since tifffile would need another package."""
     page, frames = series.keyframe, []
     with Image.open(path, formats=["TIFF"]) as picture:
         for frame in ImageSequence.Iterator(picture):
@@ -73,7 +73,7 @@ def _pixels(path: Path, file: Any) -> NDArray[Any]:
 
 
 def _spacing(file: Any) -> tuple[float, float, float] | None:
-    """Along columns, rows and slices. Only ImageJ's counts: dots an inch describe paper."""
+    """Return ImageJ's spacing along columns, rows and slices. Plain DPI describes only paper."""
     described = file.imagej_metadata or {}
     if (unit := MILLIMETRES.get(described.get("unit", ""))) is None:
         return None

@@ -1,4 +1,8 @@
-"""Simulated differences between scanners, applied to an image in [0, 1]."""
+"""Simulated differences between scanners, applied to an image in [0, 1].
+
+Only simulations use a shift, but it is part of preprocessing: it acts between resizing and padding,
+and a model that was trained with one applies it again in `predict`.
+"""
 
 import hashlib
 from typing import Literal
