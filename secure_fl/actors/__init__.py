@@ -1,1 +1,1 @@
-"""Thin Ray shells around the site and the aggregator."""
+"""Runs sites and the aggregator as Ray actors. The only package that imports Ray."""

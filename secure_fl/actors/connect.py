@@ -1,6 +1,6 @@
-"""Joining this process to Ray as a driver, and leaving it as it was afterwards.
+"""Connect this process to Ray as a driver, and restore its environment afterwards.
 
-Ray is imported inside the functions, since it reads its switches on import.
+Ray is imported inside the functions, since it reads its environment variables on import.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ def is_connected() -> bool:
 
 @contextlib.contextmanager
 def connect_privately(cluster: PrivateRay) -> Iterator[None]:
+    """Connect to a Ray that `private_ray` started, ignoring the user's own `RAY_` variables."""
     with contextlib.ExitStack() as stack:
         stack.callback(_set_environment, dict(os.environ))
         _set_environment(environment_with(cluster.environment))
@@ -39,7 +40,7 @@ def connect_privately(cluster: PrivateRay) -> Iterator[None]:
 
 @contextlib.contextmanager
 def connect_to_cluster() -> Iterator[None]:
-    """Join the cluster of which this machine is a node. Never starts one."""
+    """Connect to the cluster that this machine is a node of. Never starts a cluster."""
     address = os.environ.get("RAY_ADDRESS") or "auto"
     with contextlib.ExitStack() as stack:
         if not is_connected():
@@ -74,7 +75,7 @@ def _connection(address: str) -> Iterator[None]:
 
 
 def _read_token_afresh() -> None:
-    """Ray reads its token once a process, but each private Ray has its own."""
+    """Make Ray forget its cached token, because each private Ray has a different one."""
     from ray._private.authentication_test_utils import reset_auth_token_state
 
     reset_auth_token_state()
@@ -82,6 +83,7 @@ def _read_token_afresh() -> None:
 
 @contextlib.contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
+    """Put our SIGTERM handler back after Ray has replaced it with its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

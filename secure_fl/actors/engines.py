@@ -11,12 +11,12 @@ import psutil
 from secure_fl.actors.connect import connect_privately, connect_to_cluster, is_connected
 from secure_fl.actors.nodes import await_release, living_nodes
 from secure_fl.actors.placement import (
-    Placement,
+    WorkerSpec,
     place_on_cluster,
     place_on_one_machine,
     site_resource,
 )
-from secure_fl.actors.private import Node, private_ray
+from secure_fl.actors.private import NodeSpec, private_ray
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.run import refuse_simulation_settings, run
 from secure_fl.errors import InputError
@@ -53,7 +53,7 @@ def run_study(
     refuse_simulation_settings(config)
     out = out.absolute()
     with connect_to_cluster():
-        # Before the output folder is made, so that the same command works once this is mended.
+        # Before the output folder is made, so that the same command works once this is fixed.
         placements = place_on_cluster(config, living_nodes())
         await_release(placements, listener)
         engine = functools.partial(_transport, placements, out, False, {})
@@ -61,7 +61,7 @@ def run_study(
 
 
 def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path) -> Transport:
-    node = Node(
+    node = NodeSpec(
         resources={site_resource(name): 1 for name in config.site_names},
         object_store_bytes=min(LARGEST_OBJECT_STORE, psutil.virtual_memory().available // 4),
     )
@@ -72,7 +72,7 @@ def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path
 
 
 def _transport(
-    placements: Sequence[Placement], out: Path, simulated: bool, variables: Mapping[str, str]
+    placements: Sequence[WorkerSpec], out: Path, simulated: bool, variables: Mapping[str, str]
 ) -> Transport:
     from secure_fl.actors.transport import RayTransport
 

@@ -1,8 +1,8 @@
-"""The process that holds a private Ray. Started by `private.py`, which sets its environment.
+"""The parent process of a private Ray. `private.py` starts it and sets its environment.
 
 It starts the nodes described in its argument, prints their address, and waits. When its standard
-input closes, which happens however the driver ends, it ends every process that it started and
-removes the cluster's folder.
+input closes, which happens even if the driver is killed, it ends every process that it started
+and removes the cluster's folder.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ def _start(nodes: list[dict[str, Any]], jobs: bool) -> dict[str, str | None]:
     found = ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1")
     cores = found.num_cpus
     if hasattr(os, "sched_getaffinity"):
-        # Ray heeds a container's limit, but not that of `taskset` or a batch system.
+        # Ray respects a container's limit, but not that of `taskset` or a batch system.
         cores = min(cores, len(os.sched_getaffinity(0)))
     nodes = [{"num_cpus": max(1, cores), "num_gpus": found.num_gpus, **node} for node in nodes]
     quiet = {"no_monitor": True, "include_log_monitor": False, "include_dashboard": jobs}

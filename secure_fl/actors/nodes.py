@@ -1,9 +1,9 @@
-"""What the connected cluster has, and what of that is free."""
+"""Ask the connected cluster which resources it has, and which of them are free."""
 
 import time
 from collections.abc import Sequence
 
-from secure_fl.actors.placement import NodeResources, Placement
+from secure_fl.actors.placement import NodeResources, WorkerSpec
 from secure_fl.errors import RunError
 from secure_fl.federation.progress import Listener, Notice
 
@@ -17,8 +17,8 @@ def living_nodes() -> list[NodeResources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def await_release(placements: Sequence[Placement], listener: Listener) -> None:
-    """Raise, naming them, unless the resources that the workers need are free or soon will be."""
+def await_release(placements: Sequence[WorkerSpec], listener: Listener) -> None:
+    """Wait briefly for the resources that the workers need. Raise if another job keeps them."""
     deadline = time.monotonic() + RELEASE_SECONDS
     if taken := taken_resources(placements):
         listener(Notice(f"Waiting for another job to give back {', '.join(taken)}."))
@@ -32,8 +32,8 @@ def await_release(placements: Sequence[Placement], listener: Listener) -> None:
         )
 
 
-def taken_resources(placements: Sequence[Placement]) -> list[str]:
-    """The resources of which less is free, just now, than the workers need."""
+def taken_resources(placements: Sequence[WorkerSpec]) -> list[str]:
+    """Name each resource of which less is free right now than the workers need."""
     from ray._private.state import available_resources_per_node, total_resources_per_node
 
     free, taken = available_resources_per_node(), []

@@ -1,7 +1,7 @@
-"""Which worker hosts whom, where, and with what. Decided before any starts, and free of Ray.
+"""Decide which parties share a worker, and what it reserves. This module does not import Ray.
 
-Ray leaves an actor that it cannot place pending for ever, without a word, so whatever is missing
-is found here and named.
+An actor that Ray cannot place stays pending for ever, with no message. So missing resources are
+found and reported here, before any actor starts.
 """
 
 import math
@@ -14,15 +14,15 @@ from secure_fl.errors import ConfigError
 from secure_fl.federation.transport import AGGREGATOR
 
 NodeResources = Mapping[str, float]
-"""What one node declares, under Ray's names."""
+"""The resources that one node declares, under Ray's names, such as `CPU` and `GPU`."""
 
 # A worker holds torch and MONAI (about 0.5 GB), then its sites' models and images.
 BYTES_A_WORKER = 2**31
 
 
 @dataclass(frozen=True)
-class Placement:
-    """One worker."""
+class WorkerSpec:
+    """The parties that one worker hosts, and the cores and GPU share that it gets."""
 
     parties: tuple[str, ...]
     threads: int
@@ -32,11 +32,11 @@ class Placement:
 
     @property
     def resources(self) -> dict[str, float]:
-        # A whole unit, so that a replacement cannot start while the old worker holds the locks.
+        # All of it, so that a replacement cannot start while the old worker holds the locks.
         return {site_resource(name): 1.0 for name in self.parties if name != AGGREGATOR}
 
 
-AGGREGATOR_PLACEMENT = Placement((AGGREGATOR,), threads=1)
+AGGREGATOR_PLACEMENT = WorkerSpec((AGGREGATOR,), threads=1)
 
 
 def site_resource(name: str) -> str:
@@ -44,8 +44,8 @@ def site_resource(name: str) -> str:
     return f"site:{name}"
 
 
-def place_on_cluster(config: StudyConfig, nodes: Sequence[NodeResources]) -> list[Placement]:
-    """A worker for each site, on the node that declares it. Reports every problem at once."""
+def place_on_cluster(config: StudyConfig, nodes: Sequence[NodeResources]) -> list[WorkerSpec]:
+    """Give each site a worker on the node that declares it. Reports every problem at once."""
     problems = [problem for name in config.site_names if (problem := _unplaced(name, nodes))]
     placements = []
     for node in nodes:
@@ -57,8 +57,8 @@ def place_on_cluster(config: StudyConfig, nodes: Sequence[NodeResources]) -> lis
     return [*placements, AGGREGATOR_PLACEMENT]
 
 
-def place_on_one_machine(config: StudyConfig, node: NodeResources) -> list[Placement]:
-    """As many workers as the machine's cores, memory and GPUs allow, shared by the sites."""
+def place_on_one_machine(config: StudyConfig, node: NodeResources) -> list[WorkerSpec]:
+    """Spread the sites over as many workers as the machine's cores, memory and GPUs allow."""
     asked = {name: _asked(config, name) for name in config.site_names}
     cores, gpus = int(node["CPU"]), int(node.get("GPU", 0))
     _refuse_what_a_machine_lacks(asked, cores, gpus)
@@ -67,11 +67,11 @@ def place_on_one_machine(config: StudyConfig, node: NodeResources) -> list[Place
     if share := max(wish.gpus or 0 for wish in asked.values()):
         limits.append(gpus * math.floor(1 / share))
     count = max(1, min(limits))
-    # Cohort-mates sit together, so that a worker's death silences as few cohorts as it can.
+    # Cohort-mates sit together, so that a worker's death stops as few cohorts as possible.
     names = [name for cohort in config.cohort_members for name in cohort]
     groups = [names[i * len(names) // count : (i + 1) * len(names) // count] for i in range(count)]
     placements = [
-        Placement(
+        WorkerSpec(
             tuple(group),
             threads=threads or cores // count,
             gpus=_even_share(gpus, count) if any(_may_use_gpu(asked[n]) for n in group) else 0.0,
@@ -94,7 +94,7 @@ def _may_use_gpu(wish: ResourcesConfig) -> bool:
 
 
 def _even_share(gpus: int, workers: int) -> float:
-    """A share cannot span two GPUs, and Ray counts in ten-thousandths."""
+    """Split the GPUs equally. A share cannot span two, and Ray counts in ten-thousandths."""
     return 10_000 // math.ceil(workers / gpus) / 10_000 if gpus and workers else 0.0
 
 
@@ -137,7 +137,7 @@ def _shortfalls(here: Mapping[str, ResourcesConfig], node: NodeResources) -> lis
 
 
 def _free_gpus(here: Mapping[str, ResourcesConfig], gpus: int) -> list[float] | None:
-    """What is left of each GPU once the stated shares are taken, or None if they do not fit."""
+    """Return what the requested shares leave of each GPU, or None if they do not fit."""
     free = [1.0] * gpus
     for share in (wish.gpus for wish in here.values() if wish.gpus):
         fitting = next((i for i, left in enumerate(free) if left >= share), None)
@@ -147,7 +147,7 @@ def _free_gpus(here: Mapping[str, ResourcesConfig], gpus: int) -> list[float] | 
     return free
 
 
-def _share(name: str, here: Mapping[str, ResourcesConfig], node: NodeResources) -> Placement:
+def _share(name: str, here: Mapping[str, ResourcesConfig], node: NodeResources) -> WorkerSpec:
     wish = here[name]
     threads = wish.cpus or max(1, int(node.get("CPU", 1)) // len(here))
     gpus = wish.gpus or 0.0
@@ -155,7 +155,7 @@ def _share(name: str, here: Mapping[str, ResourcesConfig], node: NodeResources) 
         free = _free_gpus(here, int(node.get("GPU", 0))) or [0.0]
         sharing = sum(other.gpus is None and _may_use_gpu(other) for other in here.values())
         gpus = math.floor(max(free) * _even_share(free.count(max(free)), sharing) * 1e4) / 1e4
-    return Placement((name,), threads, wish.cpus or 0, gpus)
+    return WorkerSpec((name,), threads, wish.cpus or 0, gpus)
 
 
 def _refuse_what_a_machine_lacks(

@@ -33,8 +33,8 @@ LONGEST_PARENT = 16
 
 
 @dataclass(frozen=True)
-class Node:
-    """What one node of a private Ray declares. `None` leaves it to Ray to find out."""
+class NodeSpec:
+    """The resources of one node of a private Ray. With `None`, Ray detects the number."""
 
     cpus: int | None = None
     gpus: int | None = None
@@ -51,13 +51,13 @@ class PrivateRay:
     address: str
     jobs_url: str | None
     environment: Mapping[str, str]
-    """What a client's environment must hold, in place of any `RAY_` variables of its own."""
+    """The variables that a client needs, in place of any `RAY_` variables of its own."""
     pid: int
-    """Of the process from which all the others descend."""
+    """The id of the parent process of all Ray's daemons."""
 
 
 @contextlib.contextmanager
-def private_ray(nodes: Sequence[Node], *, jobs: bool = False) -> Iterator[PrivateRay]:
+def private_ray(nodes: Sequence[NodeSpec], *, jobs: bool = False) -> Iterator[PrivateRay]:
     """Run Ray while the context is open. `jobs` adds the server that `ray job submit` needs."""
     if os.name != "posix":
         raise RunError("a simulation on Ray needs Linux or macOS. On Windows, use WSL.")
@@ -70,7 +70,7 @@ def private_ray(nodes: Sequence[Node], *, jobs: bool = False) -> Iterator[Privat
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=_daemon_environment(folder),
-            # Out of the terminal's reach: after Ctrl-C the driver ends things, in order.
+            # Ctrl-C must reach only the driver, which then stops Ray in the right order.
             start_new_session=True,
         )
         stack.callback(_stop, head)
@@ -79,7 +79,7 @@ def private_ray(nodes: Sequence[Node], *, jobs: bool = False) -> Iterator[Privat
 
 
 def environment_with(switches: Mapping[str, str]) -> dict[str, str]:
-    """This process's environment, with `switches` in place of whatever it says to Ray."""
+    """Copy this process's environment, replacing all its `RAY_` variables with `switches`."""
     kept = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
     return {**kept, **switches}
 
@@ -133,7 +133,7 @@ def _daemon_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _describe(nodes: Sequence[Node], jobs: bool) -> str:
+def _describe(nodes: Sequence[NodeSpec], jobs: bool) -> str:
     described = [
         {
             "num_cpus": node.cpus,

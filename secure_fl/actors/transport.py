@@ -1,4 +1,4 @@
-"""The transport on Ray: an actor for each worker, and parcels in the object store."""
+"""The `Transport` for Ray: each worker is an actor, and parcels travel by the object store."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from secure_fl.actors.placement import Placement
+from secure_fl.actors.placement import WorkerSpec
 from secure_fl.actors.worker import AggregatorWorker, Hosting, SiteWorker
 from secure_fl.federation.transport import AGGREGATOR, Answer, Call, Handle
 
@@ -18,8 +18,8 @@ CLOSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
-    worker: Placement
+class _ActorCall:
+    worker: WorkerSpec
     reply: Any = None
     """None if the call could not be made."""
     parcel: Any = None
@@ -30,7 +30,7 @@ class RayTransport:
 
     def __init__(
         self,
-        placements: Sequence[Placement],
+        placements: Sequence[WorkerSpec],
         make_host: Callable[[], Hosting],
         variables: Mapping[str, str],
     ) -> None:
@@ -38,8 +38,8 @@ class RayTransport:
         self._site_class, self._aggregator_class = map(ray.remote, (SiteWorker, AggregatorWorker))
         self._placements = {party: each for each in placements for party in each.parties}
         self._actors = {placement: self._start(placement) for placement in placements}
-        self._replaced: set[Placement] = set()
-        self._busy: set[Placement] = set()
+        self._replaced: set[WorkerSpec] = set()
+        self._busy: set[WorkerSpec] = set()
 
     def worker(self, party: str) -> Hashable:
         return self._placements[party]
@@ -47,16 +47,16 @@ class RayTransport:
     def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> Call:
         worker = self._placements[party]
         if worker in self._replaced:
-            # While its node is away a worker stays pending, and would cost a whole deadline.
+            # While its node is away a worker stays pending, and the call would only time out.
             if not worker.resources.keys() <= ray.cluster_resources().keys():
-                return _Call(worker)
+                return _ActorCall(worker)
             self._replaced.remove(worker)
         self._busy.add(worker)
         method = self._actors[worker].call.options(num_returns=2)
-        return _Call(worker, *method.remote(party, request, *parcels))
+        return _ActorCall(worker, *method.remote(party, request, *parcels))
 
     def wait(self, calls: Sequence[Call], seconds: float) -> Call | None:
-        by_reply = {call.reply: call for call in cast(Sequence[_Call], calls)}
+        by_reply = {call.reply: call for call in cast(Sequence[_ActorCall], calls)}
         if None in by_reply:
             return by_reply[None]
         if not by_reply:
@@ -66,7 +66,7 @@ class RayTransport:
         return by_reply[ended[0]] if ended else None
 
     def answer(self, call: Call) -> Answer | None:
-        ended = cast(_Call, call)
+        ended = cast(_ActorCall, call)
         self._busy.discard(ended.worker)
         if ended.reply is None:
             return None
@@ -93,7 +93,7 @@ class RayTransport:
                 with contextlib.suppress(RayError):
                     ray.kill(actor)
 
-    def _start(self, placement: Placement) -> Any:
+    def _start(self, placement: WorkerSpec) -> Any:
         actor_class, strategy = self._site_class, "DEFAULT"
         if AGGREGATOR in placement.parties:
             # It writes into the driver's output folder.

@@ -1,4 +1,4 @@
-"""The actors. Each keeps a host, and knows nothing of the protocol."""
+"""The Ray actors. Each passes calls on to a `Host`, and knows nothing of the protocol."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ class Hosting(Protocol):
     """What a worker needs of `federation.host.Host`."""
 
     def call(self, party: str, request: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
-        """Let `party` act on a request."""
+        """Pass a request to `party`, and return its reply and its protocol messages."""
 
     def close(self) -> None:
         """Free the parties' files and locks."""

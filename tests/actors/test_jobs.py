@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from secure_fl.actors.private import Node, PrivateRay, environment_with, private_ray
+from secure_fl.actors.private import NodeSpec, PrivateRay, environment_with, private_ray
 from secure_fl.cli.main import main
 from secure_fl.storage.home import create_identity
 from secure_fl.storage.policy import Policy, write_policy
@@ -72,13 +72,15 @@ def consortium(tmp_path_factory):
     shutil.copy(Path(__file__).parents[2] / ".rayignore", root / "study")
     roster = {site: create_identity(root / f"node-{site}" / site) for site in SITES}
     nodes = [
-        Node(1, 0, {f"site:{site}": 1}, variables={"SECURE_FL_HOME": str(root / f"node-{site}")})
+        NodeSpec(
+            1, 0, {f"site:{site}": 1}, variables={"SECURE_FL_HOME": str(root / f"node-{site}")}
+        )
         for site in SITES
     ]
     with pytest.MonkeyPatch.context() as patch, loopback_only():
         patch.setenv("PATH", str(SCRIPTS), prepend=os.pathsep)
         patch.setenv("no_proxy", "*")
-        with private_ray([Node(1, 0), *nodes], jobs=True) as ray:
+        with private_ray([NodeSpec(1, 0), *nodes], jobs=True) as ray:
             yield Consortium(ray, root, roster)
 
 

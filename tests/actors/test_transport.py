@@ -12,7 +12,7 @@ import pytest
 
 from secure_fl.actors.connect import connect_privately
 from secure_fl.actors.placement import AGGREGATOR_PLACEMENT, place_on_cluster
-from secure_fl.actors.private import Node, private_ray
+from secure_fl.actors.private import NodeSpec, private_ray
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import RunError
 from secure_fl.federation.transport import AGGREGATOR
@@ -61,8 +61,8 @@ class Reporter:
 @pytest.fixture(scope="module")
 def cluster():
     nodes = [
-        Node(cpus=1, gpus=2, resources={"site:a": 1}),
-        Node(cpus=2, gpus=1, resources={"site:b": 1}),
+        NodeSpec(cpus=1, gpus=2, resources={"site:a": 1}),
+        NodeSpec(cpus=2, gpus=1, resources={"site:b": 1}),
     ]
     with loopback_only(), private_ray(nodes) as cluster, connect_privately(cluster):
         yield cluster
