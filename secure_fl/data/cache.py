@@ -25,7 +25,10 @@ class _OnDisk:
 
 
 class Cache:
-    """The file has no name, so that no image outlives the process, however it ends."""
+    """Holds a site's samples, in a temporary file once the memory budget is used.
+
+    The file has no name, so that no image outlives the process, however it ends.
+    """
 
     def __init__(self, folder: Path | None, budget: int | None = None) -> None:
         self._folder = folder

@@ -31,7 +31,7 @@ class Case:
 
 @dataclass(frozen=True, repr=False)
 class Listing:
-    """A site's cases."""
+    """The cases that a site's manifest or folder lists."""
 
     layout: str
     cases: tuple[Case, ...]
@@ -43,13 +43,14 @@ class Listing:
 
 @dataclass(repr=False)
 class Findings:
-    """Collects everything, so that one pass reports it all. The text must stay at the site."""
+    """Problems and warnings about a site's data. They name files, so they stay at the site."""
 
     problems: list[str] = field(default_factory=list)
-    """Each stops a study."""
+    """Each one stops a study."""
     warnings: list[str] = field(default_factory=list)
 
 
 def some(items: Iterable[object], most: int = 5) -> str:
+    """Join the first few items for a message, and count the rest."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if texts[most:] else "")

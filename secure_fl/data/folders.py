@@ -21,7 +21,7 @@ class Item:
 
     path: Path
     folders: tuple[str, ...]
-    """Those between it and the top."""
+    """The names of the subfolders that lead to it."""
 
     @property
     def key(self) -> str:
@@ -39,7 +39,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def is_series(folder: Path, dims: int) -> bool:
-    """For a 3D model, a folder of DICOM slices is one image."""
+    """Whether a folder holds the DICOM slices of one volume, which a 3D study reads as one."""
     files = [path for path in visible(folder) if is_image(path)] if dims == 3 else []
     return bool(files) and all(map(is_dicom, files)) and not _holds_volumes(files)
 
@@ -78,7 +78,7 @@ def find_images(folder: Path, dims: int, findings: Findings) -> list[Item]:
 
 
 def _mask_for(image: Item, masks: dict[str, list[Item]]) -> tuple[str, int | None] | None:
-    """The key of an image's mask, and the image's channel if it is one of several."""
+    """Return the key of an image's mask, and the image's channel number if it has one."""
     case, channel = channel_of(image.key)
     tries = ((image.key, None), (_ROLE.sub("", image.key), None), (case, channel))
     return next((attempt for attempt in tries if attempt[0] in masks), None)
@@ -132,7 +132,7 @@ def pair(
 
 
 def by_class(root: Path, top: Path, side: Side | None, dims: int, findings: Findings) -> list[Case]:
-    """Each folder in `top` is a class."""
+    """List the images in `top`, each labelled with the name of its first subfolder."""
     cases = []
     for item in find_images(top, dims, findings):
         name = item.path.relative_to(root).as_posix()

@@ -16,13 +16,15 @@ _LOOKED_AT = {2: 200, 3: 12}
 
 
 @dataclass(frozen=True, repr=False)
-class Image:
+class ImageSummary:
+    """What one image and its mask say about the settings."""
+
     shape: tuple[int, ...]
     spacing: tuple[float, ...] | None
     channels: int
     is_ct: bool
     values: tuple[int, ...]
-    """Those in its mask."""
+    """The values in its mask."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,8 +32,8 @@ class Guess:
     masks: bool
     dims: int
     listing: Listing
-    images: list[Image]
-    """Some of them, evenly spread."""
+    images: list[ImageSummary]
+    """Of a sample of the cases, evenly spread."""
 
 
 def _has_masks(path: Path) -> bool:
@@ -46,11 +48,11 @@ def _has_masks(path: Path) -> bool:
 
 
 def _is_mask_folder(label: Path, manifest: Path) -> bool:
-    """A DICOM series, as against a class that happens to have a folder beside the manifest."""
+    """Whether a label names a DICOM series, and not a class that also has a folder of its name."""
     return label.is_dir() and label.parent not in (manifest, manifest.parent)
 
 
-def _look(listing: Listing, dims: int, findings: Findings) -> Iterator[Image]:
+def _look(listing: Listing, dims: int, findings: Findings) -> Iterator[ImageSummary]:
     for case in listing.cases[:: -(-len(listing.cases) // _LOOKED_AT[dims]) or 1]:
         try:
             scan = read_channels(case.images, dims)
@@ -59,11 +61,14 @@ def _look(listing: Listing, dims: int, findings: Findings) -> Iterator[Image]:
         except Unusable as error:
             findings.problems.append(f"{case.name}: {error}")
             continue
-        yield Image(scan.shape, scan.spacing, len(scan.array), CT_NOTE in scan.notes, values)
+        yield ImageSummary(scan.shape, scan.spacing, len(scan.array), CT_NOTE in scan.notes, values)
 
 
 def guess(path: Path, masks: bool | None, dims: int | None) -> Guess:
-    """Volumes are tried first, since each slice of a DICOM series would pass as a 2D image."""
+    """Work out a site's task and number of axes, and sample its images.
+
+    Volumes are tried first, since each slice of a DICOM series would pass as a 2D image.
+    """
     masks = _has_masks(path) if masks is None else masks
     causes = []
     for axes in (dims,) if dims else (3, 2):

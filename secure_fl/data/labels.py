@@ -37,7 +37,7 @@ def _mask_value(key: int | str) -> int | None:
 
 
 def _numbers(mask: Scan) -> NDArray[Any]:
-    """One whole number for each pixel."""
+    """Return a mask as one integer for each pixel."""
     if mask.colour:
         red, green, blue = mask.array.astype(np.int64)
         grey = (red == green) & (green == blue)
@@ -71,7 +71,7 @@ class UnknownValues(Unusable):
 
 
 class Labels:
-    """One site's way of writing classes."""
+    """Turns one site's mask values or class labels into indices into `classes`."""
 
     def __init__(
         self, classes: Sequence[str], label_map: Mapping[int | str, str] | None, masks: bool
@@ -97,7 +97,7 @@ class Labels:
                 )
 
     def class_of(self, label: str) -> int:
-        """By `label_map`, else by name, else (unless numbers have a meaning) by position."""
+        """Look a label up in `label_map`, then in `classes`, then as a position in `classes`."""
         text = fold_id(label)
         for table in (self._aliases, self._names):
             if text in table:
@@ -110,13 +110,14 @@ class Labels:
         )
 
     def is_position(self, label: str) -> bool:
+        """Whether a label is an index into `classes`. Never, if any class is named by a number."""
         text = fold_id(label)
         if any(name.isdecimal() for name in (*self._names, *self._aliases)):
             return False
         return bool(re.fullmatch(r"[0-9]{1,3}", text)) and int(text) < len(self.classes)
 
     def decode(self, mask: Scan) -> tuple[NDArray[np.uint8], tuple[int, ...]]:
-        """A mask's class indices, and the values that it held."""
+        """Return a mask's class indices, and the values that its file held."""
         numbers = _numbers(mask)
         present = np.unique(numbers)
         values = [int(value) for value in present]

@@ -31,7 +31,7 @@ def _pair_in(folder: Path) -> tuple[Path, Path] | None:
 
 
 def _side_folders(root: Path) -> dict[Path, Side | None]:
-    """`train`, `val` and `test` folders if there are any, else the top itself."""
+    """Return the `train`, `val` and `test` folders, or `root` itself if it has none."""
     folders = [path for path in visible(root) if path.is_dir()]
     sides: dict[Path, Side | None] = {
         path: SIDE_NAMES[fold(path.name)] for path in folders if fold(path.name) in SIDE_NAMES
@@ -72,7 +72,10 @@ def _label_names(description: dict[str, Any]) -> dict[int, str]:
 
 
 def _listed(root: Path, description: dict[str, Any]) -> list[Case]:
-    """The Decathlon's own lists. nnU-Net writes names that are not its files', so none of those."""
+    """Return the cases that a Decathlon description lists, or none if its files do not exist.
+
+    Older nnU-Net descriptions list names without the channel suffix that their files have.
+    """
     cases = []
     groups = {side: description.get(key) for key, side in SIDE_NAMES.items() if key in description}
     for side, entries in groups.items():
@@ -150,7 +153,7 @@ def _with_dicom_ids(listing: Listing) -> Listing:
 
 
 def list_cases(path: Path, masks: bool, dims: int, findings: Findings) -> Listing:
-    """The cases in a manifest or folder. What is wrong goes into `findings`."""
+    """List the cases in a manifest or folder, and add what is wrong to `findings`."""
     try:
         listing = _find(path, masks, dims, findings)
         if not listing.cases and not findings.problems:

@@ -46,7 +46,7 @@ Row = tuple[int, list[str]]
 
 
 def _clean(cell: str) -> str:
-    """Without stray or invisible spaces, and the `="007"` that keeps a spreadsheet's zeros."""
+    """Remove stray or invisible spaces, and the `="007"` with which spreadsheets keep zeros."""
     text = re.sub("[\u200b-\u200f\u202a-\u202e\u2060]", "", cell).strip()
     quoted = re.fullmatch("=?\"(.*)\"|'(.*)'|\u201c(.*)\u201d", text)
     return (quoted[1] or quoted[2] or quoted[3] or "").strip() if quoted else text
@@ -69,7 +69,7 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 
 
 def _matches(cells: list[str], masks: bool) -> dict[str, list[int]]:
-    """The columns that could be each of ours. One with the very name rules out other spellings."""
+    """Find the columns that could hold each field. An exact name wins over other spellings."""
     names, found = [_plain(cell) for cell in cells], {}
     for column, spellings in _SPELLINGS.items():
         if column == "label":
@@ -130,7 +130,7 @@ def _header(
 
 
 def _refuse_near_miss(line: int, cell: str, absent: list[str]) -> None:
-    """A misspelt `patient` or `split` would otherwise change the split without a word."""
+    """Refuse a misspelt `patient` or `split`: ignoring it would silently change the split."""
     name = _plain(cell)
     for meant in difflib.get_close_matches(name, absent, n=1, cutoff=0.75):
         if len(name) <= len(meant) + 2:
@@ -237,7 +237,7 @@ def _read_text(path: Path) -> str:
 
 
 def _is_filler(cells: list[str], header: _Header, root: Path) -> bool:
-    """A comment, a rule, or the header again where two files were joined."""
+    """Whether a row is a comment, a ruled line, or the header repeated in a joined file."""
     if cells[0].startswith("#") and header.columns["image"] == 0:
         return not os.path.lexists(root / cells[0])
     return cells[0].startswith("# ") or list(map(_plain, cells)) in (
@@ -247,7 +247,7 @@ def _is_filler(cells: list[str], header: _Header, root: Path) -> bool:
 
 
 def read_manifest(path: Path, masks: bool, findings: Findings) -> list[Case]:
-    """The cases of the rows that make sense. Raises `Unusable` if the whole file does not."""
+    """Return a case for each valid row. Raises `Unusable` if the file cannot be read at all."""
     text = _read_text(path)
     header, paths = _find_header(text, masks, findings), _Paths(path.parent)
     cases, rows = [], 0

@@ -25,13 +25,13 @@ class SiteCheck:
 
     name: str
     problems: tuple[str, ...]
-    """Each would stop a study."""
+    """Each one would stop a study."""
     warnings: tuple[str, ...] = ()
     layout: str = "unknown layout"
     patients: dict[str, int] = field(default_factory=dict)
-    """In train, val and test."""
+    """How many patients are in train, val and test."""
     images: dict[str, int] = field(default_factory=dict)
-    """The usable ones in train, val and test."""
+    """How many usable images are in train, val and test."""
     classes: dict[str, int] = field(default_factory=dict)
     """How many images show each class."""
     sizes: str = ""
@@ -39,7 +39,7 @@ class SiteCheck:
 
 
 class _Reservoir:
-    """A fixed, even draw from however many samples pass by, with one slice of each."""
+    """Keeps a repeatable random choice of the samples for the contact sheet, one slice of each."""
 
     def __init__(self) -> None:
         self.kept: dict[int, Sample] = {}
@@ -99,7 +99,10 @@ def _kept(home: Path, findings: Findings) -> KeptSplit:
 def check_site(
     config: StudyConfig, site: SiteConfig, home: Path, sheet: Path
 ) -> tuple[SiteCheck, set[str]]:
-    """Read all that a study would, and write only `sheet`. Also gives the images' digests."""
+    """Read a site's data as a study would. Returns the report and the hashes of its images.
+
+    The only file written is the contact sheet.
+    """
     before, reservoir = Findings(), _Reservoir()
     try:
         survey = survey_site(config, site, _kept(home, before), reservoir.add)

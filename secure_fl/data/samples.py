@@ -22,9 +22,9 @@ class Grid:
     """How an image's own pixels relate to those of its sample."""
 
     shape: tuple[int, ...]
-    """The image's own."""
+    """The image's size in its file."""
     scaled: tuple[int, ...]
-    """After resampling and before padding."""
+    """Its size after resampling and before padding."""
     spacing: tuple[float, ...] | None
     """Millimetres between the image's own pixels, where its file says."""
 

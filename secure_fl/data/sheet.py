@@ -42,7 +42,7 @@ def _plane(array: NDArray[Any], index: int) -> NDArray[Any]:
 def flatten(
     image: NDArray[np.float32], label: NDArray[np.uint8], at: int | None = None
 ) -> tuple[NDArray[np.float32], NDArray[np.uint8]]:
-    """Of a volume, a copy of one slice of its first channel."""
+    """Return a 2D image as it is, and of a volume one slice of its first channel."""
     if image.ndim < 4:
         return image, label
     at = best_slice(label, image.shape[-1]) if at is None else at
@@ -58,7 +58,7 @@ def _outline(labels: NDArray[np.uint8]) -> NDArray[np.bool_]:
 def tile(
     image: NDArray[np.float32], label: NDArray[np.uint8], caption: str, at: int | None = None
 ) -> Image.Image:
-    """One image with each class tinted and outlined; of a volume, the slice `at`."""
+    """Draw one image, or a volume's slice `at`, with each class tinted and outlined."""
     image, label = flatten(image, label, at)
     shown = image if len(image) == 3 else image[[0, 0, 0]]
     height, width = (max(1, size * TILE // max(shown.shape[1:])) for size in shown.shape[1:])
@@ -81,7 +81,7 @@ def tile(
 
 
 def save_sheet(tiles: Sequence[Image.Image], legend: Sequence[str], path: Path) -> None:
-    """Only its owner may read the file: it shows patients."""
+    """Save tiles as one picture. It shows patients, so only its owner may read it."""
     width, height = tiles[0].size
     rows = -(-len(tiles) // _COLUMNS)
     sheet = Image.new("RGB", (width * min(len(tiles), _COLUMNS), height * rows + _CAPTION))

@@ -1,4 +1,4 @@
-"""Dealing patients into parts and splits, and keeping each on the side they were given."""
+"""Assigning patients to train, val and test (the three sides), and remembering the choice."""
 
 import hashlib
 import json
@@ -20,19 +20,19 @@ FILE_NAME = "split.json"
 
 @dataclass(frozen=True, repr=False)
 class Patient:
-    """What dealing knows of a patient."""
+    """What the split needs to know of a patient."""
 
     key: str
     stratum: int
     """The class, in classification, so that rare ones are spread evenly."""
     side: Side | None
-    """What the data asks for."""
+    """The side that the manifest or folder gives, if any."""
     digests: tuple[str, ...] = ()
-    """Of the pixels: they recognise a patient whose id or file name has changed."""
+    """Hashes of the images, which recognise a patient whose id or file name has changed."""
 
 
 class KeptSplit(BaseModel):
-    """The file at the site. Entries are added, and never changed or removed."""
+    """The content of a site's `split.json`. Entries are added, and never changed or removed."""
 
     version: Literal[1] = 1
     patients: dict[str, Side] = {}
@@ -40,7 +40,7 @@ class KeptSplit(BaseModel):
 
 
 def _in_order(patients: Iterable[Patient]) -> list[Patient]:
-    """An order that depends on neither the rows' order nor the study's seed."""
+    """Shuffle patients in a way that depends on neither the rows' order nor the study's seed."""
 
     def position(patient: Patient) -> tuple[str, int, bytes]:
         digest = hashlib.sha256(b"secure-fl/split/v1\0" + patient.key.encode()).digest()
@@ -83,7 +83,7 @@ def keep(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -
 
 
 def _choices(patient: Patient, absent: Sequence[Side]) -> tuple[Side, ...]:
-    """Sides that the data leaves empty are filled from its training patients."""
+    """Return the sides open to a patient. Training patients may fill a side that is empty."""
     if patient.side is None:
         return SIDES
     return ("train", *absent) if patient.side == "train" else (patient.side,)
@@ -103,7 +103,7 @@ def _neediest(choices: Sequence[Side], counts: Counter[Side], left: int) -> Side
 
 
 def deal(patients: Sequence[Patient], kept: KeptSplit, findings: Findings) -> dict[str, Side]:
-    """Each patient's side: the earlier one, else the one asked for, else the neediest."""
+    """Give each patient a side: their earlier one, else the data's, else the one most short."""
     asked = {patient.side for patient in patients}
     absent = [side for side in SIDES[1:] if side not in asked]
     if absent and "train" in asked:

@@ -29,17 +29,17 @@ _ONE_SIDED = "and their masks do not both state an orientation; see that they li
 
 
 @dataclass(frozen=True, repr=False)
-class Entry:
+class UsableCase:
     """A case that was read without fault."""
 
     origin: Origin
     key: str
-    """The patient, as the split knows them."""
+    """The patient's id in the split."""
     number: int
     """What `keep` returned for its sample."""
     classes: tuple[int, ...]
     digest: str | None
-    """None for a blank image, of which a site may hold many."""
+    """A hash of the pixels. None for a blank image, since those are not duplicates."""
 
 
 @dataclass(repr=False)
@@ -48,7 +48,7 @@ class Survey:
 
     layout: str = ""
     identified: bool = False
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[UsableCase] = field(default_factory=list)
     patients: list[Patient] = field(default_factory=list)
     sides: dict[str, Side] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
@@ -70,7 +70,7 @@ def _digest(scan: Scan) -> str | None:
 
 
 class _Reader:
-    """Reads cases, and gathers what can only be judged over the whole site."""
+    """Reads cases one by one. `conclude` then reports the faults that several of them share."""
 
     def __init__(
         self, recipe: Recipe, labels: Labels, phantoms: Phantoms | None, findings: Findings
@@ -83,7 +83,7 @@ class _Reader:
         self._colours: dict[int, Path] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
 
-    def read(self, case: Case, keep: Callable[[Sample], int]) -> Entry | None:
+    def read(self, case: Case, keep: Callable[[Sample], int]) -> UsableCase | None:
         scan: Scan | None
         label: Label | None
         if self._phantoms:
@@ -108,7 +108,7 @@ class _Reader:
             )
         mask = partial(self._mask_again, case) if label.ndim else None
         origin = Origin(case.name, case.patient or case.name, grid, mask, len(case.images) or 1)
-        return Entry(origin, _key(case), keep(sample), classes, _digest(scan))
+        return UsableCase(origin, _key(case), keep(sample), classes, _digest(scan))
 
     def _image(self, case: Case) -> Scan | None:
         try:
@@ -180,7 +180,7 @@ class _Reader:
 
 
 def _labels_for(config: StudyConfig, site: SiteConfig, listing: Listing) -> Labels:
-    """A data set's own names for its mask values count, where they are those in `classes`."""
+    """Use the site's `label_map`, else the names that the data set gives its mask values."""
     masks = config.task == "segmentation"
     known = {fold_id(name): index for index, name in enumerate(config.classes)}
     named = {v: known[fold_id(n)] for v, n in listing.label_names.items() if fold_id(n) in known}
@@ -213,8 +213,8 @@ def _stratum(case: Case, labels: Labels) -> int:
         return 0
 
 
-def _find_duplicates(entries: Sequence[Entry], findings: Findings) -> None:
-    first: dict[str, Entry] = {}
+def _find_duplicates(entries: Sequence[UsableCase], findings: Findings) -> None:
+    first: dict[str, UsableCase] = {}
     for entry in entries:
         if entry.digest is None or (other := first.setdefault(entry.digest, entry)) is entry:
             continue

@@ -20,7 +20,7 @@ class Check:
 
     sites: tuple[SiteCheck, ...]
     study_problems: tuple[str, ...]
-    """With the model or its settings."""
+    """Problems with the model or its settings."""
     study_warnings: tuple[str, ...]
 
     @property
