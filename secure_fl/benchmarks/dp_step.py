@@ -14,7 +14,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.data.site import load_site
 from secure_fl.models.build import build_network
 from secure_fl.models.network import Features
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser
 from secure_fl.training.private import open_privacy
 
@@ -30,7 +30,7 @@ def step_seconds(config: StudyConfig, repeats: int) -> tuple[float, float]:
     """
     site = config.sites[0]
     data = load_site(config, site)
-    network = build_network(config)
+    network, task = build_network(config), task_of(config, site)
     optimiser = Optimiser(network, config.training, config.rounds).torch
     samples = list(data.train.samples)
     with torch.no_grad():
@@ -46,7 +46,7 @@ def step_seconds(config: StudyConfig, repeats: int) -> tuple[float, float]:
         for _ in range(_STEPS):
             for start in range(0, len(images), config.training.batch_size):
                 inputs, targets = fetch(images[start : start + config.training.batch_size])
-                (image_losses(network.decode(inputs), targets).sum() / len(images)).backward()
+                (task.losses(network.decode(inputs), targets).sum() / len(images)).backward()
             optimiser.step()
             optimiser.zero_grad()
 
@@ -54,7 +54,7 @@ def step_seconds(config: StudyConfig, repeats: int) -> tuple[float, float]:
         privacy = open_privacy(config, site, data, Path(folder), cap=None)
         if privacy is None:
             raise ValueError("The benchmark needs a configuration with `dp`")
-        privacy.bind(network, image_losses)
+        privacy.bind(network, task.losses)
         rounds = iter(range(1, repeats + 1))
         pairs = [
             (_seconds(plain), _seconds(lambda: privacy.train_round(next(rounds), optimiser, fetch)))

@@ -27,7 +27,7 @@ def _run(args: argparse.Namespace) -> int:
     model = load_model(args.model, args.device)
     written = model.predict_files(args.images, args.out, overwrite=args.overwrite)
     print(f"Wrote {len(written)} result{'s' * (len(written) != 1)} to {args.out}")
-    if model.task == "segmentation":
+    if model.outputs.per_pixel:
         print("Mask values: " + ", ".join(f"{i} {name}" for i, name in enumerate(model.classes)))
     else:
         print(f"All in one table: {args.out / TABLE}")

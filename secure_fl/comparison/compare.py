@@ -173,7 +173,8 @@ def compare(
         _check_references(against, {key[0] for key in (*results, *(run.key for run in runs))})
         failures = _complete(bench, runs, results, out, progress)
         synthetic = any(site.data.startswith("phantom:") for site in config.sites)
-        comparison = summarise(list(results.values()), config.task, split, against, synthetic)
+        metric = config.outputs.compared_by
+        comparison = summarise(list(results.values()), metric, split, against, synthetic)
         write_report(comparison, out)
     if failures:
         raise RunError(

@@ -188,7 +188,7 @@ def method_order(label: str) -> tuple[int, str]:
 
 def summarise(
     results: Sequence[Result],
-    task: str,
+    metric: str,
     split: SplitName,
     references: Sequence[str] = (),
     synthetic: bool = False,
@@ -201,5 +201,4 @@ def summarise(
         for scenario in grouped(ordered, lambda result: result.scenario).values()
         for runs in grouped(scenario, lambda result: result.method).values()
     )
-    metric = "Dice" if task == "segmentation" else "balanced accuracy"
     return Comparison(metric=metric, split=split, synthetic=synthetic, rows=tuple(rows))

@@ -14,6 +14,7 @@ from secure_fl.data.samples import SiteData, Split
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.evaluation.scores import ClassificationEvaluation
 from secure_fl.simulation.faults import fires
+from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
 
 NO_SAMPLES = Split((), ())
@@ -72,7 +73,8 @@ class Trial:
         """Evaluate an honest site's final model."""
         if self.config.site(name).fault:
             return
-        found = evaluate(learner.network, self.config, self.data[name], self.split)
+        task = task_of(self.config, self.config.site(name))
+        found = evaluate(learner.network, task, self.data[name], self.split)
         if not isinstance(found, ClassificationEvaluation):
             self.scores[name] = SiteScore(dice=found.score)
             return

@@ -38,9 +38,9 @@ class PreprocessingConfig(Section):
     def patches(self) -> bool:
         return self.fit == "patches"
 
-    def check(self, task: str, image_size: tuple[int, ...], channels: int) -> None:
+    def check(self, masks: bool, image_size: tuple[int, ...], channels: int) -> None:
         """Raise `ValueError` if this section does not suit the rest of the study."""
-        if self.fit == "patches" and task != "segmentation":
+        if self.fit == "patches" and not masks:
             raise ValueError("preprocessing.fit: a patch has no class of its own. Use `resize`")
         if self.spacing and len(self.spacing) != len(image_size):
             raise ValueError(

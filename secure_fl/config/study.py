@@ -15,6 +15,7 @@ from secure_fl.config.dp import DpConfig
 from secure_fl.config.hashed import hashed_settings
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, TrainingConfig
 from secure_fl.config.model import ModelConfig
+from secure_fl.config.outputs import Outputs, TaskName, outputs_of
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 
 SiteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
@@ -61,7 +62,7 @@ class StudyConfig(Section):
 
     version: Literal[1, 2] = 1
     """Which defaults apply. Write 2 in a new study; 1 keeps those of release 0.1.0."""
-    task: Literal["segmentation", "classification"] = "segmentation"
+    task: TaskName = "segmentation"
     """What the model predicts."""
     classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=255)]
     """Class names; for segmentation the first is the background."""
@@ -107,7 +108,7 @@ class StudyConfig(Section):
             folded = [name.casefold() for name in names]
             if twice := [name for name in names if folded.count(name.casefold()) > 1]:
                 raise ValueError(f"{key}: {twice[0]!r} is listed twice. Give each its own name")
-        self.preprocessing.check(self.task, self.image_size, self.input_channels)
+        self.preprocessing.check(self.outputs.per_pixel, self.image_size, self.input_channels)
         if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
             raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
         key = "cohorts" if self.cohorts else "cohort_size"
@@ -126,6 +127,10 @@ class StudyConfig(Section):
     @property
     def input_channels(self) -> int:
         return self.channels or (3 if len(self.image_size) == 2 else 1)
+
+    @property
+    def outputs(self) -> Outputs:
+        return outputs_of(self.task, self.classes)
 
     def site(self, name: str) -> SiteConfig:
         return self.sites[self.site_names.index(name)]

@@ -119,7 +119,7 @@ class Phantoms:
         shape = tuple(int(size * larger) for size in recipe.image_size)
         body, kinds = _Body(rng, shape), len(recipe.classes)
         tissue, organ = _anatomy(body)
-        if recipe.task == "segmentation":
+        if recipe.outputs.per_pixel:
             band = np.clip((body.axes[0] + 0.52) / 0.84 * (kinds - 1), 0, kinds - 2).astype(
                 np.uint8
             )

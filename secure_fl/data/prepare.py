@@ -3,13 +3,14 @@
 Every step is a function of one image alone, as differential privacy needs.
 """
 
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secure_fl.config.base import Count, Section
 from secure_fl.config.data import PreprocessingConfig
+from secure_fl.config.outputs import Outputs, TaskName, outputs_of
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.resample import pad, resize, resize_labels, strongest, unpad
 from secure_fl.data.samples import Grid
@@ -23,7 +24,7 @@ LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 class Recipe(Section):
     """The settings that turn a file into a network's input. An exported model stores them."""
 
-    task: Literal["segmentation", "classification"]
+    task: TaskName
     classes: tuple[str, ...]
     image_size: tuple[Count, ...]
     channels: Count
@@ -44,6 +45,10 @@ class Recipe(Section):
     @property
     def dims(self) -> int:
         return len(self.image_size)
+
+    @property
+    def outputs(self) -> Outputs:
+        return outputs_of(self.task, self.classes)
 
 
 def grid_of(scan: Scan, recipe: Recipe) -> Grid:

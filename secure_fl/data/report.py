@@ -71,7 +71,7 @@ def _sizes(survey: Survey) -> str:
 
 
 def _draw(config: StudyConfig, survey: Survey, kept: dict[int, Sample], path: Path) -> Path | None:
-    masks = config.task == "segmentation"
+    masks = config.outputs.per_pixel
     tiles = []
     for entry in survey.entries:
         if sample := kept.get(entry.number):

@@ -181,7 +181,7 @@ class _Reader:
 
 def _labels_for(config: StudyConfig, site: SiteConfig, listing: Listing) -> Labels:
     """Use the site's `label_map`, else the names that the data set gives its mask values."""
-    masks = config.task == "segmentation"
+    masks = config.outputs.per_pixel
     known = {fold_id(name): index for index, name in enumerate(config.classes)}
     named = {v: known[fold_id(n)] for v, n in listing.label_names.items() if fold_id(n) in known}
     if site.label_map or all(value == index for value, index in named.items()):
@@ -264,7 +264,7 @@ def _judge_numbering(listing: Listing, labels: Labels, findings: Findings) -> No
 
 def _phantom_listing(phantoms: Phantoms, config: StudyConfig) -> Listing:
     names = [f"phantom-{phantoms.site}-{number:03}" for number in range(phantoms.patients)]
-    kinds = len(config.classes) if config.task == "classification" else 1
+    kinds = 1 if config.outputs.per_pixel else len(config.classes)
     cases = (Case(name, (), config.classes[i % kinds], name) for i, name in enumerate(names))
     return Listing("synthetic phantoms", tuple(cases), identified=True)
 
@@ -279,9 +279,7 @@ def survey_site(
         if phantoms:
             listing = _phantom_listing(phantoms, config)
         else:
-            listing = list_cases(
-                Path(site.data), config.task == "segmentation", recipe.dims, findings
-            )
+            listing = list_cases(Path(site.data), config.outputs.per_pixel, recipe.dims, findings)
         labels = _labels_for(config, site, listing)
     except ConfigError as error:
         raise ConfigError(f"site {site.name}: {error}") from None

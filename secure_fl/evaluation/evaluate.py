@@ -1,14 +1,13 @@
 """Scoring a network on a site's own patients, on the grid of their original files."""
 
 from collections.abc import Iterator, Sequence
+from functools import singledispatch
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from secure_fl.config.study import StudyConfig
-from secure_fl.data.prepare import restore
 from secure_fl.data.samples import Grid, Origin, SiteData, Split
 from secure_fl.evaluation.metrics import dice_of, hd95, overlaps
 from secure_fl.evaluation.scores import (
@@ -19,7 +18,9 @@ from secure_fl.evaluation.scores import (
     PatientScore,
     SegmentationEvaluation,
 )
-from secure_fl.models.inference import probabilities
+from secure_fl.tasks.base import Floats, Task
+from secure_fl.tasks.classification import Classification
+from secure_fl.tasks.segmentation import Segmentation
 
 __all__ = ["Evaluation", "evaluate", "score_predictions"]
 
@@ -65,30 +66,37 @@ def score_patient(
     )
 
 
-def score_predictions(
-    config: StudyConfig, split: Split, outputs: Iterator[NDArray[np.float32]]
-) -> Evaluation:
-    """`outputs` holds each sample's class probabilities, in the order of `split.patients`."""
+@singledispatch
+def score_predictions(task: Task, split: Split, outputs: Iterator[Floats]) -> Evaluation:
+    """`outputs` holds each sample's probabilities, in the order of `split.patients`."""
+    raise NotImplementedError(type(task).__name__)
+
+
+@score_predictions.register
+def _classes(task: Classification, split: Split, outputs: Iterator[Floats]) -> Evaluation:
+    origins, order = _origins(split), [i for own in split.patients for i in own]
+    images = (
+        ImageScore(origins[i].patient, origins[i].name, int(split.samples[i].label), p.tolist())
+        for i, p in zip(order, outputs, strict=True)
+    )
+    return ClassificationEvaluation(task.classes, tuple(images))
+
+
+@score_predictions.register
+def _masks(task: Segmentation, split: Split, outputs: Iterator[Floats]) -> Evaluation:
     origins = _origins(split)
-    if config.task == "classification":
-        order = [i for own in split.patients for i in own]
-        images = (
-            ImageScore(origins[i].patient, origins[i].name, int(split.samples[i].label), p.tolist())
-            for i, p in zip(order, outputs, strict=True)
-        )
-        return ClassificationEvaluation(config.classes, tuple(images))
     in_mm = all(origin.grid.spacing for origin in origins)
     scores = []
     for own in split.patients:
-        labels = (restore(next(outputs), origins[i].grid) for i in own)
-        scores.append(score_patient([origins[i] for i in own], labels, len(config.classes), in_mm))
-    return SegmentationEvaluation(config.classes, "mm" if in_mm else "pixels", tuple(scores))
+        labels = (task.decide(next(outputs), origins[i].grid) for i in own)
+        scores.append(score_patient([origins[i] for i in own], labels, len(task.classes), in_mm))
+    return SegmentationEvaluation(task.classes, "mm" if in_mm else "pixels", tuple(scores))
 
 
 def evaluate(
-    network: nn.Module, config: StudyConfig, data: SiteData, split: Literal["val", "test"]
+    network: nn.Module, task: Task, data: SiteData, split: Literal["val", "test"]
 ) -> Evaluation:
-    """Writes nothing, and leaves the network as it was."""
+    """Score the network on one split. Writes nothing, and leaves the network as it was."""
     chosen = data.val if split == "val" else data.test
     images = (chosen.samples[i].image for own in chosen.patients for i in own)
-    return score_predictions(config, chosen, probabilities(network, images, config.image_size))
+    return score_predictions(task, chosen, task.probabilities(network, images))

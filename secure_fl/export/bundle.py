@@ -55,7 +55,10 @@ def _metadata(description: Description) -> dict[str, Any]:
     recipe = description.recipe
     size, patch = list(recipe.image_size), recipe.preprocessing.patches
     channels = [f"channel {index}" for index in range(recipe.channels)]
-    output_size = size if recipe.task == "segmentation" else []
+    names, output_size = (
+        list(recipe.outputs.names),
+        list(recipe.outputs.shape(recipe.image_size)[1:]),
+    )
     return {
         "schema": _SCHEMA,
         "version": "1.0.0",
@@ -72,9 +75,7 @@ def _metadata(description: Description) -> dict[str, Any]:
         "intended_use": "Research. Not a medical device.",
         "network_data_format": {
             "inputs": {"image": _tensor("image", "magnitude", channels, size, patch)},
-            "outputs": {
-                "pred": _tensor("logits", recipe.task, list(recipe.classes), output_size, patch)
-            },
+            "outputs": {"pred": _tensor("logits", recipe.task, names, output_size, patch)},
         },
     }
 

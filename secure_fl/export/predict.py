@@ -23,7 +23,7 @@ from secure_fl.data.formats import (
     suffix_of,
     write_labels,
 )
-from secure_fl.data.prepare import prepare_image, restore
+from secure_fl.data.prepare import prepare_image
 from secure_fl.data.samples import Grid
 from secure_fl.data.scan import Unusable
 from secure_fl.errors import DataError, InputError
@@ -34,7 +34,7 @@ from secure_fl.export.model_files import (
     read_description,
     read_network,
 )
-from secure_fl.models.inference import probabilities
+from secure_fl.tasks.table import task_of
 
 StrPath = str | os.PathLike[str]
 Floats = NDArray[np.float32]
@@ -114,7 +114,9 @@ class Model:
         self.task = description.recipe.task
         self.classes = description.recipe.classes
         self.image_size = description.recipe.image_size
+        self.outputs = description.recipe.outputs
         self._recipe = description.recipe
+        self._task = task_of(description.as_study())
         self._files_an_image = description.files_an_image
 
     @classmethod
@@ -133,7 +135,7 @@ class Model:
         Pixels are as a viewer shows them: rows and columns, or RAS axes.
         """
         output, grid = self._run([Path(file) for file in files])
-        return restore(output, grid) if self.task == "segmentation" else output
+        return self._task.decide(output, grid) if self.outputs.per_pixel else output
 
     def predict_files(
         self, images: Iterable[StrPath], out: StrPath, *, overwrite: bool = False
@@ -144,7 +146,7 @@ class Model:
         """
         named = [images] if isinstance(images, str | os.PathLike) else images
         jobs, folder = self._jobs(Path(image) for image in named), Path(out)
-        tables = [folder / TABLE] * (self.task == "classification")
+        tables = [] if self.outputs.per_pixel else [folder / TABLE]
         _check_targets([folder / job.target for job in jobs] + tables, jobs, overwrite)
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder}: is a file. Name a folder for the results")
@@ -172,7 +174,7 @@ class Model:
 
     def _run(self, files: Sequence[Path]) -> tuple[Floats, Grid]:
         image, grid = self._prepare(files)
-        (output,) = probabilities(self.network, [image], self.image_size)
+        (output,) = self._task.probabilities(self.network, [image])
         return output, grid
 
     def _jobs(self, inputs: Iterable[Path]) -> list[_Job]:
@@ -190,7 +192,7 @@ class Model:
             if count > 1:
                 _check_channels(files, count)
                 first = first.with_name(channel_of(stem_of(first))[0] + suffix_of(first))
-            name = result_name(first) if self.task == "segmentation" else f"{stem_of(first)}.json"
+            name = result_name(first) if self.outputs.per_pixel else f"{stem_of(first)}.json"
             jobs.append(_Job(files, found[start][1] / name))
         return _told_apart(jobs)
 
@@ -201,10 +203,10 @@ class Model:
         drafts.mkdir(parents=True, exist_ok=True)
         draft, row = drafts / target.name, []
         try:
-            if self.task == "segmentation":
-                write_labels(job.files[0], restore(output, grid), draft)
+            if self.outputs.per_pixel:
+                write_labels(job.files[0], self._task.decide(output, grid), draft)
             else:
-                best = self.classes[int(output.argmax())]
+                best = self.classes[int(self._task.decide(output))]
                 chances = dict(zip(self.classes, output.tolist(), strict=True))
                 result = {"version": 1, "class": best, "probabilities": chances}
                 draft.write_text(json.dumps(result, indent=1) + "\n")

@@ -23,7 +23,8 @@ from secure_fl.models.network import Features, Network
 from secure_fl.privacy.ledger import Ledger
 from secure_fl.privacy.plan import make_plan
 from secure_fl.privacy.randomness import uniform
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.base import Task
+from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser
 from secure_fl.training.private import Cap, SitePrivacy, random_batch
 
@@ -41,7 +42,7 @@ def canary_audit(
     if canaries < _FEWEST_CANARIES:
         raise ConfigError(f"{canaries} canaries can show nothing. Use {_FEWEST_CANARIES} or more")
     included = uniform(canaries) < 0.5
-    network = _Probed(build_network(config), canaries).to(device)
+    network = _Probed(build_network(config), task_of(config), canaries).to(device)
     images = _Images(config, network, included, _SPIKE * max(plan.clip_norm, 1.0))
     optimiser = Optimiser(network, config.training.model_copy(update={"proximal": 0}), plan.rounds)
     seen = torch.zeros(canaries, device=device)
@@ -67,8 +68,9 @@ def canary_audit(
 class _Probed(Network):
     """The study's network, with one more weight for each canary."""
 
-    def __init__(self, inner: Network, canaries: int) -> None:
+    def __init__(self, inner: Network, task: Task, canaries: int) -> None:
         super().__init__()
+        self._task = task
         self.inner = inner
         self.probe = nn.utils.skip_init(nn.Linear, canaries, 1, bias=False)
         nn.init.zeros_(self.probe.weight)
@@ -86,8 +88,10 @@ class _Probed(Network):
         return torch.cat([logits.flatten(1), self.probe(features[-1])], dim=1)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        logits = outputs[:, :-1].reshape(len(labels), -1, *labels.shape[1:])
-        return image_losses(logits, labels) + outputs[:, -1]
+        logits = outputs[:, :-1].reshape(
+            len(labels), *self._task.outputs.shape(self._task.image_size)
+        )
+        return self._task.losses(logits, labels) + outputs[:, -1]
 
 
 class _Images:

@@ -21,7 +21,8 @@ from secure_fl.leakage.membership import (
 )
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.base import Task
+from secure_fl.tasks.table import task_of
 from secure_fl.training.leakage_inputs import (
     Inputs,
     NotMeasurable,
@@ -69,8 +70,9 @@ def attack_models(
     learner = _reference(config, site, data, device)
     parameters = Parameters(learner.network)
     _check_fit(parameters, inputs)
+    task = task_of(config, config.site(site))
     members, others = (
-        _Patients(split, learner.network, config, parameters.frozen_digest)
+        _Patients(split, learner.network, task, config, parameters.frozen_digest)
         for split in (data.train, data.test)
     )
 
@@ -136,7 +138,10 @@ def _check_fit(parameters: Parameters, inputs: Inputs) -> None:
 class _Patients:
     """Evenly spaced patients of a split, each with a few evenly spaced images."""
 
-    def __init__(self, split: Split, network: Network, config: StudyConfig, frozen: bytes) -> None:
+    def __init__(
+        self, split: Split, network: Network, task: Task, config: StudyConfig, frozen: bytes
+    ) -> None:
+        self._task = task
         patients = split.patients[:: math.ceil(len(split.patients) / _MOST_PATIENTS) or 1]
         self._images = [own[:: math.ceil(len(own) / _MOST_IMAGES)] for own in patients]
         self._network, self._views = network, Views(split, network, config, frozen, 0)
@@ -149,6 +154,8 @@ class _Patients:
         """Each patient's mean loss under the network's present weights."""
         self._network.eval()
         batches = self._views.plain([index for own in self._images for index in own])
-        each = (image_losses(self._network.decode(x), labels).tolist() for x, labels in batches)
+        each = (
+            self._task.losses(self._network.decode(x), labels).tolist() for x, labels in batches
+        )
         values = (value for batch in each for value in batch)
         return np.array([np.mean([next(values) for _ in own]) for own in self._images])

@@ -103,7 +103,7 @@ class Classifier(nn.Module):
 def with_decoder_named(config: StudyConfig) -> StudyConfig:
     """Spell out a decoder that DP chose, so that the model stays the same where `dp` is dropped."""
     model = config.model
-    open_choice = config.task == "segmentation" and model.has_decoder and model.decoder is None
+    open_choice = config.outputs.per_pixel and model.has_decoder and model.decoder is None
     if not (open_choice and any(map(config.dp_at, config.site_names))):
         return config
     return config.model_copy(update={"model": model.model_copy(update={"decoder": "shallow"})})
@@ -112,8 +112,8 @@ def with_decoder_named(config: StudyConfig) -> StudyConfig:
 def make_readout(
     config: StudyConfig, channels: Sequence[int]
 ) -> Decoder | ShallowDecoder | Classifier:
-    model, classes, size = with_decoder_named(config).model, len(config.classes), config.image_size
-    if config.task == "classification":
+    model, classes, size = with_decoder_named(config).model, len(config.outputs), config.image_size
+    if not config.outputs.per_pixel:
         if model.decoder:
             raise ConfigError("model.decoder: it has no effect on classification. Remove it")
         return Classifier(channels, model.width or _WIDTH, classes, len(size))

@@ -81,8 +81,8 @@ def _offered(factory: Callable[..., object], config: StudyConfig) -> dict[str, A
     facts = {
         "spatial_dims": len(config.image_size),
         "in_channels": config.input_channels,
-        "out_channels": len(config.classes),
-        "num_classes": len(config.classes),
+        "out_channels": len(config.outputs),
+        "num_classes": len(config.outputs),
         "image_size": config.image_size,
         "task": config.task,
     }

@@ -45,12 +45,11 @@ def _batches(images: Iterable[NDArray[np.float32]]) -> Iterator[Sequence[NDArray
             yield batch
 
 
-def probabilities(
+def logits_of(
     network: nn.Module, images: Iterable[NDArray[np.float32]], window: tuple[int, ...]
-) -> Iterator[NDArray[np.float32]]:
-    """For each image (classes, *its axes), or (classes,). Larger images get a sliding window."""
+) -> Iterator[Tensor]:
+    """Yield the images' logits in batches. An image larger than `window` gets a sliding window."""
     for batch in _batches(images):
         with _evaluating(network):
             logits = _logits(network, torch.from_numpy(np.stack(batch)), window)
-        # A model that has diverged is scored as knowing nothing, so that its site still reports.
-        yield from logits.float().softmax(dim=1).nan_to_num_(1 / logits.shape[1]).numpy()
+        yield logits

@@ -56,7 +56,7 @@ class _Segmenter(_Adapted):
         super().__init__(config, ladder)
         self.size = config.image_size
         convolution = CONVOLUTIONS[len(self.size)]
-        width, classes = config.model.width or _WIDTH, len(config.classes)
+        width, classes = config.model.width or _WIDTH, len(config.outputs)
         self.up_adapters = _adapters(config, self.rising)
         self.refine = convolution(self.rising[-1], width, 3, padding=1)
         self.output = convolution(self.outputs + width, classes, 1)
@@ -126,9 +126,9 @@ def build_pretrained(config: StudyConfig, pretrained: bool = True) -> Network:
                 f"model.arguments.{key}: is {model.arguments[key]}, but the study's images have "
                 f"{value}. Set `image_size` and `channels` to what the weights were trained on"
             )
-    arguments = {"out_channels": len(config.classes), **model.arguments, **fixed}
+    arguments = {"out_channels": len(config.outputs), **model.arguments, **fixed}
     if pretrained:
         ladder = _loaded(model.backbone, json.dumps(arguments, sort_keys=True), model.weights)
     else:
         ladder = _frozen(model.backbone, arguments, None)
-    return (_Classifier if config.task == "classification" else _Segmenter)(config, ladder)
+    return (_Segmenter if config.outputs.per_pixel else _Classifier)(config, ladder)

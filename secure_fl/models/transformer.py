@@ -65,7 +65,7 @@ class AdaptedTransformer(Network):
         rows, columns = (max(1, round(size / trunk.patch)) for size in config.image_size)
         self.grid = (rows, columns)
         self.cells = tuple(math.ceil(size / _CELL) for size in config.image_size)
-        self.segments = config.task == "segmentation"
+        self.segments = config.outputs.per_pixel
         self.first = trunk.depth - _adapted_blocks(config.model, trunk.depth)
         self.adapters = nn.ModuleList(
             _adapter(config.model, trunk.width) for _ in range(self.first, trunk.depth)

@@ -12,7 +12,7 @@ from secure_fl.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerUse:
     """One use of a linear or convolutional layer."""
 
     name: str
@@ -26,22 +26,22 @@ class Call:
         return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
 
 
-def try_out(module: nn.Module, config: StudyConfig) -> list[Call]:
+def try_out(module: nn.Module, config: StudyConfig) -> list[LayerUse]:
     """The layers in the order of their use. Raises unless the output is logits of the right shape.
 
     Two batch sizes tell the image from any other dimension that happens to be as long.
     """
     single, double = (_trace(module, config, images) for images in (1, 2))
     crooked = {call.name for call in single if not call.by_image}
-    return [Call(c.name, c.layer, c.by_image and c.name not in crooked) for c in double]
+    return [LayerUse(c.name, c.layer, c.by_image and c.name not in crooked) for c in double]
 
 
-def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[Call]:
-    calls: list[Call] = []
+def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[LayerUse]:
+    calls: list[LayerUse] = []
     names = {m: name for name, m in module.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
 
     def record(layer: nn.Linear | _ConvNd, inputs: object, output: Tensor) -> None:
-        calls.append(Call(names[layer], layer, output.ndim > 1 and len(output) == images))
+        calls.append(LayerUse(names[layer], layer, output.ndim > 1 and len(output) == images))
 
     hooks = [layer.register_forward_hook(record) for layer in names]
     shape = (images, config.input_channels, *config.image_size)
@@ -61,8 +61,7 @@ def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[Call]:
 
 
 def _check_logits(output: object, config: StudyConfig, images: int) -> None:
-    axes = config.image_size if config.task == "segmentation" else ()
-    wanted = [images, len(config.classes), *axes]
+    wanted = [images, *config.outputs.shape(config.image_size)]
     if not isinstance(output, Tensor):
         found = f"a {type(output).__name__}"
     elif list(output.shape) != wanted:
@@ -79,14 +78,14 @@ def _check_logits(output: object, config: StudyConfig, images: int) -> None:
     )
 
 
-def find_head(calls: list[Call], config: StudyConfig) -> Call:
+def find_head(calls: list[LayerUse], config: StudyConfig) -> LayerUse:
     """The layer that `model.head` names, or else the last one with an output for each class."""
     named = config.model.head
     if named is not None:
         found = [call for call in calls if call.name == named]
         problem = f"{named!r} is not a linear or convolutional layer that the model uses"
     else:
-        found = [call for call in calls[-1:] if call.outputs == len(config.classes)]
+        found = [call for call in calls[-1:] if call.outputs == len(config.outputs)]
         found = found or (calls[-1:] if config.screening == "none" else [])
         problem = "the last layer does not have one output for each class, so it is not the head"
     if not calls:
@@ -100,7 +99,7 @@ def find_head(calls: list[Call], config: StudyConfig) -> Call:
     return found[-1]
 
 
-def check_screening(head: Call, calls: list[Call], config: StudyConfig) -> None:
+def check_screening(head: LayerUse, calls: list[LayerUse], config: StudyConfig) -> None:
     if config.screening == "none" or config.merge == "none":
         return
     if sum(call.name == head.name for call in calls) > 1:
@@ -115,7 +114,7 @@ def check_screening(head: Call, calls: list[Call], config: StudyConfig) -> None:
     )
 
 
-def check_fca(calls: list[Call], local: Collection[str], config: StudyConfig) -> None:
+def check_fca(calls: list[LayerUse], local: Collection[str], config: StudyConfig) -> None:
     if not config.merge.startswith("fca"):
         return
     units = [c for c in calls if c.layer.weight.requires_grad and f"{c.name}.weight" not in local]

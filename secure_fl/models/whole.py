@@ -84,9 +84,9 @@ def build_whole(config: StudyConfig) -> Network:
             f"model.arguments: MONAI cannot build this {model.backbone}: {error}. "
             "Give the arguments of its constructor"
         ) from None
-    if config.task == "classification":
-        return _Classifier(ladder, falling[-1], len(config.classes))
-    return _Segmenter(ladder, out, len(config.classes))
+    if not config.outputs.per_pixel:
+        return _Classifier(ladder, falling[-1], len(config.outputs))
+    return _Segmenter(ladder, out, len(config.outputs))
 
 
 def _defaults(config: StudyConfig) -> dict[str, Any]:

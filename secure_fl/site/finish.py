@@ -4,36 +4,17 @@ import shutil
 from pathlib import Path
 
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.samples import SiteData, Split
-from secure_fl.data.sheet import best_slice, save_sheet, tile
+from secure_fl.data.samples import SiteData
 from secure_fl.evaluation.evaluate import evaluate
+from secure_fl.evaluation.examples import draw_examples
 from secure_fl.evaluation.scores import FILE_NAME, Evaluation
 from secure_fl.export.bundle import write_bundle
 from secure_fl.export.card import model_card
 from secure_fl.export.model_files import write_model
-from secure_fl.models.inference import probabilities
 from secure_fl.models.network import Network
+from secure_fl.tasks.table import task_of
 
 EXAMPLES = "examples.png"
-_EXAMPLE_PATIENTS = 6
-
-
-def _draw_examples(network: Network, config: StudyConfig, split: Split, path: Path) -> None:
-    """The first few test patients, whatever their scores."""
-    tiles = []
-    for position, *_ in split.patients[:_EXAMPLE_PATIENTS]:
-        sample = split.samples[position]
-        (output,) = probabilities(network, [sample.image], config.image_size)
-        predicted = output.argmax(axis=0).astype("uint8")
-        if config.task == "classification":
-            names = config.classes[int(sample.label)], config.classes[int(predicted)]
-            tiles.append(tile(sample.image, sample.label, "{}; predicted {}".format(*names)))
-            continue
-        name = split.origins[position].name if split.origins else "label"
-        at = best_slice(sample.label, sample.image.shape[-1])
-        tiles.append(tile(sample.image, sample.label, name, at))
-        tiles.append(tile(sample.image, predicted, "predicted", at))
-    save_sheet(tiles, config.classes[1:] if config.task == "segmentation" else (), path)
 
 
 def finish(
@@ -49,14 +30,14 @@ def finish(
     The first two name and show patients. `model/` appears whole or not at all, and calling this
     again replaces all three.
     """
-    evaluation = evaluate(network, config, data, "test")
+    evaluation = evaluate(network, task_of(config, site), data, "test")
     draft = folder / ".model.draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     files = min((origin.files for origin in data.test.origins), default=1)
     write_bundle(network, write_model(network, config, site, files, draft), draft)
     (draft / "README.md").write_text(model_card(config, site, data, evaluation, epsilon), "utf-8")
-    _draw_examples(network, config, data.test, folder / EXAMPLES)
+    draw_examples(network, task_of(config, site), data.test, folder / EXAMPLES)
     (draft / FILE_NAME).touch(mode=0o600)
     (draft / FILE_NAME).write_text(evaluation.to_json(), "utf-8")
     (draft / FILE_NAME).replace(folder / FILE_NAME)

@@ -20,11 +20,11 @@ def crop(sample: Sample, size: Sequence[int], rng: np.random.Generator) -> tuple
     axes = np.array(image.shape[1:])
     if tuple(axes) != tuple(size):
         centre = rng.integers(axes)
-        if label.ndim and rng.random() < _FOREGROUND_SHARE and label.any():
+        if label.ndim > 1 and rng.random() < _FOREGROUND_SHARE and label.any():
             centre = np.array(np.unravel_index(rng.choice(np.flatnonzero(label)), label.shape))
         start = np.clip(centre - np.array(size) // 2, 0, axes - size)
         window = tuple(slice(a, a + n) for a, n in zip(start, size, strict=True))
-        image, label = image[(slice(None), *window)], label[window] if label.ndim else label
+        image, label = image[(slice(None), *window)], label[window] if label.ndim > 1 else label
     return torch.tensor(image), torch.tensor(label)
 
 
@@ -40,7 +40,7 @@ def augment(
     contrast, brightness = rng.uniform(-settings.intensity, settings.intensity, 2)
     image = warp(image, "bilinear")
     image = image + 2 * contrast * (image - image.mean()) + brightness
-    if label.ndim:
+    if label.ndim > 1:
         label = warp(label[None].float(), "nearest")[0].to(label.dtype)
     return image, label
 

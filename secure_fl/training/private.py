@@ -18,6 +18,7 @@ from secure_fl.privacy.ledger import Ledger, Mark
 from secure_fl.privacy.moments import NoisedMoments, noised_moments
 from secure_fl.privacy.plan import Plan, make_plan
 from secure_fl.privacy.step import noised_gradient, unseeded_torch
+from secure_fl.tasks.table import task_of
 
 __all__ = ["BudgetSpent", "NoisedMoments", "SitePrivacy", "open_privacy"]
 
@@ -187,12 +188,6 @@ def _unbound(_fetch: Fetch) -> None:
 def random_batch(config: StudyConfig) -> tuple[Tensor, Tensor]:
     """Three images that differ in brightness and class balance, so that any coupling shows."""
     generator = torch.Generator().manual_seed(0)
-    classes = len(config.classes)
     noise = torch.rand(3, config.input_channels, *config.image_size, generator=generator)
     images = torch.stack([noise[0], 0.5 * noise[1], 2 * noise[2] - 0.5])
-    if config.task == "classification":
-        return images, torch.tensor([0, classes - 1, 1 % max(classes - 1, 1)])
-    labels = torch.randint(classes, (3, *config.image_size), generator=generator)
-    keep = torch.rand(labels.shape, generator=generator)
-    shares = torch.tensor([1.0, 0.6, 0.2]).view(3, *[1] * len(config.image_size))
-    return images, labels * (keep < shares)
+    return images, task_of(config).random_labels(generator)

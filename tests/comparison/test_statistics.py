@@ -32,7 +32,7 @@ def test_intervals_pair_the_seeds_that_both_methods_have():
     runs = [run("guarded", seed, {"a": score}) for seed, score in enumerate(ours)]
     runs += [run("alone", seed, {"a": score}) for seed, score in enumerate(theirs)]
 
-    comparison = summarise(runs, "segmentation", "test")
+    comparison = summarise(runs, "Dice", "test")
 
     alone, guarded = comparison.rows
     expected = stats.ttest_rel(ours[:3], theirs).confidence_interval()
@@ -46,13 +46,13 @@ def test_faulty_sites_are_not_scored_and_the_worst_is_over_seeds():
         run("alone", seed, {"a": a, "b": 0.8, "c": 0.1}, faulty=("c",), fault="noise")
         for seed, a in enumerate([0.7, 1.0])
     ]
-    (row,) = summarise(runs, "segmentation", "test").rows
+    (row,) = summarise(runs, "Dice", "test").rows
     assert (row.mean, row.worst_site) == (pytest.approx(82.5), "b")
 
 
 def test_balanced_accuracy_pools_predictions_before_it_averages_classes():
     sites = {"a": [[9, 0, 0], [1, 0, 0], [0, 0, 0]], "b": [[0, 1, 0], [0, 3, 0], [0, 0, 0]]}
-    (row,) = summarise([run("alone", 0, sites)], "classification", "test").rows
+    (row,) = summarise([run("alone", 0, sites)], "balanced accuracy", "test").rows
     assert row.mean == pytest.approx(100 * (9 / 10 + 3 / 4) / 2)
     assert row.accuracy == pytest.approx(100 * 12 / 14)
 
@@ -65,7 +65,7 @@ def test_a_method_is_held_against_the_oracle_with_its_own_cohorts():
         run("guarded", 0, {"a": 0.6}, cohorts=whole),
         run("krum", 0, {"a": 0.6}),
     ]
-    rows = summarise(runs, "segmentation", "test").rows
+    rows = summarise(runs, "Dice", "test").rows
     gaps = {row.method: round(gap.mean) for row in rows for gap in row.against.values()}
     assert gaps == {"guarded": -10, "krum": -30}
 
@@ -82,7 +82,7 @@ def test_error_rates_leave_out_round_1_and_name_the_unusual_site():
         tally(("bad",), True, False, 2, 7),
     ]
     sites = dict.fromkeys(["a", "b", "odd"], 0.9)
-    (row,) = summarise([run("ntk", 0, sites, tallies=tallies)], "segmentation", "test").rows
+    (row,) = summarise([run("ntk", 0, sites, tallies=tallies)], "Dice", "test").rows
     assert row.errors.false_rejection == Rate(wrong=3, of=18)
     assert row.errors.false_acceptance == Rate(wrong=2, of=9)
     assert row.errors.first_round_false_rejection == Rate(wrong=1, of=1)

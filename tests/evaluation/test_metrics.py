@@ -8,6 +8,7 @@ from secure_fl.data.samples import Grid, Origin, Sample, Split
 from secure_fl.evaluation import metrics
 from secure_fl.evaluation.evaluate import score_predictions
 from secure_fl.evaluation.scores import ClassificationEvaluation, ImageScore
+from secure_fl.tasks.table import task_of
 from tests.data.files import study
 
 EMPTY = np.zeros((6, 8), np.uint8)
@@ -24,7 +25,7 @@ def scored(*patients, spacing=(2.0, 0.5)):
         tuple(Origin("file", patient, grid, truth.copy) for patient, truth, _ in pairs),
     )
     outputs = (np.stack([1 - p, p]).astype(np.float32) for *_, p in pairs)
-    return score_predictions(study("."), split, outputs)
+    return score_predictions(task_of(study(".")), split, outputs)
 
 
 def test_perfect_missed_false_alarm_and_both_empty_follow_the_rule_and_all_count():

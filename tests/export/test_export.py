@@ -20,9 +20,10 @@ from secure_fl.errors import DataError, InputError
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.export.predict import load_model
 from secure_fl.models.build import build_network
-from secure_fl.models.inference import probabilities
+from secure_fl.models.inference import logits_of
 from secure_fl.models.light_monai import monai
 from secure_fl.site.finish import finish
+from secure_fl.tasks.table import task_of
 from tests.data.files import LPS, manifest, paired, save, scene, series, study
 
 
@@ -114,7 +115,7 @@ def test_a_dicom_series_gets_a_dicom_series_with_the_same_result(volumes, tmp_pa
 def test_a_sliding_window_gives_what_one_pass_would_for_a_pointwise_network():
     network = torch.nn.Conv2d(1, 3, 1).train()
     image = np.random.default_rng(0).random((1, 21, 30), np.float32)
-    (whole,), (windows,) = (probabilities(network, [image], size) for size in ((21, 30), (8, 8)))
+    (whole,), (windows,) = (logits_of(network, [image], size) for size in ((21, 30), (8, 8)))
     assert np.allclose(whole, windows, atol=1e-5)
     assert network.training
 
@@ -170,7 +171,10 @@ def test_a_diverged_model_scores_zero_and_still_reports(flat):
     _, config, _, data = flat
     network = build_network(config)
     torch.nn.init.constant_(next(network.head.parameters()), float("nan"))
-    assert json.loads(evaluate(network, config, data, "val").to_json())["summary"]["dice"] == 0
+    assert (
+        json.loads(evaluate(network, task_of(config), data, "val").to_json())["summary"]["dice"]
+        == 0
+    )
 
 
 def test_predict_replaces_neither_its_inputs_nor_other_files_unasked(flat, tmp_path):
