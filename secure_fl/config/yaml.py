@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import yaml
 
+from secure_fl.config.text import plain_lines
+
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -163,7 +165,7 @@ def _syntax_error(error: Exception, text: str, place: str | None) -> Malformed:
 def parse(text: str, place: str | None = None) -> Node:
     """One document. `place` replaces the line numbers."""
     # Text pasted from a web page or a word processor is indented with no-break spaces.
-    text = _ODD_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
+    text = _ODD_SPACES.sub(lambda spaces: " " * len(spaces[0]), plain_lines(text))
     try:
         documents = list(_Builder(yaml.parse(text, _LOADER), place).documents())
     except (yaml.YAMLError, UnicodeError) as error:

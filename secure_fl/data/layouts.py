@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from secure_fl.config.text import decode, fold
+from secure_fl.config.text import decode, fold, plain_lines
 from secure_fl.data.cases import SIDE_NAMES, Case, Findings, Listing, Side, some
 from secure_fl.data.folders import by_class, pair, visible
 from secure_fl.data.formats import is_dicom, suffix_of
@@ -52,7 +52,7 @@ def _read_description(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError("it is too large")
-        description = json.loads(decode(path.read_bytes()))
+        description = json.loads(plain_lines(decode(path.read_bytes())))
         if not isinstance(description, dict):
             raise ValueError("it is not a mapping")
     except (ValueError, RecursionError) as error:

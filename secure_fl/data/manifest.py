@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from secure_fl.config.text import decode, fold
+from secure_fl.config.text import decode, fold, plain_lines
 from secure_fl.data.cases import MAX_CASES, SIDE_NAMES, Case, Findings, Side, some
 from secure_fl.data.formats import suffix_of
 from secure_fl.data.scan import Unusable
@@ -231,7 +231,7 @@ def _read_text(path: Path) -> str:
             f"is past the limit of {MAX_CASES:,} rows and {MAX_BYTES >> 20} MiB. List fewer images"
         )
     try:
-        return decode(content)
+        return plain_lines(decode(content))
     except ValueError as error:
         raise Unusable(f"{error}. Save it as CSV in UTF-8") from None
 

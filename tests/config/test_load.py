@@ -168,7 +168,7 @@ def test_a_mistake_names_the_file_the_key_the_cause_and_the_remedy(load, overrid
         (CLEAN + "training.steps: 3\n", "Nest it, as `training: {steps: ...}`"),
         (f"```yaml\n{CLEAN}```\n", "Remove the ```"),
         ("", "holds no `key: value` settings"),
-        (b"PK\x03\x04", "not plain text"),
+        (b"PK\x03\x04\x14\0\0\0\x08\0\x9d\x81\xd8", "not plain text"),
         ("#" * 2**20 + "\n" + CLEAN, "past the limit of 1 MiB"),
         ("a: " + "[" * 5000, "past the limit of 32 levels"),
         ("a: &a [*a]", "refers to nothing complete"),

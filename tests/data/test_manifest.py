@@ -98,7 +98,7 @@ def test_a_resaved_manifest_gives_the_clean_result(read, name):
         (CLEAN.replace(",val", ",holdout"), "line 3: has the split 'holdout'"),
         (CLEAN.replace(",val", ""), "line 3: has nothing under 'split'"),
         (CLEAN + "Total,3\n", "line 5"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\x81", "not text"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\x81", "not plain text"),
     ],
 )
 def test_an_ambiguous_manifest_gets_a_message_that_names_the_cause(read, content, message):
