@@ -7,9 +7,11 @@ from pathlib import Path
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.amendment import WITHHELD
-from secure_fl.files.records import StorageError, parse_object
+from secure_fl.files.records import StorageError
+from secure_fl.files.versions import Format
 
 PLAN_FILE = "plan.json"
+PLAN_FORMAT = Format()
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def read_approved(folder: Path, given: Path | None) -> Approved | None:
 
 
 def _parse(content: bytes) -> Approved:
-    plan = parse_object(content, PLAN_FILE)
+    plan = PLAN_FORMAT.upgrade(PLAN_FORMAT.parse(content, PLAN_FILE), PLAN_FILE)
     sites = [{**site, "data": WITHHELD} for site in plan["settings"]["sites"]]
     config = StudyConfig.model_validate({**plan["settings"], "sites": sites})
     if config.digest().hex() != plan["configuration"]:

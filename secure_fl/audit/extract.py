@@ -13,7 +13,6 @@ from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import (
     Versioned,
     damaged,
-    parse_object,
     parse_record,
     read_bytes,
 )
@@ -52,7 +51,7 @@ def write_extract(path: Path, extract: Extract, identity: Identity) -> None:
 
 def read_extract(path: Path) -> Extract:
     """`StorageError` unless the key that it names signed it. The audit checks whose that is."""
-    body = parse_object(read_bytes(path), path.name)
+    body = Extract.FORMAT.parse(read_bytes(path), path.name)
     signature = body.pop("signature", None)
     try:
         text = _canonical(body)

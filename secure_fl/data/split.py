@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import Field
 
 from secure_fl.data.cases import SIDES, Findings, Side, some
 from secure_fl.errors import DataError
 from secure_fl.files.atomic import write_atomically
+from secure_fl.files.records import Versioned, read_record
+from secure_fl.files.versions import Format
 
 SHARES: dict[Side, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
 FILE_NAME = "split.json"
@@ -31,12 +32,17 @@ class Patient:
     """Hashes of the images, which recognise a patient whose id or file name has changed."""
 
 
-class KeptSplit(BaseModel):
+class KeptSplit(Versioned):
     """The content of a site's `split.json`. Entries are added, and never changed or removed."""
 
-    version: Literal[1] = 1
-    patients: dict[str, Side] = {}
-    images: dict[str, Side] = {}
+    FORMAT = Format(
+        error=DataError,
+        remedy="Restore it from a backup: a new split could move patients between training and "
+        "testing",
+    )
+
+    patients: dict[str, Side] = Field(default={})
+    images: dict[str, Side] = Field(default={})
 
 
 def _in_order(patients: Iterable[Patient]) -> list[Patient]:
@@ -57,18 +63,10 @@ def take_part(patients: Iterable[Patient], part: str) -> set[str]:
 def read_kept(folder: Path | None) -> KeptSplit:
     if folder is None or not (path := folder / FILE_NAME).exists():
         return KeptSplit()
-    try:
-        raw = json.loads(path.read_bytes())
-        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
-            raise DataError(f"{path}: was written by a newer secure-fl. Upgrade this one")
-        if not isinstance(raw, dict) or raw.keys() != KeptSplit.model_fields.keys():
-            raise ValueError("not a split")
-        return KeptSplit.model_validate(raw)
-    except (OSError, ValueError, ValidationError):
-        raise DataError(
-            f"{path}: cannot be read, and a new split could move patients between training and "
-            "testing. Restore it from a backup"
-        ) from None
+    kept = read_record(path, KeptSplit)
+    if not kept.model_fields_set >= {"patients", "images"}:
+        raise KeptSplit.FORMAT.damaged(path, "it lacks its patients or images")
+    return kept
 
 
 def keep(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -> None:

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from secure_fl.evaluation import metrics
 from secure_fl.evaluation.metrics import Floats
+from secure_fl.files.versions import Format
 
 FILE_NAME = "evaluation.json"
-VERSION = 1
+FORMAT = Format()
 
 Outcome = Literal["found", "missed", "false_alarm", "both_empty"]
 OUTCOMES: tuple[Outcome, ...] = ("found", "missed", "false_alarm", "both_empty")
@@ -55,7 +56,7 @@ class Evaluation(ABC):
     def by_class(self) -> dict[str, dict[str, Any]]: ...
 
     def to_json(self) -> str:
-        head = {"version": VERSION, "summary": self.summary(), "by_class": self.by_class()}
+        head = {"version": FORMAT.version, "summary": self.summary(), "by_class": self.by_class()}
         return json.dumps(head | asdict(self), indent=1, allow_nan=False) + "\n"
 
 

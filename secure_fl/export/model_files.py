@@ -1,9 +1,8 @@
 """An exported model on disk: `model.json` and `weights.safetensors`."""
 
 import hashlib
-import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -11,11 +10,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from secure_fl import __version__
-from secure_fl.config.base import Count, Section
+from secure_fl.config.base import Count
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.prepare import Recipe
 from secure_fl.errors import InputError
+from secure_fl.files.records import Versioned, parse_record
+from secure_fl.files.versions import Format
 from secure_fl.models.build import describe_network, restore_network
 from secure_fl.models.network import Network
 
@@ -23,10 +24,11 @@ DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 
 
-class Description(Section):
+class Description(Versioned):
     """What `model.json` holds. Nothing in it comes from a patient."""
 
-    version: Literal[1] = 1
+    FORMAT = Format(error=InputError, remedy="Copy the model again")
+
     written_by: str
     site: str
     recipe: Recipe
@@ -93,14 +95,11 @@ def read_description(folder: Path) -> Description:
 
 
 def parse_description(text: str | bytes, place: object) -> Description:
+    description = parse_record(text, Description, str(place))
     try:
-        raw = json.loads(text)
-        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
-            raise InputError(f"{place}: was written by a newer secure-fl. Upgrade this one")
-        description = Description.model_validate(raw)
         description.as_study()
-    except (ValueError, ValidationError, RecursionError):
-        raise InputError(f"{place}: is damaged. Copy the model again") from None
+    except ValidationError:
+        raise Description.FORMAT.damaged(str(place), "its settings do not fit together") from None
     return description
 
 

@@ -1,19 +1,13 @@
-"""Records that carry a version, and errors that say what is wrong with a stored one."""
+"""Typed records, stored as JSON with a version."""
 
-import json
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from secure_fl.errors import RunError
 from secure_fl.files.atomic import write_atomically
-
-VERSION = 1
-
-
-class StorageError(RunError):
-    """A stored file is missing, damaged or from a newer release. Its text may hold a path."""
+from secure_fl.files.versions import Format
+from secure_fl.files.versions import StorageError as StorageError
 
 
 class Record(BaseModel):
@@ -23,9 +17,22 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    """A record that stands alone, as a file or a line."""
+    """A record that stands alone, as a file or a line.
 
-    version: Literal[1] = 1
+    A subclass raises its version with `FORMAT = Format(2, {1: migration})` and
+    `version: int = FORMAT.version`. No other format changes with it.
+    """
+
+    FORMAT: ClassVar[Format] = Format()
+
+    version: int = 1
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if not 1 <= version <= cls.FORMAT.version:
+            raise ValueError(f"this release does not read format {version}. Upgrade secure-fl")
+        return version
 
 
 R = TypeVar("R", bound=Versioned)
@@ -36,43 +43,20 @@ def write_record(path: Path, record: Versioned) -> None:
 
 
 def read_record(path: Path, kind: type[R]) -> R:
-    return parse_record(read_bytes(path), kind, str(path))
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from None
+    return parse_record(kind.FORMAT.read_bytes(path), kind, str(path))
 
 
 def parse_record(data: bytes | str, kind: type[R], place: str) -> R:
+    """Check the version, migrate an older one, and validate the fields."""
+    form = kind.FORMAT
     try:
-        return kind.model_validate(parse_object(data, place))
+        return kind.model_validate(form.upgrade(form.parse(data, place), place))
     except ValidationError as error:
         first = error.errors()[0]
-        raise damaged(place, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise form.damaged(place, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def parse_object(data: bytes | str, place: str) -> dict[str, Any]:
-    """A JSON object of a version that this release reads."""
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError):
-        raise damaged(place, "it is not JSON") from None
-    if not isinstance(fields, dict) or type(fields.get("version")) is not int:
-        raise damaged(place, "it has no version")
-    if fields["version"] > VERSION:
-        raise StorageError(
-            f"{place}: written in format {fields['version']}, but this release reads only format "
-            f"{VERSION}. Upgrade secure-fl."
-        )
-    return fields
-
-
-def damaged(place: Path | str, cause: str) -> StorageError:
-    return StorageError(f"{place} is damaged: {cause}. Restore it from a backup.")
-
-
-def unreadable(path: Path, error: OSError) -> StorageError:
-    return StorageError(f"{path} cannot be read: {error.strerror}. Restore it from a backup.")
+# For files whose only remedy is a backup.
+read_bytes = Format().read_bytes
+damaged = Format().damaged
+unreadable = Format().unreadable

@@ -1,6 +1,5 @@
 """Membership inference: how well losses tell training patients from test patients."""
 
-import json
 import math
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,6 +11,8 @@ from scipy import optimize, stats
 
 from secure_fl.config.base import Fraction, Section
 from secure_fl.errors import InputError
+from secure_fl.files.records import Versioned, read_record
+from secure_fl.files.versions import Format
 
 LEAKAGE_FILE = "leakage.json"
 
@@ -65,10 +66,11 @@ class Attack(Section):
         return f"This attack found no leakage ({auc}). A stronger one might."
 
 
-class Leakage(Section):
+class Leakage(Versioned):
     """One site's measured leakage. It names no patient, but it is not a DP output."""
 
-    version: Literal[1] = 1
+    FORMAT = Format(error=InputError, remedy="Delete it, and audit again")
+
     members: Annotated[int, Field(ge=0)]
     non_members: Annotated[int, Field(ge=0)]
     reference_patients: Annotated[int, Field(ge=0)]
@@ -120,15 +122,7 @@ def attack(members: Floats, others: Floats) -> Attack:
 def read_leakage(folder: Path) -> Leakage | None:
     """The result kept in a site's folder, or None if leakage has not been measured there."""
     path = folder / LEAKAGE_FILE
-    if not path.exists():
-        return None
-    try:
-        raw = json.loads(path.read_bytes())
-        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
-            raise InputError(f"{path} has format version {raw['version']}. Upgrade secure-fl")
-        return Leakage.model_validate(raw)
-    except (OSError, ValueError):
-        raise InputError(f"{path} is damaged. Delete it, and audit again") from None
+    return read_record(path, Leakage) if path.exists() else None
 
 
 def _p_of_outliers(members: Floats, others: Floats) -> float:

@@ -1,20 +1,18 @@
 """A lower bound on epsilon from one training run (Steinke, Nasr and Jagielski, 2023)."""
 
-from typing import Literal
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
-from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+from secure_fl.config.base import Count, Fraction, NonNegative, Positive
+from secure_fl.files.records import Versioned
 
 _CONFIDENCE = 0.95
 
 
-class CanaryResult(Section):
+class CanaryResult(Versioned):
     """The outcome of a canary audit. It concerns synthetic patients only."""
 
-    version: Literal[1] = 1
     claimed_epsilon: Positive
     delta: Positive
     canaries: Count

@@ -5,14 +5,17 @@ import json
 import secrets
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated
 
 from filelock import FileLock, Timeout
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from secure_fl.config.base import Count, Section
+from secure_fl.config.base import Count
 from secure_fl.errors import RunError
+from secure_fl.files import records
 from secure_fl.files.atomic import write_atomically
+from secure_fl.files.records import Versioned, read_record
+from secure_fl.files.versions import Format
 from secure_fl.privacy.accounting import Release
 
 LEDGER_FILE = "ledger.json"
@@ -25,7 +28,10 @@ class LedgerError(RunError):
     """The ledger is lost, damaged, older than it was, or in use."""
 
 
-class Entry(Section):
+_FORMAT = Format(error=LedgerError, remedy=_RESTORE)
+
+
+class Entry(records.Record):
     """One charge. Holds no count of patients or images."""
 
     run: str
@@ -36,18 +42,20 @@ class Entry(Section):
     release: Release
 
 
-class Mark(Section):
+class Mark(Versioned):
     """A fingerprint of a ledger's first entries. Kept elsewhere, it exposes a loss or a cut."""
 
-    version: Literal[1] = 1
+    FORMAT = _FORMAT
+
     entries: Annotated[int, Field(ge=0)]
     digest: str
 
 
-class Record(Section):
+class Record(Versioned):
     """The content of a ledger."""
 
-    version: Literal[1] = 1
+    FORMAT = _FORMAT
+
     site: str
     id: str
     entries: tuple[Entry, ...] = ()
@@ -56,25 +64,28 @@ class Record(Section):
         return [entry.release for entry in self.entries if run in (None, entry.run)]
 
     def mark(self, entries: int | None = None) -> Mark:
-        first = self.model_copy(update={"entries": self.entries[:entries]})
-        text = json.dumps(first.model_dump(mode="json"), sort_keys=True, separators=(",", ":"))
+        # Journals hold this hash, so it must outlast changes to the file's format. Its version
+        # stays 1, and a later field of an entry counts only where it is not at its default.
+        first = [e.model_dump(mode="json", exclude_defaults=True) for e in self.entries[:entries]]
+        hashed = {"version": 1, "site": self.site, "id": self.id, "entries": first}
+        text = json.dumps(hashed, sort_keys=True, separators=(",", ":"))
         digest = hashlib.sha256(b"secure-fl/ledger/v1\0" + text.encode()).hexdigest()
-        return Mark(entries=len(first.entries), digest=digest)
+        return Mark(entries=len(first), digest=digest)
 
     def extends(self, mark: Mark) -> bool:
-        return self.mark(mark.entries) == mark
+        return self.mark(mark.entries).digest == mark.digest and mark.entries <= len(self.entries)
 
 
 def read_ledger(folder: Path, witness: Path | None = None) -> Record | None:
     """The ledger in `folder`, checked against its marks; None if there never was one."""
     path = folder / LEDGER_FILE
     # Marks are written last, so read them first: a live run may be charging.
-    marks = {p: _read(p, Mark) for p in _mark_paths(folder, witness) if p.exists()}
+    marks = {p: read_record(p, Mark) for p in _mark_paths(folder, witness) if p.exists()}
     if not path.exists():
         if marks:
             raise LedgerError(f"{path} is lost, though {next(iter(marks))} records it. {_RESTORE}")
         return None
-    record = _read(path, Record)
+    record = read_record(path, Record)
     for mark_path, mark in marks.items():
         if not record.extends(mark):
             raise LedgerError(f"{path} is older than {mark_path}, or was edited. {_RESTORE}")
@@ -150,22 +161,7 @@ def _mark_paths(folder: Path, witness: Path | None) -> list[Path]:
     return [folder / MARK_FILE, *([witness] if witness else [])]
 
 
-_Stored = TypeVar("_Stored", Record, Mark)
-
-
-def _read(path: Path, kind: type[_Stored]) -> _Stored:
-    try:
-        raw = json.loads(path.read_bytes())
-        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > 1:
-            raise LedgerError(
-                f"{path} has format version {raw['version']}, and this secure-fl reads 1. Upgrade"
-            )
-        return kind.model_validate(raw)
-    except (OSError, ValueError, ValidationError):
-        raise LedgerError(f"{path} is damaged or cannot be read. {_RESTORE}") from None
-
-
-def _replace(path: Path, content: Section) -> None:
+def _replace(path: Path, content: Versioned) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         write_atomically(path, content.model_dump_json(indent=1).encode() + b"\n")

@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 from secure_fl import __version__
 from secure_fl.audit import disclosure
-from secure_fl.audit.approved import PLAN_FILE
+from secure_fl.audit.approved import PLAN_FILE, PLAN_FORMAT
 from secure_fl.audit.cautions import cautions, sites_by_dp
 from secure_fl.audit.disclosure import Exposure, Key, Knowledge, MessageKind
 from secure_fl.audit.result import Finding
@@ -51,6 +51,8 @@ class Traffic(Record):
 
 class Plan(Versioned):
     """plan.json."""
+
+    FORMAT = PLAN_FORMAT
 
     configuration: str
     """The hash that sites pin."""

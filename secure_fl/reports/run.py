@@ -10,8 +10,9 @@ from secure_fl.audit.decisions import histories
 from secure_fl.audit.events import events
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.log import Capped, Finished, Merged, Sent, Shared, Spent
+from secure_fl.evaluation import scores
 from secure_fl.files.atomic import write_atomically
-from secure_fl.files.records import StorageError, parse_object, read_bytes
+from secure_fl.files.records import StorageError, read_bytes
 from secure_fl.reports.charts import Points
 from secure_fl.reports.grid import standalone
 from secure_fl.reports.pages import write_page
@@ -97,7 +98,7 @@ def _evaluation(folder: Path) -> dict[str, Any]:
     """Only its summary: the rest of that file names patients."""
     with contextlib.suppress(StorageError, KeyError, TypeError, ValueError):
         path = folder / "evaluation.json"
-        return dict(parse_object(read_bytes(path), path.name)["summary"])
+        return dict(scores.FORMAT.parse(read_bytes(path), path.name)["summary"])
     return {}
 
 

@@ -14,7 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from secure_fl.files.atomic import write_atomically
-from secure_fl.files.records import VERSION, damaged, parse_object, unreadable
+from secure_fl.files.records import damaged, unreadable
+from secure_fl.files.versions import Format
+
+FORMAT = Format()
 
 _NAME = re.compile(r"round-([0-9]{6,})\.safetensors")
 
@@ -29,7 +32,9 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in checkpoint.arrays.items()}
-    state = json.dumps({"version": VERSION, "round": checkpoint.round, "values": checkpoint.values})
+    state = json.dumps(
+        {"version": FORMAT.version, "round": checkpoint.round, "values": checkpoint.values}
+    )
     metadata = {"state": state, "sha256": _digest(state, arrays)}
     write_atomically(path, save(arrays, metadata), mode=0o600)
 
@@ -44,9 +49,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (SafetensorError, TypeError, ValueError, AttributeError):
         raise damaged(path, "it is not a safetensors file of NumPy arrays") from None
     state = metadata.get("state", "")
-    fields = parse_object(state, str(path))
+    fields = FORMAT.parse(state, path)
     if metadata.get("sha256") != _digest(state, arrays):
         raise damaged(path, "its checksum does not match")
+    fields = FORMAT.upgrade(fields, path)
     if not (isinstance(fields.get("round"), int) and isinstance(fields.get("values"), dict)):
         raise damaged(path, "it lacks a round or values")
     return Checkpoint(fields["round"], arrays, fields["values"])

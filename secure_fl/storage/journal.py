@@ -16,18 +16,13 @@ from typing import Any, BinaryIO
 
 from secure_fl.crypto.identity import BadSignature, Identity, PublicKey
 from secure_fl.files.atomic import write_atomically
-from secure_fl.files.records import (
-    VERSION,
-    StorageError,
-    damaged,
-    parse_object,
-    read_bytes,
-    unreadable,
-)
+from secure_fl.files.records import StorageError, damaged, read_bytes, unreadable
+from secure_fl.files.versions import Format
 
 JOURNAL = "journal.jsonl"
 HEAD = "journal.head"
 LONGEST_LINE = 2**24
+FORMAT = Format()
 
 _LINE_LABEL = "journal/v1"
 _HEAD_LABEL = "journal-head/v1"
@@ -88,7 +83,7 @@ def _chain(file: BinaryIO, key: PublicKey, path: Path, vouched: int) -> Iterator
     # A last line with no line break is a write that a crash interrupted.
     while (line := file.readline(LONGEST_LINE)).endswith(b"\n"):
         place = f"{path}, line {seq},"
-        fields = parse_object(line, place)
+        fields = FORMAT.parse(line, place)
         if seq > vouched:
             _verify(line, fields, key, _LINE_LABEL, place)
         if fields.get("seq") != seq or fields.get("prev") != previous:
@@ -99,6 +94,7 @@ def _chain(file: BinaryIO, key: PublicKey, path: Path, vouched: int) -> Iterator
         if event in _TRAFFIC and type(fields.get("size")) is not int:
             raise damaged(place, "it lacks the message's size")
         previous = hashlib.sha256(line).hexdigest()
+        fields = FORMAT.upgrade(fields, place)
         rest = {name: value for name, value in fields.items() if name not in _FRAME}
         yield Entry(seq, time, event, rest, previous, file.tell())
         seq += 1
@@ -108,7 +104,7 @@ def _chain(file: BinaryIO, key: PublicKey, path: Path, vouched: int) -> Iterator
 
 def _read_head(path: Path) -> tuple[PublicKey, int, str]:
     line = read_bytes(path)
-    fields = parse_object(line, str(path))
+    fields = FORMAT.parse(line, str(path))
     try:
         key = PublicKey.parse(str(fields.get("key")))
     except ValueError:
@@ -171,7 +167,7 @@ class Journal:
         if clash := fields.keys() & set(_FRAME):
             raise StorageError(f"A journal entry cannot have a field called {clash.pop()!r}.")
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        frame = {"version": VERSION, "seq": self._length + 1, "time": time, "event": event}
+        frame = {"version": FORMAT.version, "seq": self._length + 1, "time": time, "event": event}
         line = _signed({**frame, **fields, "prev": self._last}, self._identity, _LINE_LABEL)
         self._held.append(line)
         self._length, self._last = self._length + 1, hashlib.sha256(line).hexdigest()
@@ -198,7 +194,7 @@ class Journal:
 
     def _write_head(self) -> None:
         key = str(self._identity.public)
-        head = {"version": VERSION, "key": key, "lines": self._length, "last": self._last}
+        head = {"version": FORMAT.version, "key": key, "lines": self._length, "last": self._last}
         write_atomically(self._folder / HEAD, _signed(head, self._identity, _HEAD_LABEL))
 
 

@@ -12,7 +12,8 @@ from secure_fl.config.study import SiteName
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import ConfigError
 from secure_fl.files.atomic import write_atomically
-from secure_fl.files.records import VERSION, Versioned
+from secure_fl.files.records import Versioned
+from secure_fl.files.versions import Format
 
 POLICY = "policy.yaml"
 _LARGEST_FILE = 2**20
@@ -63,6 +64,8 @@ class PolicyError(ConfigError):
 class Policy(Versioned):
     """Every default is the cautious choice."""
 
+    FORMAT = Format(error=PolicyError, remedy="Correct the file")
+
     site: SiteName
     data: Annotated[str, Field(min_length=1)]
     roster: dict[SiteName, str]
@@ -112,10 +115,7 @@ def load_policy(folder: Path) -> Policy:
     """Read the policy in a site's long-lived folder, and make its data path absolute."""
     path = folder / POLICY
     fields = _read(path)
-    if isinstance(version := fields.get("version"), int) and version > VERSION:
-        raise PolicyError(
-            f"{path}: format {version} is newer than this release. Upgrade secure-fl."
-        )
+    Policy.FORMAT.check(fields.get("version", 1), path)
     try:
         policy = Policy.model_validate(fields)
     except ValidationError as error:

@@ -16,16 +16,19 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import InputError
 from secure_fl.files.atomic import write_atomically
+from secure_fl.files.versions import Format
 from secure_fl.update import Source, Vector
 
 INPUTS_FILE = "leakage-inputs.safetensors"
 
-_VERSION = 1
 _OWN, _SEEN = "own/", "seen"
 
 
 class NotMeasurable(InputError):
     """Leakage cannot be measured from what is here. The message names no patient or image."""
+
+
+_FORMAT = Format(error=NotMeasurable)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +68,7 @@ def keep_for_leakage(
     tensors = {_OWN + name: tensor.detach().cpu().contiguous() for name, tensor in own.items()}
     if seen is not None:
         tensors[_SEEN] = torch.tensor(seen)
-    content = save(tensors, {"version": str(_VERSION), "split": split_digest(data)})
+    content = save(tensors, {"version": str(_FORMAT.version), "split": split_digest(data)})
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / INPUTS_FILE, content)
 
@@ -80,9 +83,8 @@ def read_inputs(folder: Path) -> Inputs:
             version, split = int(metadata["version"]), metadata["split"]
             tensors = {name: file.get_tensor(name) for name in names}
     except (SafetensorError, OSError, KeyError, TypeError, ValueError):
-        raise NotMeasurable(f"{INPUTS_FILE} is damaged. Restore it from a backup") from None
-    if version > _VERSION:
-        raise NotMeasurable(f"{INPUTS_FILE} has format version {version}. Upgrade secure-fl")
+        raise _FORMAT.damaged(INPUTS_FILE, "it is not a safetensors file of ours") from None
+    _FORMAT.check(version, INPUTS_FILE)
     seen = tensors.pop(_SEEN, None)
     own = {name.removeprefix(_OWN): tensor for name, tensor in tensors.items()}
     return Inputs(own, None if seen is None else seen.numpy(), split)

@@ -81,7 +81,7 @@ def test_a_ledger_lost_during_a_run_stops_it(tmp_path):
         (lambda raw: raw["entries"].pop(), "older than"),
         (lambda raw: raw["entries"][0]["release"].update(noise_multiplier=30.0), "edited"),
         (lambda raw: raw["entries"][0]["release"].update(count=-4), "damaged"),
-        (lambda raw: raw.update(version=2), "version 2"),
+        (lambda raw: raw.update(version=2), "format 2"),
     ],
 )
 def test_a_changed_ledger_is_refused_and_left_as_it_is(tmp_path, edit, message):
