@@ -28,7 +28,7 @@ Labels = NDArray[np.uint8]
 
 
 def _origins(split: Split) -> Sequence[Origin]:
-    """Samples that were not made from files are their own originals."""
+    """Each sample's origin. One that came from no file is scored on its own grid."""
     if split.origins:
         return split.origins
     patient = {i: number for number, own in enumerate(split.patients) for i in own}

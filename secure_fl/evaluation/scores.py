@@ -5,14 +5,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from secure_fl.evaluation import metrics
-from secure_fl.evaluation.metrics import Floats
+from secure_fl.evaluation.metrics import Floats, Rows
 from secure_fl.files.versions import Format
 
 FILE_NAME = "evaluation.json"
@@ -21,20 +20,35 @@ FORMAT = Format()
 Outcome = Literal["found", "missed", "false_alarm", "both_empty"]
 OUTCOMES: tuple[Outcome, ...] = ("found", "missed", "false_alarm", "both_empty")
 
-
-def _estimate(
-    name: str, statistic: Callable[[Floats], Floats], patients: NDArray[np.intp]
-) -> dict[str, Any]:
-    value = float(statistic(np.ones((1, len(patients))))[0])
-    interval = metrics.bootstrap(statistic, patients)
-    return {
-        name: value if math.isfinite(value) else None,
-        f"{name}_interval": list(interval) if interval else None,
-    }
+MEAN = -1
+"""The column of `Estimates` that holds the mean over the classes."""
 
 
-def _mean(name: str, values: Floats) -> dict[str, Any]:
-    return _estimate(name, partial(metrics.weighted_mean, values), np.arange(len(values)))
+class Estimates:
+    """Figures with their 95% intervals, for each class and as a mean over the classes."""
+
+    def __init__(
+        self, names: Sequence[str], statistic: Callable[[Rows], Floats], patients: Rows
+    ) -> None:
+        """`statistic` gives a row for each of `names`, and a column for each class and `MEAN`."""
+        self._names = list(names)
+        self._values = statistic(np.arange(len(patients)))
+        self._intervals = metrics.bootstrap(statistic, patients)
+
+    def of(self, column: int, *names: str) -> dict[str, Any]:
+        """`name` and `name_interval` for each of these figures; None for what is undefined."""
+        found: dict[str, Any] = {}
+        for name in names:
+            row = self._names.index(name)
+            value, interval = float(self._values[row, column]), self._intervals[:, row, column]
+            found[name] = value if math.isfinite(value) else None
+            found[f"{name}_interval"] = interval.tolist() if np.isfinite(interval).all() else None
+        return found
+
+
+def with_mean(figures: Floats) -> Floats:
+    """Append the `MEAN` column."""
+    return np.concatenate([figures, metrics.mean_of_defined(figures)[..., None]], axis=-1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,27 +90,27 @@ class SegmentationEvaluation(Evaluation):
     hd95_unit: Literal["mm", "pixels"]
     patients: tuple[PatientScore, ...]
 
-    def _table(self, name: str) -> Floats:
-        return np.array([getattr(patient, name) for patient in self.patients], dtype=np.float64)
+    @cached_property
+    def _estimates(self) -> Estimates:
+        table = with_mean(np.array([(p.dice, p.hd95) for p in self.patients], dtype=np.float64))
+        return Estimates(("dice", "hd95"), lambda rows: table[rows].mean(0), np.arange(len(table)))
 
     @property
     def score(self) -> float:
-        return float(self._table("dice").mean())
+        return float(np.mean([patient.dice for patient in self.patients]))
 
     def summary(self) -> dict[str, Any]:
-        dice = self._table("dice")
         return {
-            **_mean("dice", dice.mean(axis=1)),
-            "dice_by_class": dict(zip(self.classes[1:], dice.mean(axis=0).tolist(), strict=True)),
-            **_mean("hd95", self._table("hd95").mean(axis=1)),
+            **self._estimates.of(MEAN, "dice"),
+            "dice_by_class": {name: own["dice"] for name, own in self.by_class().items()},
+            **self._estimates.of(MEAN, "hd95"),
             "hd95_unit": self.hd95_unit,
         }
 
     def by_class(self) -> dict[str, dict[str, Any]]:
         return {
             name: {
-                **_mean("dice", self._table("dice")[:, index]),
-                **_mean("hd95", self._table("hd95")[:, index]),
+                **self._estimates.of(index, "dice", "hd95"),
                 **{o: sum(p.outcome[index] == o for p in self.patients) for o in OUTCOMES},
             }
             for index, name in enumerate(self.classes[1:])
@@ -117,7 +131,7 @@ class ImageScore:
 class ClassificationEvaluation(Evaluation):
     images: tuple[ImageScore, ...]
 
-    def _arrays(self) -> tuple[NDArray[np.intp], Floats, NDArray[np.intp]]:
+    def _arrays(self) -> tuple[Rows, Floats, Rows]:
         """True classes, probabilities and patient numbers."""
         return (
             np.array([image.label for image in self.images]),
@@ -125,19 +139,30 @@ class ClassificationEvaluation(Evaluation):
             np.unique([image.patient for image in self.images], return_inverse=True)[1],
         )
 
+    @cached_property
+    def _estimates(self) -> Estimates:
+        labels, probabilities, patients = self._arrays()
+        truth = labels[:, None] == np.arange(len(self.classes))
+        right = truth & (probabilities.argmax(axis=1) == labels)[:, None]
+
+        def figures(rows: Rows) -> Floats:
+            recall = metrics.ratio(right[rows].sum(0), truth[rows].sum(0))
+            auc = metrics.auc(truth[rows], ~truth[rows], probabilities[rows])
+            return with_mean(np.stack([recall, auc]))
+
+        return Estimates(("balanced_accuracy", "auc"), figures, patients)
+
     @property
     def score(self) -> float:
         truth, probabilities, _ = self._arrays()
         return float((probabilities.argmax(axis=1) == truth).mean())
 
     def summary(self) -> dict[str, Any]:
-        truth, probabilities, patients = self._arrays()
-        balanced = partial(metrics.balanced_accuracy, truth, probabilities)
+        patients = len({image.patient for image in self.images})
         return {
             "accuracy": self.score,
-            "accuracy_interval": list(metrics.wilson(self.score, int(patients.max()) + 1)),
-            **_estimate("balanced_accuracy", balanced, patients),
-            **_estimate("auc", partial(metrics.auc, truth, probabilities), patients),
+            "accuracy_interval": list(metrics.wilson(self.score, patients)),
+            **self._estimates.of(MEAN, "balanced_accuracy", "auc"),
         }
 
     def by_class(self) -> dict[str, dict[str, Any]]:
@@ -152,9 +177,7 @@ class ClassificationEvaluation(Evaluation):
                 "images": int(own.sum()),
                 "recall": recall,
                 "recall_interval": list(interval) if interval else None,
-                **_estimate(
-                    "auc", partial(metrics.class_auc, truth, probabilities, index), patients
-                ),
+                **self._estimates.of(index, "auc"),
                 "predicted_as": dict(zip(self.classes, counts.tolist(), strict=True)),
             }
         return result

@@ -1,6 +1,6 @@
 """The model card: what a person needs to know before using an exported model."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from secure_fl import __version__
 from secure_fl.config.study import SiteConfig, StudyConfig
@@ -8,7 +8,15 @@ from secure_fl.data.phantom import PREFIX
 from secure_fl.data.prepare import PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.data.scan import by
-from secure_fl.evaluation.scores import Evaluation
+
+
+class Scores(Protocol):
+    """What the card needs of an evaluation."""
+
+    def summary(self) -> dict[str, Any]: ...
+
+    def by_class(self) -> dict[str, dict[str, Any]]: ...
+
 
 _TEMPLATE = """\
 # Model card: {site}
@@ -55,7 +63,7 @@ def _figure(scores: dict[str, Any], name: str, digits: int = 3) -> str:
     return f"{scores[name]:.{digits}f}{bounds}"
 
 
-def _results(evaluation: Evaluation) -> str:
+def _results(evaluation: Scores) -> str:
     summary, classes = evaluation.summary(), evaluation.by_class()
     if "dice" in summary:
         head = f"| Class | Dice | HD95 ({summary['hd95_unit']}) | Missed | False alarms |\n"
@@ -121,7 +129,7 @@ def model_card(
     config: StudyConfig,
     site: SiteConfig,
     data: SiteData,
-    evaluation: Evaluation,
+    evaluation: Scores,
     epsilon: float | None,
 ) -> str:
     """Markdown. It holds counts and scores, but no file name or patient id."""

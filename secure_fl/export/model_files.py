@@ -51,7 +51,7 @@ def _sha256(path: Path) -> str:
 
 
 def plain_state(network: Network) -> dict[str, Tensor]:
-    """Every weight, frozen ones too, each in storage of its own as safetensors needs."""
+    """Copy every weight, frozen ones too. safetensors refuses tensors that share memory."""
     return {
         name: Tensor.as_subclass(value.detach(), Tensor).cpu().contiguous().clone()
         for name, value in network.state_dict().items()
@@ -104,7 +104,7 @@ def parse_description(text: str | bytes, place: object) -> Description:
 
 
 def bare_network(description: Description) -> Network:
-    """The architecture, with weights that mean nothing."""
+    """Build the architecture with random weights, for saved ones to be loaded into."""
     return restore_network(description.as_study(), description.network, None)
 
 

@@ -49,7 +49,7 @@ class _Job:
 
 
 def _expand(inputs: Iterable[Path], dims: int) -> Iterator[tuple[Path, Path]]:
-    """Each image, with the subfolder that it has within the folder that was named."""
+    """Yield each image, and its subfolder within the folder that was named."""
     for path in inputs:
         try:
             if not path.is_dir() or is_series(path, dims):
@@ -73,7 +73,7 @@ def _check_channels(files: Sequence[Path], count: int) -> None:
 
 
 def _told_apart(jobs: list[_Job]) -> list[_Job]:
-    """Inputs of one name in several folders keep as much of their folders as differs."""
+    """Put results into subfolders where inputs from several folders have the same name."""
 
     def distinct(jobs: list[_Job]) -> bool:
         return len({str(job.target).casefold() for job in jobs}) == len(jobs)
@@ -197,7 +197,7 @@ class Model:
         return _told_apart(jobs)
 
     def _write(self, job: _Job, target: Path) -> list[str]:
-        """Write one result, whole or not at all, and return its row of the table."""
+        """Write one result atomically, and return its row of the table."""
         output, grid = self._run(job.files)
         drafts = target.parent / f".draft-{os.getpid()}"
         drafts.mkdir(parents=True, exist_ok=True)

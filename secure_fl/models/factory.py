@@ -77,7 +77,7 @@ def _builds_modules(factory: object) -> bool:
 
 
 def _offered(factory: Callable[..., object], config: StudyConfig) -> dict[str, Any]:
-    """The study's facts, under the names that MONAI and timm use, if the factory takes them."""
+    """The study's sizes, for those of MONAI's and timm's argument names that the factory has."""
     facts = {
         "spatial_dims": len(config.image_size),
         "in_channels": config.input_channels,

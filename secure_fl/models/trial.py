@@ -32,8 +32,8 @@ def try_out(module: nn.Module, config: StudyConfig) -> list[LayerUse]:
     Two batch sizes tell the image from any other dimension that happens to be as long.
     """
     single, double = (_trace(module, config, images) for images in (1, 2))
-    crooked = {call.name for call in single if not call.by_image}
-    return [LayerUse(c.name, c.layer, c.by_image and c.name not in crooked) for c in double]
+    folded = {call.name for call in single if not call.by_image}
+    return [LayerUse(c.name, c.layer, c.by_image and c.name not in folded) for c in double]
 
 
 def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[LayerUse]:
@@ -123,9 +123,9 @@ def check_fca(calls: list[LayerUse], local: Collection[str], config: StudyConfig
             "merge: FCA weighs the outputs of linear and convolutional layers, but the model "
             "shares none. Share one, or set `merge: average`"
         )
-    if crooked := list(dict.fromkeys(call.name for call in units if not call.by_image)):
+    if folded := list(dict.fromkeys(call.name for call in units if not call.by_image)):
         raise ConfigError(
             f"merge: FCA pools activations by patient, but dimension 0 is not the image at "
-            f"{', '.join(crooked[:3])}. Keep images first (`batch_first=True`), put those layers "
+            f"{', '.join(folded[:3])}. Keep images first (`batch_first=True`), put those layers "
             "in `model.frozen`, or set `merge: average`"
         )

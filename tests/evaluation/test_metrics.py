@@ -74,7 +74,8 @@ def test_auc_counts_ties_as_mann_and_whitney_do():
     truth, probabilities = rng.integers(3, size=60), rng.random((60, 3)).round(1)
     ours, others = probabilities[truth == 1, 1], probabilities[truth != 1, 1]
     expected = stats.mannwhitneyu(ours, others).statistic / (len(ours) * len(others))
-    assert metrics.class_auc(truth, probabilities, 1, np.ones((1, 60))) == pytest.approx(expected)
+    own = truth[:, None] == np.arange(3)
+    assert metrics.auc(own, ~own, probabilities)[1] == pytest.approx(expected)
 
 
 def test_intervals_match_references_and_repeated_images_do_not_narrow_them():
@@ -84,7 +85,7 @@ def test_intervals_match_references_and_repeated_images_do_not_narrow_them():
 
     def interval(copies):
         repeated, patients = values.repeat(copies), np.arange(200).repeat(copies)
-        return metrics.bootstrap(lambda weights: metrics.weighted_mean(repeated, weights), patients)
+        return metrics.bootstrap(lambda rows: repeated[rows].mean(), patients)
 
     usual = stats.norm.interval(0.95, values.mean(), stats.sem(values))
     assert interval(1) == pytest.approx(usual, abs=0.02)
