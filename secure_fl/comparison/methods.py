@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
 from pydantic import Field, ValidationError
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+from secure_fl.config.reader import read_values
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 
@@ -189,8 +189,9 @@ def _method(name: str, settings: Mapping[str, str], config: StudyConfig) -> Meth
     for key in changes:
         _check_changeable(label, key, kind, fixed)
     place = f"--methods {label}"
-    options = validated(kind, _values(own, place), place)
-    method = Method(label, options, _changed(config, {**_values(changes, place), **fixed}, place))
+    options = validated(kind, read_values(kind, own, place), place)
+    values = {**read_values(StudyConfig, changes, place), **fixed}
+    method = Method(label, options, _changed(config, values, place))
     private = any(method.config.dp_at(site) for site in config.site_names)
     if private and isinstance(options, Pooled | FineTuned | Ditto):
         raise InputError(
@@ -211,13 +212,6 @@ def _check_changeable(label: str, key: str, kind: type[Section], fixed: Mapping[
     else:
         return
     raise InputError(f"--methods {label}: {problem}")
-
-
-def _values(texts: Mapping[str, str], place: str) -> dict[str, Any]:
-    try:
-        return {key: yaml.safe_load(text) for key, text in texts.items()}
-    except yaml.YAMLError:
-        raise InputError(f"{place}: a value is not valid YAML. Check its brackets") from None
 
 
 def _changed(config: StudyConfig, changes: Mapping[str, Any], place: str) -> StudyConfig:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -16,6 +16,9 @@ Key = tuple[str | int, ...]
 
 _NULLS = ("null", "~")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Further spellings that policies and method options have always been allowed.
+_SHORT_TRUTHS = {"1": True, "y": True, "t": True, "0": False, "n": False, "f": False}
+_OTHER_BASE = re.compile(r"0x[0-9a-f]{1,30}|0b[01]{1,30}")
 _WHOLE = re.compile(r"[-+]?[0-9]{1,30}")
 _REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WANTED = {int: "a whole number", float: "a number", bool: "`true` or `false`", str: "text"}
@@ -64,17 +67,28 @@ def _number(text: str) -> int | float | None:
     return float(text) if _REAL.fullmatch(text) else None
 
 
-def _untyped(node: Node) -> Any:
-    """Where the schema takes anything: YAML 1.2's rules."""
+def _untyped(node: Node, lenient: bool) -> Any:
+    """Read a value that the schema gives no type, by the rules of YAML 1.2."""
     if isinstance(node.value, dict):
-        return {key: _untyped(child) for key, child in node.value.items()}
+        return {key: _untyped(child, lenient) for key, child in node.value.items()}
     if isinstance(node.value, list):
-        return [_untyped(child) for child in node.value]
+        return [_untyped(child, lenient) for child in node.value]
     if node.quoted:
         return node.value
-    words = {"true": True, "false": False, "": None, **dict.fromkeys(_NULLS)}
+    truths = _TRUTHS if lenient else {"true": True, "false": False}
+    words = {**truths, "": None, **dict.fromkeys(_NULLS)}
     number = _number(node.value)
     return words.get(node.value.lower(), node.value if number is None else number)
+
+
+def _leniently(text: str, options: list[Any]) -> bool | int | None:
+    word, number = text.casefold(), _number(text)
+    if bool in options:
+        return _SHORT_TRUTHS.get(word)
+    if _OTHER_BASE.fullmatch(word) and {int, float} & set(options):
+        return int(word, 0)
+    whole = isinstance(number, float) and number.is_integer()
+    return int(number or 0) if whole and int in options else None
 
 
 def _wanted(options: list[Any]) -> str:
@@ -93,9 +107,11 @@ def _wanted(options: list[Any]) -> str:
 
 @dataclass
 class Reading:
-    """One pass over a tree, which collects every mistake."""
+    """Converts a parsed file to the schema's types, and collects every mistake on the way."""
 
     root: type[BaseModel]
+    lenient: bool = False
+    """Also take `1` or `y` for true, `0x10` for 16, and `3.00` for 3."""
     mistakes: dict[Key, str] = field(default_factory=dict)
     places: dict[Key, str] = field(default_factory=dict)
     _wants: dict[Key, str] = field(default_factory=dict)
@@ -104,7 +120,7 @@ class Reading:
         options = _options(annotation)
         self.places[key], self._wants[key] = node.place, _wanted(options)
         if not self._wants[key]:
-            return _untyped(node)
+            return _untyped(node, self.lenient)
         if isinstance(node.value, str):
             return self._scalar(node.value, node.quoted, options, key)
         for option in options:
@@ -118,6 +134,15 @@ class Reading:
         kind = "a list" if isinstance(node.value, list) else "a mapping"
         self.mistakes[key] = f"is {kind}. Write {self._wants[key]}"
         return None
+
+    def convert_at(self, node: Node, path: Sequence[str]) -> Any:
+        """Convert the value of one nested key. The schema itself will refuse an unknown key."""
+        annotation: Any = self.root
+        for name in path:
+            sections = [option for option in _options(annotation) if _is_section(option)]
+            info = sections[0].model_fields.get(name) if sections else None
+            annotation = info.annotation if info else Any
+        return self.convert(node, annotation, tuple(path))
 
     def _table(
         self, nodes: dict[str, Node], names: Any, values: Any, *, key: Key
@@ -176,6 +201,8 @@ class Reading:
             return number
         elif int in options and number is not None and re.fullmatch(r"[^.eE]+(\.0)?", text):
             return _number(text.removesuffix(".0"))
+        elif self.lenient and (value := _leniently(text, options)) is not None:
+            return value
         elif str in options or any(_is_section(o) or get_origin(o) is tuple for o in options):
             return text  # Some lists and mappings have a short form; the schema knows which.
         else:
@@ -185,7 +212,7 @@ class Reading:
         return None
 
     def add(self, error: ValidationError) -> None:
-        """Take the schema's objections, except to values that already have a mistake."""
+        """Add the schema's errors, except for values that already have a mistake."""
         own = set(self.mistakes)
         for details in error.errors():
             key = self._known(details["loc"], details["type"] == "missing")
@@ -197,7 +224,7 @@ class Reading:
                     self.mistakes.setdefault(key, self._explain(details, key))
 
     def _known(self, location: Key, missing: bool) -> Key:
-        """Without the names that pydantic gives the members of a union."""
+        """Cut off the names that pydantic adds for the members of a union."""
         while not missing and location and location not in self.places:
             location = location[:-1]
         return location
@@ -213,7 +240,7 @@ class Reading:
         if kind in ("too_short", "too_long"):
             limit = "at least {min_length}" if kind == "too_short" else "at most {max_length}"
             return f"has {len(value)} item(s). Give {limit.format(**context)}"
-        if kind == "string_pattern_mismatch" and key[-1] == "name":
+        if kind == "string_pattern_mismatch" and {"name", "site", "[key]"} & set(details["loc"]):
             return (
                 f"cannot be {_short(value)}. Use up to 63 letters, digits, `-` and `_`, "
                 "beginning with a letter or a digit"

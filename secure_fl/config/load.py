@@ -9,40 +9,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from secure_fl.config.conform import Key, Reading, spell
+from secure_fl.config.conform import Key, Reading
+from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.study import StudyConfig
-from secure_fl.config.text import decode, fold_id
-from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, Malformed, Node, parse
+from secure_fl.config.text import fold_id
+from secure_fl.config.yaml import MAX_DEPTH, Malformed, Node, parse
 from secure_fl.errors import ConfigError
-
-_MISTAKES_SHOWN = 20
-
-
-def _read(path: Path) -> Node:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(
-            f"{path}: {error.strerror}. Name a configuration file; `secure-fl init` writes one."
-        ) from None
-    if len(content) > MAX_BYTES:
-        raise ConfigError(f"{path}: is past the limit of 1 MiB. Is it a configuration?")
-    try:
-        root = parse(decode(content))
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
-    except Malformed as error:
-        raise ConfigError(": ".join(filter(None, [str(path), error.place, f"{error}."]))) from None
-    if not isinstance(root.value, dict):
-        raise ConfigError(
-            f"{path}: holds no `key: value` settings. `secure-fl init` writes a file to start from."
-        )
-    return root
 
 
 def _slot(items: list[Node], part: str) -> int:
-    """An item by its position or, for a site, by its name."""
+    """Find a list's item by its position or, for a site, by its name."""
     if re.fullmatch("[0-9]{1,9}", part) and int(part) < len(items):
         return int(part)
     for index, item in enumerate(items):
@@ -83,7 +59,9 @@ def _override(root: Node, override: str, path: Path) -> None:
 
 
 def _beside(folder: Path, written: str) -> Path:
-    """Links are followed up to the last name, so that a linked manifest keeps its neighbours."""
+    """Make a path absolute. If the file itself is a link, it is not followed: a manifest's
+    images lie beside the link.
+    """
     if not os.path.lexists(folder / written):
         written = written.replace("\\", "/")
     path = Path(os.path.expanduser(written))  # noqa: PTH111  (pathlib's raises on `~nobody`)
@@ -120,26 +98,12 @@ def _check_label_maps(config: StudyConfig, mistakes: dict[Key, str]) -> None:
                 )
 
 
-def _report(path: Path, reading: Reading) -> ConfigError:
-    lines = []
-    for key, message in list(reading.mistakes.items())[:_MISTAKES_SHOWN]:
-        place = f" ({reading.places[key]})" if key and key in reading.places else ""
-        # A check of a whole section starts its message with the key that it means.
-        inner = re.match(r"([a-z_.]+): (.*)", message, re.DOTALL)
-        key, message = ((*key, inner[1]), inner[2]) if inner else (key, message)
-        text = ": ".join(filter(None, [str(path), spell(key)[:200], message]))
-        lines.append(text + "." * (text[-1] not in ".?") + place)
-    if (more := len(reading.mistakes) - _MISTAKES_SHOWN) > 0:
-        lines.append(f"and {more} more")
-    return ConfigError("\n".join(lines))
-
-
 def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
     """Read `path`, apply `key=value` overrides, and make the paths in it absolute.
 
     The data need not exist here: on a cluster it lies on each site's own node.
     """
-    root = _read(path)
+    root = read_tree(path, ConfigError, "init")
     for override in overrides:
         _override(root, override, path)
     reading = Reading(StudyConfig)
@@ -149,8 +113,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
         config = StudyConfig.model_validate(raw)
     except ValidationError as error:
         reading.add(error)
-        raise _report(path, reading) from None
+        raise ConfigError(list_mistakes(path, reading)) from None
     _check_label_maps(config, reading.mistakes)
     if reading.mistakes:
-        raise _report(path, reading)
+        raise ConfigError(list_mistakes(path, reading))
     return config

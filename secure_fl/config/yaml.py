@@ -43,7 +43,7 @@ class Node:
 
 
 class Malformed(Exception):
-    """The text is not YAML that we take. Gives cause and remedy."""
+    """The text is not valid YAML, or is past a limit. The message gives cause and remedy."""
 
     def __init__(self, place: str, message: str) -> None:
         super().__init__(message)
@@ -163,7 +163,7 @@ def _syntax_error(error: Exception, text: str, place: str | None) -> Malformed:
 
 
 def parse(text: str, place: str | None = None) -> Node:
-    """One document. `place` replaces the line numbers."""
+    """Parse one document. If `place` is given, mistakes name it in place of a line."""
     # Text pasted from a web page or a word processor is indented with no-break spaces.
     text = _ODD_SPACES.sub(lambda spaces: " " * len(spaces[0]), plain_lines(text))
     try:

@@ -15,7 +15,7 @@ RUNS = "runs"
 
 
 def site_home(name: str) -> Path:
-    """Outside the working folder by default, because Ray uploads that."""
+    """Return a site's folder. By default it is outside the working folder, which Ray uploads."""
     root = os.environ.get("SECURE_FL_HOME") or "~/.secure-fl"
     return Path(root).expanduser().absolute() / name
 

@@ -1,13 +1,16 @@
 """A site's own terms for taking part. Only its operator writes them; a job cannot."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import yaml
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from secure_fl.config.base import Count, Positive
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT, Cohorts
+from secure_fl.config.conform import Reading
+from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.study import SiteName
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import ConfigError
@@ -16,7 +19,6 @@ from secure_fl.files.records import Versioned
 from secure_fl.files.versions import Format
 
 POLICY = "policy.yaml"
-_LARGEST_FILE = 2**20
 
 _TEMPLATE = """\
 # The terms on which {name} takes part. A job that asks for more is refused.
@@ -61,8 +63,14 @@ class PolicyError(ConfigError):
     """The policy file is missing or wrong."""
 
 
+def _is_a_hash(text: str) -> str:
+    if not re.fullmatch("[0-9a-fA-F]{64}", text):
+        raise ValueError("is not a hash. Copy all 64 characters that `secure-fl plan` prints")
+    return text.lower()
+
+
 class Policy(Versioned):
-    """Every default is the cautious choice."""
+    """The content of policy.yaml. Every default is the cautious choice."""
 
     FORMAT = Format(error=PolicyError, remedy="Correct the file")
 
@@ -73,10 +81,10 @@ class Policy(Versioned):
     smallest_cohort: Count = SMALLEST_HIDING_COHORT
     require_dp: bool = True
     epsilon_cap: Positive | None = None
-    """Without one, the ledger may hold no more than the epsilon of the study at hand."""
+    """The most that all studies together may spend. If unset, the current study's epsilon."""
     delta_cap: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     each_image_is_a_patient: bool = False
-    configurations: tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")], ...] = ()
+    configurations: tuple[Annotated[str, AfterValidator(_is_a_hash)], ...] = ()
     model_code: tuple[str, ...] = ()
     model_weights: tuple[str, ...] = ()
     share_metrics: bool = False
@@ -86,41 +94,23 @@ class Policy(Versioned):
     def _holds_keys(cls, roster: dict[str, str]) -> dict[str, str]:
         keys = {name: str(PublicKey.parse(key)) for name, key in roster.items()}
         if len(set(keys.values())) < len(keys):
-            raise ValueError("two sites have the same key")
+            raise ValueError("two sites have the same key. Give each its own")
         return keys
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.site not in self.roster:
-            raise ValueError(f"the roster lacks {self.site!r} itself")
+            raise ValueError(f"the roster lacks {self.site!r} itself. Add its entry")
         listed = [name for cohort in self.cohorts for name in cohort]
         if sorted(listed) != sorted(self.roster) or not all(self.cohorts):
             raise ValueError("`cohorts` must list each site of `roster` exactly once")
         return self
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML lets a later key replace an earlier one, which here could loosen a term unseen."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(
-                problem="a key is given twice in the mapping", problem_mark=node.start_mark
-            )
-        return mapping
-
-
 def load_policy(folder: Path) -> Policy:
     """Read the policy in a site's long-lived folder, and make its data path absolute."""
     path = folder / POLICY
-    fields = _read(path)
-    Policy.FORMAT.check(fields.get("version", 1), path)
-    try:
-        policy = Policy.model_validate(fields)
-    except ValidationError as error:
-        problems = [": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors()]
-        raise PolicyError(f"{path}: {'; '.join(problems)}. Correct the file.") from None
+    policy = _read(path)
     if policy.data.startswith("phantom:"):
         return policy
     try:
@@ -130,21 +120,21 @@ def load_policy(folder: Path) -> Policy:
     return policy.model_copy(update={"data": str(data)})
 
 
-def _read(path: Path) -> dict[Any, Any]:
+def _read(path: Path) -> Policy:
+    root = read_tree(path, PolicyError, "keygen")
+    reading = Reading(Policy, lenient=True)
+    fields = reading.convert(root, Policy)
+    if type(version := fields.get("version")) is int:
+        Policy.FORMAT.check(version, path)
+    if str(fields.get("data")).casefold() in ("null", "~"):
+        reading.mistakes[("data",)] = "is not set. Name this site's manifest or folder"
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise PolicyError(f"{path}: larger than 1 MB, so not a policy. Replace it.")
-        fields = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise PolicyError(f"{path}: {error.strerror}. `secure-fl keygen` writes one.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise PolicyError(f"{path}: {error}. Correct the file.") from None
-    except (LookupError, AttributeError, OverflowError):
-        # PyYAML lets these through for a value that does not fit its type, as in `!!bool x`.
-        raise PolicyError(f"{path}: a value does not fit its type. Correct the file.") from None
-    if not isinstance(fields, dict):
-        raise PolicyError(f"{path}: holds no `key: value` lines. Correct the file.")
-    return fields
+        policy = Policy.model_validate(fields)
+    except ValidationError as error:
+        reading.add(error)
+    if reading.mistakes:
+        raise PolicyError(list_mistakes(path, reading))
+    return policy
 
 
 def write_policy(folder: Path, policy: Policy, comment: str = "") -> None:

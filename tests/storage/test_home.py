@@ -52,18 +52,53 @@ def test_the_template_is_cautious_and_needs_only_the_data(tmp_path):
         ("epsilon_cap", "epsilon_cop", "epsilon_cop"),
         ("epsilon_cap: 8", "epsilon_cap: .inf", "epsilon_cap"),
         ("epsilon_cap: 8", "epsilon_cap: 8\nepsilon_cap: 80", "twice"),
-        ("epsilon_cap: 8", 'epsilon_cap: !!int ""', "type"),
-        ("epsilon_cap: 8", "epsilon_cap: !!bool x", "type"),
-        ("epsilon_cap: 8", "epsilon_cap: !!timestamp x", "type"),
-        pytest.param("epsilon_cap: 8", f"epsilon_cap: {'1:' * 400}1.5", "type", id="base 60"),
+        ("epsilon_cap: 8", 'epsilon_cap: !!int ""', "has no value"),
+        ("epsilon_cap: 8", "epsilon_cap: !!bool x", "Write a number"),
+        ("epsilon_cap: 8", "epsilon_cap: !!timestamp x", "tag"),
+        pytest.param(
+            "epsilon_cap: 8", f"epsilon_cap: {'1:' * 400}1.5", "Write a number", id="base 60"
+        ),
         ("ed25519:", "ed25519:zz", "roster"),
         ('- ["a"]', '- ["a", "b"]', "exactly once"),
         ('site: "a"', 'site: "b"', "lacks 'b'"),
         ("version: 1", "version: 2", "Upgrade"),
         ("roster:", "roster: [", "line"),
+        ("smallest_cohort: 3", "smallest_cohort: yes", "cannot be 'yes'. Write a whole number"),
+        ("epsilon_cap: 8", "epsilon_cap:", r"epsilon_cap: has no value.*line 21"),
+        ("epsilon_cap: 8", "epsilon_cap: true", "Write a number"),
+        ("epsilon_cap: 8", "epsilon_cap: 1:30", "Write a number"),
+        ("configurations: []", "configurations: [abc]", "is not a hash"),
+        ('site: "a"', 'site: "../a"', "Use up to 63 letters"),
     ],
 )
 def test_a_mistake_in_the_policy_is_named(tmp_path, old, new, message):
     edited_template(tmp_path, (old, new))
     with pytest.raises(PolicyError, match=f"(?s)policy.yaml: .*{message}"):
         load_policy(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("epsilon_cap", "010", 10),
+        ("epsilon_cap", "1_0", 10),
+        ("epsilon_cap", "null", None),
+        ("smallest_cohort", "0x4", 4),
+        ("smallest_cohort", "4.00", 4),
+        ("smallest_cohort", '"4"', 4),
+        ("require_dp", "0", False),
+        ("share_metrics", "y", True),
+        ("share_metrics", "On", True),
+        ("configurations", f"[{'1' * 64}, {'1E' * 32}]", ("1" * 64, "1e" * 32)),
+    ],
+)
+def test_a_value_in_the_policy_means_what_its_writer_meant(tmp_path, key, written, value):
+    edited_template(tmp_path, (f"\n{key}:", f"\n{key}: {written} #"))
+    assert getattr(load_policy(tmp_path), key) == value
+
+
+@pytest.mark.parametrize("name", ["no", "101", "007", "1e3", "null", "2024-01-01"])
+def test_a_sites_name_stays_text_without_quotes(tmp_path, name):
+    edited_template(tmp_path, ('"a"', name))
+    policy = load_policy(tmp_path)
+    assert (policy.site, list(policy.roster), policy.cohorts) == (name, [name], ((name,),))

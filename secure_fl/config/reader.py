@@ -1,0 +1,65 @@
+"""The one reader of YAML that people write: studies, policies and `compare`'s method options."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from secure_fl.config.conform import Reading, spell
+from secure_fl.config.text import decode
+from secure_fl.config.yaml import MAX_BYTES, Malformed, Node, parse
+from secure_fl.errors import InputError
+
+_MISTAKES_SHOWN = 20
+
+
+def read_tree(path: Path, error: type[InputError], command: str) -> Node:
+    """Parse a file of `key: value` settings. `command` is the one that writes such a file."""
+    start = f"`secure-fl {command}` writes a file to start from."
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as cause:
+        raise error(f"{path}: {cause.strerror}. {start}") from None
+    if len(content) > MAX_BYTES:
+        raise error(f"{path}: is past the limit of 1 MiB. Is it the right file?")
+    try:
+        root = parse(decode(content))
+    except ValueError as cause:
+        raise error(f"{path}: {cause}. Save it as YAML in UTF-8.") from None
+    except Malformed as cause:
+        raise error(": ".join(filter(None, [str(path), cause.place, f"{cause}."]))) from None
+    if not isinstance(root.value, dict):
+        raise error(f"{path}: holds no `key: value` settings. {start}")
+    return root
+
+
+def read_values(model: type[BaseModel], texts: Mapping[str, str], place: str) -> dict[str, Any]:
+    """Read values from a command line, each as the type that its dotted key has in `model`."""
+    reading, values = Reading(model, lenient=True), {}
+    for key, text in texts.items():
+        try:
+            values[key] = reading.convert_at(parse(text, place), key.split("."))
+        except Malformed as error:
+            raise InputError(f"{place}: {key}: {error}.") from None
+    if reading.mistakes:
+        reading.places.clear()
+        raise InputError(list_mistakes(place, reading))
+    return values
+
+
+def list_mistakes(source: Path | str, reading: Reading) -> str:
+    """Give a line for each mistake: the file, the key, the cause, the remedy and the line."""
+    lines = []
+    for key, message in list(reading.mistakes.items())[:_MISTAKES_SHOWN]:
+        place = f" ({reading.places[key]})" if key and key in reading.places else ""
+        # A check of a whole section starts its message with the key that it means.
+        inner = re.match(r"([a-z_.]+): (.*)", message, re.DOTALL)
+        key, message = ((*key, inner[1]), inner[2]) if inner else (key, message)
+        text = ": ".join(filter(None, [str(source), spell(key)[:200], message]))
+        lines.append(text + "." * (text[-1] not in ".?") + place)
+    if (more := len(reading.mistakes) - _MISTAKES_SHOWN) > 0:
+        lines.append(f"and {more} more")
+    return "\n".join(lines)

@@ -1,0 +1,31 @@
+import pytest
+
+from secure_fl.config.reader import read_values
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("rounds", "010", 10),
+        ("dp", "null", None),
+        ("dp.delta", "1e-6", 1e-6),
+        ("dp", "{epsilon: 2}", {"epsilon": 2}),
+        ("training.balance_classes", "0", False),
+        ("model.arguments.bias", "no", False),
+        ("model.arguments.channels", "[4, 8]", [4, 8]),
+        ("model.frozen", "[no]", ["no"]),
+        ("merge", "none", "none"),
+    ],
+)
+def test_an_option_gets_the_type_of_its_setting(key, text, value):
+    assert read_values(StudyConfig, {key: text}, "--methods") == {key: value}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("yes", "cannot be 'yes'. Write a whole number"), ("[", "not valid YAML")]
+)
+def test_a_wrong_option_is_named(text, message):
+    with pytest.raises(InputError, match=f"--methods: rounds: {message}"):
+        read_values(StudyConfig, {"rounds": text}, "--methods")
