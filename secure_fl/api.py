@@ -5,7 +5,7 @@ Each imports what it needs when it is called, so that none pays for another's li
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,28 +16,29 @@ from secure_fl.config.load import load_config
 from secure_fl.config.study import SiteName, StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.lines import Lines
-from secure_fl.federation.progress import ignore
+from secure_fl.federation.progress import Listener, ignore
 from secure_fl.storage.summary import Summary
 
 if TYPE_CHECKING:
     from secure_fl.audit.result import Audit
     from secure_fl.comparison.statistics import Comparison
     from secure_fl.reports.plan import Plan
-    from secure_fl.site.check import Check
+    from secure_fl.site.check import Check, SiteCheck
 
 StrPath = str | os.PathLike[str]
+Config = StrPath | StudyConfig
 Overrides = Mapping[str, object]
 
 DEMO = Path(__file__).parent / "config" / "demo.yaml"
 
 
 def simulate(
-    config: StrPath | None = None,
+    config: Config | None = None,
     *,
     out: StrPath,
     overrides: Overrides | None = None,
     resume: bool = False,
-    progress: bool = True,
+    progress: bool | Listener = True,
 ) -> Summary:
     """Run a study with every site on this machine; without `config`, the synthetic demo.
 
@@ -46,24 +47,22 @@ def simulate(
     from secure_fl.actors.engines import simulate_study
 
     study = _load(DEMO if config is None else config, overrides)
-    return simulate_study(
-        study, _path(out), resume=resume, listener=Lines() if progress else ignore
-    )
+    return simulate_study(study, _path(out), resume=resume, listener=_listener(progress))
 
 
 def run(
-    config: StrPath,
+    config: Config,
     *,
     out: StrPath,
     overrides: Overrides | None = None,
     resume: bool = False,
-    progress: bool = True,
+    progress: bool | Listener = True,
 ) -> Summary:
     """Run a study on the Ray cluster that this machine belongs to, each site on its own node."""
     from secure_fl.actors.engines import run_study
 
     study = _load(config, overrides)
-    return run_study(study, _path(out), resume=resume, listener=Lines() if progress else ignore)
+    return run_study(study, _path(out), resume=resume, listener=_listener(progress))
 
 
 def init(
@@ -82,22 +81,30 @@ def init(
 
 
 def check(
-    config: StrPath,
+    config: Config,
     *,
     out: StrPath | None = None,
     sites: Sequence[str] = (),
     overrides: Overrides | None = None,
     data_only: bool = False,
+    progress: "Callable[[SiteCheck], None] | None" = None,
 ) -> "Check":
     """Look for all that would stop a study. Problems are returned, not raised."""
     from secure_fl.site.check import check_study
     from secure_fl.storage.home import site_home
 
     study, sheets = _load(config, overrides), None if out is None else _path(out)
-    return check_study(study, site_home, sites=_several(sites), out=sheets, model=not data_only)
+    return check_study(
+        study,
+        site_home,
+        sites=_several(sites),
+        out=sheets,
+        model=not data_only,
+        listener=progress or _silent,
+    )
 
 
-def plan(config: StrPath, *, out: StrPath, overrides: Overrides | None = None) -> "Plan":
+def plan(config: Config, *, out: StrPath, overrides: Overrides | None = None) -> "Plan":
     """Write the document by which a study is approved into `out`. It reads no data."""
     from secure_fl.reports import plan as plan_module
 
@@ -113,6 +120,7 @@ def audit_run(
     plan: StrPath | None = None,
     leakage: bool = True,
     canaries: int | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> "Audit":
     """Verify a run's records, and write its audit and report. A failure is returned, not raised."""
     from secure_fl.reports import audit
@@ -125,14 +133,21 @@ def audit_run(
         plan=None if plan is None else _path(plan),
         leakage=leakage,
         canaries=canaries,
+        progress=progress or _silent,
     )
 
 
-def make_extract(folder: StrPath, file: StrPath, *, leakage: bool = False) -> Path:
+def make_extract(
+    folder: StrPath,
+    file: StrPath,
+    *,
+    leakage: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Path:
     """At a site: sign its journal and ledger into one file that names no patient."""
     from secure_fl.reports import audit
 
-    audit.make_extract(_path(folder), _path(file), leakage=leakage)
+    audit.make_extract(_path(folder), _path(file), leakage=leakage, progress=progress or _silent)
     return _path(file)
 
 
@@ -147,7 +162,7 @@ def predict(
 
 
 def compare(
-    config: StrPath,
+    config: Config,
     *,
     out: StrPath,
     methods: Sequence[str] = (),
@@ -175,7 +190,7 @@ def compare(
         faulty=faulty,
         placements=placements,
         against=_several(against),
-        progress=partial(print, flush=True) if progress else lambda line: None,
+        progress=partial(print, flush=True) if progress else _silent,
     )
 
 
@@ -199,8 +214,23 @@ def keygen(name: str) -> str:
     return f"{name}: {public}"
 
 
-def _load(config: StrPath, overrides: Overrides | None) -> StudyConfig:
-    return load_config(_path(config), _settings(overrides))
+def _load(config: Config, overrides: Overrides | None) -> StudyConfig:
+    """Read a study's file. The commands pass a study that they have read already."""
+    if not isinstance(config, StudyConfig):
+        return load_config(_path(config), _settings(overrides))
+    if overrides:
+        raise InputError("overrides: apply to a file. Give the path of the configuration.")
+    return config
+
+
+def _listener(progress: bool | Listener) -> Listener:
+    if callable(progress):
+        return progress
+    return Lines() if progress else ignore
+
+
+def _silent(_: object) -> None:
+    pass
 
 
 def _settings(overrides: Overrides | None) -> list[str]:
@@ -218,7 +248,7 @@ def _plain(value: object) -> object:
 
 
 def _several(names: Sequence[str]) -> Sequence[str]:
-    """A lone string is a sequence of strings too, but is never meant as one."""
+    """Treat a single string as one name, not as a sequence of letters."""
     return (names,) if isinstance(names, str) else names
 
 

@@ -51,11 +51,12 @@ def _run(args: argparse.Namespace) -> int:
         return _extract(args)
     if args.with_leakage:
         raise InputError("--with-leakage: is for an extract. Add --make-extract FILE.")
+    from secure_fl import api
     from secure_fl.audit.words import visible, whom
-    from secure_fl.reports.audit import AUDIT_PAGE, audit
+    from secure_fl.reports.audit import AUDIT_PAGE
     from secure_fl.reports.run import REPORT_PAGE
 
-    result = audit(
+    result = api.audit_run(
         args.folder,
         out=args.out,
         extracts=args.extracts,
@@ -84,9 +85,9 @@ def _extract(args: argparse.Namespace) -> int:
     audit_options = (args.out, args.extracts, args.plan, args.no_leakage, args.canary)
     if any(audit_options) or args.canaries is not None:
         raise InputError("--make-extract: makes no audit, and takes only --with-leakage.")
-    from secure_fl.reports.audit import make_extract
+    from secure_fl import api
 
-    make_extract(args.folder, args.make_extract, leakage=args.with_leakage, progress=_tell)
+    api.make_extract(args.folder, args.make_extract, leakage=args.with_leakage, progress=_tell)
     print(f"Extract:  {args.make_extract}")
     print("It is plain text, and names no patient. Read it before you hand it over.")
     return 0

@@ -48,18 +48,16 @@ def _show_site(site: "SiteCheck") -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from secure_fl import api
     from secure_fl.config.load import load_config
-    from secure_fl.site.check import check_study
-    from secure_fl.storage.home import site_home
 
     config = load_config(args.config, args.overrides)
-    check = check_study(
+    check = api.check(
         config,
-        site_home,
         sites=args.site,
         out=args.out,
-        model=not args.data_only,
-        listener=_show_site,
+        data_only=args.data_only,
+        progress=_show_site,
     )
     print("study")
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])

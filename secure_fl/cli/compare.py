@@ -54,13 +54,13 @@ def _run(args: argparse.Namespace) -> int:
 
     config = load_config(args.config, args.overrides)
 
-    from secure_fl.comparison.compare import compare
+    from secure_fl import api
     from secure_fl.comparison.report import REPORT, markdown
 
     try:
-        comparison = compare(
+        comparison = api.compare(
             config,
-            args.out,
+            out=args.out,
             methods=args.methods,
             seeds=args.seeds,
             split=args.split,
@@ -69,7 +69,6 @@ def _run(args: argparse.Namespace) -> int:
             faulty=args.faulty,
             placements=args.placement or ("packed",),
             against=args.against,
-            progress=partial(print, flush=True),
         )
     except KeyboardInterrupt as interruption:
         interruption.add_note("Finished runs are kept: the same command goes on from there.")

@@ -26,10 +26,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl.data.starter import write_starter
+    from secure_fl import api
 
-    target = args.out / "study.yaml" if args.out.is_dir() else args.out
-    write_starter(args.data, target, task=args.task, dims=args.dims)
+    target = api.init(*args.data, out=args.out, task=args.task, dims=args.dims)
     print(f"Wrote {target}. Read it over: the classes and sizes in it are guesses.")
     if len(args.data) == 2:
         print("Two sites see each other's updates: decide on `allow_peer_visibility` in it.")

@@ -20,5 +20,5 @@ def add_study_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the run's folder")
     add_overrides(parser)
     parser.add_argument(
-        "--resume", action="store_true", help="go on from the last whole round in DIR"
+        "--resume", action="store_true", help="go on from the last stored round in DIR"
     )

@@ -20,11 +20,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
+    from secure_fl import api
     from secure_fl.audit.words import visible
     from secure_fl.config.load import load_config
-    from secure_fl.reports.plan import PLAN_PAGE, plan
+    from secure_fl.reports.plan import PLAN_PAGE
 
-    result = plan(load_config(args.config, args.overrides), args.out)
+    result = api.plan(load_config(args.config, args.overrides), out=args.out)
     for warning in result.warnings:
         print(f"Warning: {visible(warning.text)}")
     print(f"Cohorts:  {'; '.join(', '.join(cohort) for cohort in result.cohorts)}")

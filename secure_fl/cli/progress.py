@@ -53,7 +53,7 @@ def watching(out: Path) -> Iterator[Listener]:
             yield listener
         except (Exception, KeyboardInterrupt) as error:
             if begun and not isinstance(error, InputError) and "--resume" not in str(error):
-                error.add_note(f"Every whole round is kept in {out}: add --resume to go on.")
+                error.add_note(f"Every finished round is stored in {out}: add --resume to go on.")
             raise
 
 

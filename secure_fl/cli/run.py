@@ -23,7 +23,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl.actors.engines import run_study
+    from secure_fl import api
     from secure_fl.cli.progress import print_summary, watching
     from secure_fl.config.load import load_config
 
@@ -38,7 +38,7 @@ def _run(args: argparse.Namespace) -> int:
         out = Path.home() / out
     config = load_config(args.config, args.overrides)
     with watching(out) as listener:
-        summary = run_study(config, out, resume=args.resume, listener=listener)
+        summary = api.run(config, out=out, resume=args.resume, progress=listener)
     print_summary(summary)
     print(f"The driver's record is in {out.absolute()}. Each site's model is on its own node.")
     return 0

@@ -22,20 +22,19 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl.actors.engines import simulate_study
-    from secure_fl.api import DEMO
+    from secure_fl import api
     from secure_fl.cli.progress import print_summary, watching
     from secure_fl.config.load import load_config
 
     if args.config is None and args.overrides and args.overrides[-1].endswith((".yaml", ".yml")):
         # `--set` takes several values, and so has taken a CONFIG that followed it.
         args.config = None if "=" in args.overrides[-1] else Path(args.overrides.pop())
-    config = load_config(args.config or DEMO, args.overrides)
+    config = load_config(args.config or api.DEMO, args.overrides)
     if made_up := [site.name for site in config.sites if site.data.startswith("phantom:")]:
         whose = "All" if len(made_up) == len(config.sites) else f"At {', '.join(made_up)}, the"
         print(f"{whose} images are synthetic phantoms: scores say nothing about real patients.")
     with watching(args.out) as listener:
-        summary = simulate_study(config, args.out, resume=args.resume, listener=listener)
+        summary = api.simulate(config, out=args.out, resume=args.resume, progress=listener)
     print_summary(summary)
     print(f"Summary:  {args.out / 'summary.json'}")
     print(f"Models:   {args.out / 'sites' / '<site>' / 'model'}")
