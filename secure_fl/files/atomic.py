@@ -1,4 +1,4 @@
-"""Writing a file wholly or not at all."""
+"""Writing a file so that a crash never leaves half of it."""
 
 import os
 from pathlib import Path

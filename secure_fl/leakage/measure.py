@@ -66,7 +66,7 @@ def measure_leakage(
 def attack_models(
     config: StudyConfig, site: str, data: SiteData, inputs: Inputs, device: str = "cpu"
 ) -> Leakage:
-    """Training patients are the members, and test patients the others."""
+    """Try to tell training patients from test patients by their losses."""
     learner = _reference(config, site, data, device)
     parameters = Parameters(learner.network)
     _check_fit(parameters, inputs)

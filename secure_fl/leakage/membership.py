@@ -83,7 +83,7 @@ class Leakage(Versioned):
 
 
 def calibrated_scores(losses: Floats, reference: Floats) -> Floats:
-    """How much lower each log loss is than the patient's difficulty for the reference predicts.
+    """Score each patient by how far their log loss is below what the reference model predicts.
 
     The fit is blind to who is a member, so it cannot manufacture a difference.
     """
@@ -126,7 +126,7 @@ def read_leakage(folder: Path) -> Leakage | None:
 
 
 def _p_of_outliers(members: Floats, others: Floats) -> float:
-    """The chance that so many of the very highest scores would all be members'."""
+    """Return the probability that chance alone gives members so many of the highest scores."""
     top = int((members > others.max()).sum())
     return math.comb(len(members), top) / math.comb(len(members) + len(others), top)
 

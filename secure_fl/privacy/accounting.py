@@ -24,7 +24,7 @@ class Release(Section):
 
 
 def epsilon(releases: Iterable[Release], delta: float) -> float:
-    """An upper bound on the epsilon of all `releases` together, for one patient more or less."""
+    """Return an upper bound on the epsilon of `releases`, for adding or removing one patient."""
     counts: Counter[tuple[float, float]] = Counter()
     for release in releases:
         counts[release.noise_multiplier, release.sample_rate] += release.count

@@ -39,7 +39,7 @@ class LayerError(Exception):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Call:
+class _LayerCall:
     name: str
     input: Tensor
     output: GradientEdge
@@ -61,7 +61,7 @@ class ImageGradients:
         return torch.zeros(*rows, sum(self.sizes), dtype=torch.float32, device=device)
 
     def __call__(self, losses: Callable[[], Tensor]) -> Tensor:
-        """(images, parameters). `losses` runs the network, and returns one value an image."""
+        """Return a row for each image. `losses` runs the network and gives each image's loss."""
         with self._recording() as calls, torch.enable_grad():
             values = losses()
             total = values.sum()
@@ -74,7 +74,7 @@ class ImageGradients:
                 self._add(rows, call, output)
         return rows
 
-    def _add(self, rows: Tensor, call: _Call, output: Tensor) -> None:
+    def _add(self, rows: Tensor, call: _LayerCall, output: Tensor) -> None:
         layer = self._layers[call.name]
         if call.input.shape[:1] != rows.shape[:1] or output.shape[:1] != rows.shape[:1]:
             cause = "does not get one row an image. Keep windows and tokens out of dimension 0"
@@ -96,8 +96,8 @@ class ImageGradients:
             rows[:, start : start + parameter.numel()] += gradient.reshape(len(rows), -1)
 
     @contextmanager
-    def _recording(self) -> Iterator[list[_Call]]:
-        calls: list[_Call] = []
+    def _recording(self) -> Iterator[list[_LayerCall]]:
+        calls: list[_LayerCall] = []
         with ExitStack() as hooks:
             for name, layer in self._layers.items():
                 hooks.enter_context(layer.register_forward_hook(partial(_record, calls, name)))
@@ -105,7 +105,7 @@ class ImageGradients:
 
 
 def _record(
-    calls: list[_Call], name: str, layer: nn.Module, inputs: tuple[object, ...], output: object
+    calls: list[_LayerCall], name: str, layer: nn.Module, inputs: tuple[object, ...], output: object
 ) -> Tensor:
     if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or not isinstance(output, Tensor):
         cause = "holds parameters but is not one tensor in, one out. Freeze or move them"
@@ -113,7 +113,7 @@ def _record(
     if output.requires_grad:
         # An in-place operation on a view would route the gradient around its recorded edge.
         output = output if output._base is None else output.clone()
-        calls.append(_Call(name, inputs[0].detach(), get_gradient_edge(output)))
+        calls.append(_LayerCall(name, inputs[0].detach(), get_gradient_edge(output)))
     return output
 
 

@@ -77,7 +77,7 @@ class Record(Versioned):
 
 
 def read_ledger(folder: Path, witness: Path | None = None) -> Record | None:
-    """The ledger in `folder`, checked against its marks; None if there never was one."""
+    """Read the ledger in `folder` and check it against its marks. None if there never was one."""
     path = folder / LEDGER_FILE
     # Marks are written last, so read them first: a live run may be charging.
     marks = {p: read_record(p, Mark) for p in _mark_paths(folder, witness) if p.exists()}
@@ -137,7 +137,7 @@ class Ledger:
             )
 
     def charge(self, run: str, round_: int, delta: float, release: Release) -> None:
-        """Return only once the charge is on disk."""
+        """Add a release to the ledger. Returns only once it is on disk."""
         if not self._lock.is_locked:
             raise LedgerError(f"{self._folder}: the ledger is closed. Open it again to train")
         on_disk = read_ledger(self._folder, self._witness)

@@ -29,7 +29,7 @@ class Plan:
     rounds: int
     sample_rate: float
     steps: int
-    """In each round."""
+    """Steps in each round."""
     images_per_patient: int
     clip_norm: float
     noise_multiplier: float
@@ -60,7 +60,7 @@ class Plan:
 
 
 def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Plan | None:
-    """The plan of `site`, or None without DP.
+    """Plan the DP training of `site`. Returns None if it has no DP.
 
     `patients`, the number of training patients, is treated as public. It decides only whether
     delta is small enough and whether moments are released. Without it, the plan is that of a
@@ -119,13 +119,13 @@ def _rounds_with_moments(config: StudyConfig) -> int:
 
 
 def _moment_noise(dp: DpConfig, rounds: int) -> tuple[float, int]:
-    """The noise that spends the moments' share, and the patients needed to see through it."""
+    """Return the moments' noise multiplier, and the fewest patients at which they are useful."""
     noise = _round_up(math.sqrt(rounds / dp.moments_share) / _gaussian_mu(dp))
     return noise, math.ceil(_NOISE_MARGIN * noise * math.sqrt(2 * _NOMINAL_UNITS))
 
 
 def _gaussian_mu(dp: DpConfig) -> float:
-    """Sensitivity over noise of the one Gaussian release that would spend the whole budget."""
+    """Return sensitivity / noise for a single Gaussian release that spends the entire budget."""
 
     def excess(mu: float) -> float:
         centre = -dp.epsilon / mu
@@ -151,7 +151,7 @@ def _gradient_noise(dp: DpConfig, site: str, steps: int, others: list[Release]) 
 
 
 def _search(spent: Callable[[float], float], budget: float, noise: float) -> float | None:
-    """The least noise tried that stays within `budget`. Each try costs the accountant a run."""
+    """Find the least noise that stays within `budget`, in few calls of the slow accountant."""
     aim = budget * (1 + _LEAST_SPENT) / 2
     too_low, enough = 0.0, math.inf
     for attempt in range(40):
@@ -170,7 +170,7 @@ def _search(spent: Callable[[float], float], budget: float, noise: float) -> flo
 
 
 def _round_up(value: float) -> float:
-    """To four digits, so that the figure in a report is the figure used."""
+    """Round up to four digits, so that the figure in a report is the figure used."""
     scale = 10 ** (3 - math.floor(math.log10(value)))
     return float(f"{math.ceil(value * scale) / scale:.4g}")
 

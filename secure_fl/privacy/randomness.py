@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 
 def uniform(size: int) -> NDArray[np.float64]:
-    """Strictly between 0 and 1, and symmetric about a half."""
+    """Draw uniform numbers that are strictly between 0 and 1, and symmetric about a half."""
     bits = np.frombuffer(os.urandom(8 * size), dtype=np.uint64) >> np.uint64(12)
     return (bits.astype(np.float64) + 0.5) * 2.0**-52
 
@@ -26,7 +26,7 @@ def add_noise(values: NDArray[np.floating], deviation: float) -> NDArray[np.floa
 
 
 def draw(patients: Sequence[Sequence[int]], rate: float, most_images: int) -> list[list[int]]:
-    """A Poisson sample of patients, each with up to `most_images` of their images."""
+    """Take each patient with probability `rate`, with up to `most_images` of their images."""
     chosen = np.flatnonzero(uniform(len(patients)) < rate).tolist()
     pick = secrets.SystemRandom().sample
     return [pick(list(patients[i]), min(most_images, len(patients[i]))) for i in chosen]

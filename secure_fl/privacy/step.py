@@ -12,7 +12,7 @@ from secure_fl.privacy.randomness import add_noise, draw
 
 Patients = Sequence[Sequence[int]]
 GradientsOf = Callable[[Sequence[int]], Tensor]
-"""From positions of images to their gradients, one row each."""
+"""Takes the positions of images, and returns their gradients, one row each."""
 
 # Rounding in a norm over millions of values must not carry a clipped gradient past the bound.
 _CLIP_MARGIN = 1 - 1e-5
@@ -54,7 +54,7 @@ def clipped_sum(
 def unseeded_torch(device: torch.device) -> Iterator[None]:
     """Give dropout fresh randomness, and leave torch's generators as they were.
 
-    Under a known seed, one patient's presence would shift every later patient's dropout mask.
+    Under a known seed, one patient's presence would shift every later patient's dropout pattern.
     """
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
@@ -67,7 +67,7 @@ def unseeded_torch(device: torch.device) -> Iterator[None]:
 
 
 def _groups(patients: Patients, chunk: int) -> Iterator[Patients]:
-    """Runs of whole patients that fit a chunk; a patient who does not is a group alone."""
+    """Group patients so that each group has at most `chunk` images, or is a single patient."""
     group: list[Sequence[int]] = []
     for images in sorted(patients, key=len, reverse=True):
         if group and sum(map(len, group)) + len(images) > chunk:

@@ -33,7 +33,7 @@ class _LossError(Exception):
 def validated_gradients(
     network: nn.Module, loss: Loss, images: Tensor, labels: Tensor
 ) -> ImageGradients:
-    """Raise `ConfigError`, or return the means to train. Takes three random, labelled images."""
+    """Try the model on three random images. Raises `ConfigError` if it is unfit for DP."""
     with _on_trial(network):
         problems = _statistics_layers(network)
         if not any(p.requires_grad for p in network.parameters()):
@@ -98,7 +98,7 @@ def _autograd(gradients: ImageGradients, value: Tensor) -> Tensor:
 
 
 def _checksums(network: nn.Module) -> dict[str, int]:
-    """Parameters too: a moving average kept in one would bypass clipping and noise."""
+    """Checksum buffers and parameters: a moving average in either would bypass the noise."""
     kinds = {"parameter": network.named_parameters(), "buffer": network.named_buffers()}
     return {
         f"{kind} {name}": zlib.crc32(
@@ -141,7 +141,7 @@ def _outputs(network: nn.Module, images: Tensor, row: int) -> dict[str, Tensor]:
 
 @contextmanager
 def _on_trial(network: nn.Module) -> Iterator[None]:
-    """Training mode without dropout, and weights moved off the zeros that would hide a fault."""
+    """Turn dropout off, and nudge the weights, since zeros would hide a fault. Undone on exit."""
     modes = {layer: layer.training for layer in network.modules()}
     trainable = [p for p in network.parameters() if p.requires_grad]
     saved = [(tensor, tensor.detach().clone()) for tensor in (*trainable, *network.buffers())]

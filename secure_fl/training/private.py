@@ -58,14 +58,14 @@ class SitePrivacy:
         self._trainable: list[torch.nn.Parameter] = []
 
     def epsilon(self) -> float:
-        """All that the ledger holds, from every run, at this study's delta."""
+        """Return what all runs together have spent, at this study's delta."""
         return epsilon(self._ledger.record.releases(), self.plan.delta)
 
     def can_afford_round(self) -> bool:
         return self._can_afford(self.plan.gradients)
 
     def mark(self) -> Mark:
-        """For the checkpoint and the journal; see `require`."""
+        """Return the ledger's fingerprint, which the journal keeps for `require`."""
         return self._ledger.record.mark()
 
     def require(self, mark: Mark) -> None:
@@ -186,7 +186,7 @@ def _unbound(_fetch: Fetch) -> None:
 
 
 def random_batch(config: StudyConfig) -> tuple[Tensor, Tensor]:
-    """Three images that differ in brightness and class balance, so that any coupling shows."""
+    """Make three random images that differ enough to show if a model mixes a batch."""
     generator = torch.Generator().manual_seed(0)
     noise = torch.rand(3, config.input_channels, *config.image_size, generator=generator)
     images = torch.stack([noise[0], 0.5 * noise[1], 2 * noise[2] - 0.5])

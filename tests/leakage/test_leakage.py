@@ -4,6 +4,7 @@ import pytest
 from secure_fl.leakage import measure as measure_module
 from secure_fl.leakage.measure import NotMeasurable, measure_leakage
 from secure_fl.leakage.membership import read_leakage
+from secure_fl.privacy import randomness, step
 from secure_fl.training.leakage_inputs import INPUTS_FILE, keep_for_leakage, peers_saw
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
@@ -48,12 +49,18 @@ def test_an_overfitted_run_without_dp_is_flagged(tmp_path, measure):
     assert read_leakage(tmp_path) == result
 
 
-def test_the_same_patients_under_dp_leak_far_less_and_measuring_is_free(tmp_path, measure):
-    config = study({"epsilon": 1, "steps": 20}, rounds=1, training=OVERFIT)
+@pytest.mark.parametrize("noise", [True, False])
+def test_under_dp_it_is_the_noise_that_stops_the_attack(tmp_path, measure, monkeypatch, noise):
+    # Seeded, since the attack wrongly finds leakage in one run of a hundred.
+    monkeypatch.setattr(randomness, "uniform", np.random.default_rng(0).random)
+    if not noise:
+        monkeypatch.setattr(step, "add_noise", lambda values, _: values.astype(np.float32))
+    dp = {"epsilon": 0.5, "steps": 60, "sample_rate": 1, "learning_rate": 0.02}
+    config = study(dp, rounds=1, training=OVERFIT)
     data = site_data(config, [1, 2] * 8, val=4, test=20)
     keep(tmp_path, config, data)
     ledger = (tmp_path / "ledger" / "ledger.json").read_bytes()
-    assert measure(config, data).own.auc.value < 0.97
+    assert (measure(config, data).own.verdict == "leakage_found") != noise
     assert (tmp_path / "ledger" / "ledger.json").read_bytes() == ledger
 
 
