@@ -1,7 +1,9 @@
 """DICOM files and series, through pydicom."""
 
 import logging
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import pydicom
 from numpy.typing import NDArray
 from pydicom import pixels, uid
 
-from secure_fl.data.formats import series_files
+from secure_fl.data.formats import is_dicom, series_files
 from secure_fl.data.geometry import LPS_TO_RAS, Affine, place, unplace
 from secure_fl.data.scan import CT_NOTE, Scan, Unusable, check_size, wrong_axes
 
@@ -96,6 +98,46 @@ def _kind(header: Any) -> str:
 def _accompanies_images(header: Any) -> bool:
     """Whether this is a report, plan, dose or contour set, as exports put beside the slices."""
     return _kind(header).endswith("Storage") and "Image" not in _kind(header)
+
+
+def _headers(path: Path) -> Iterator[Any]:
+    """Yield the header of a file, or of each file in a folder, passing over damaged ones."""
+    with suppress(OSError):
+        for file in series_files(path) if path.is_dir() else [path] * is_dicom(path):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    header = _open(file)
+            except Exception:  # pydicom raises all kinds on damaged files.
+                continue
+            yield header
+
+
+def _is_outline(header: Any) -> bool:
+    return "Segmentation" in _kind(header) or "Structure Set" in _kind(header)
+
+
+def is_outline(path: Path) -> bool:
+    """Whether this is a DICOM SEG or RTSTRUCT file, or a folder that holds only such files."""
+    kinds = map(_is_outline, _headers(path))
+    return next(kinds, False) and all(kinds)
+
+
+def series_uid(path: Path) -> str | None:
+    """Return the `SeriesInstanceUID` of an image, or of the first image in a folder."""
+    images = (header for header in _headers(path) if not _accompanies_images(header))
+    return next((str(h.SeriesInstanceUID) for h in images if h.get("SeriesInstanceUID")), None)
+
+
+def outlined_series(path: Path) -> tuple[str, ...]:
+    """Return the `SeriesInstanceUID` of each series that a SEG or RTSTRUCT refers to."""
+    found = []
+    with suppress(Exception):  # A damaged sequence fails only when it is first used.
+        for header in _headers(path):
+            found += list(header.get("ReferencedSeriesSequence", []))
+            for frame in header.get("ReferencedFrameOfReferenceSequence", []):
+                for study in frame.get("RTReferencedStudySequence", []):
+                    found += list(study.get("RTReferencedSeriesSequence", []))
+    return tuple(dict.fromkeys(str(s.SeriesInstanceUID) for s in found if "SeriesInstanceUID" in s))
 
 
 def _frames_of(path: Path, header: Any, within: str) -> list[_Frame]:

@@ -68,6 +68,12 @@ def is_dicom(path: Path) -> bool:
     return start[128:] == b"DICM" or cut_short
 
 
+def is_sidecar(path: Path) -> bool:
+    """Whether a file holds the pixels of an NRRD or MetaImage header of the same name."""
+    stem, raw, _ = path.name.replace(".zraw", ".raw").rpartition(".raw")
+    return bool(raw) and any(path.with_name(stem + end).is_file() for end in (".nhdr", ".mhd"))
+
+
 def is_image(path: Path) -> bool:
     return path.is_file() and not is_hidden(path) and bool(suffix_of(path) or is_dicom(path))
 

@@ -95,6 +95,7 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
             raise Unusable("is a mask in 16-bit colour. Save it as 8-bit or grey")
         array = _channels(picture, mask)
         orientation = picture.getexif().get(_ORIENTATION, 1)
+        lossy = picture.format in ("JPEG", "MPO")
     notes = (TURNED,) * (orientation in _TURNS)
     notes += ("are 16-bit colour, of which the upper 8 bits are read; TIFF keeps all",) * deep
     return Scan(
@@ -102,6 +103,7 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
         colour=len(array) == 3,
         eight_bit=array.dtype == np.uint8 and not deep,
         notes=notes,
+        lossy=lossy,
     )
 
 

@@ -18,12 +18,57 @@ class Unusable(Exception):
     """One image or label cannot be used. Gives cause and remedy; the catcher adds the place."""
 
 
+@dataclass(frozen=True)
+class Segment:
+    """A structure that a mask's file names. Its pixels are `array[layer] == value`."""
+
+    name: str
+    value: int
+    layer: int = 0
+
+
+@dataclass(frozen=True)
+class Uneven:
+    """Where the slices of a series lie, if they are not evenly spaced."""
+
+    axis: int
+    centres: tuple[float, ...]
+    """Ascending, in units of the affine's step along `axis`. Even slices would be 0, 1, 2..."""
+
+
+@dataclass(frozen=True, repr=False)
+class DicomIds:
+    """What ties a DICOM outline to its image. Each is empty if the header leaves it out."""
+
+    patient: str = ""
+    frame_of_reference: str = ""
+    series: str = ""
+    instance: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Geometry:
+    """Where a scan's pixels lie, without the pixels. The fields are those of `Scan`."""
+
+    shape: tuple[int, ...]
+    affine: NDArray[np.float64] | None = None
+    uneven: Uneven | None = None
+    ids: DicomIds = DicomIds()
+
+    def centres(self, axis: int) -> NDArray[np.float64]:
+        """Return where each pixel along an axis lies, in the units that `affine` takes."""
+        if self.uneven and self.uneven.axis == axis:
+            return np.array(self.uneven.centres)
+        return np.arange(self.shape[axis], dtype=np.float64)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan:
     """Pixels in one orientation: rows then columns in 2D; towards right, front and head in 3D."""
 
     array: NDArray[Any]
-    """(channels, *axes), with bright as high. A mask has one channel, or three if `colour`."""
+    """(channels, *axes), with bright as high. A mask has one channel, three if `colour`, or one
+    for each layer of its `segments`."""
     spacing: tuple[float, ...] | None = None
     """Millimetres along each axis, where the file says."""
     affine: NDArray[np.float64] | None = None
@@ -34,10 +79,26 @@ class Scan:
     """A 2D image made for display, in which 0 is black and 255 is white."""
     notes: tuple[str, ...] = ()
     """What a user should know about how the file was read."""
+    segments: tuple[Segment, ...] = ()
+    """The structures that a mask's file names, whether or not they hold any pixel."""
+    lossy: bool = False
+    """Compression has changed the values, as JPEG does."""
+    ct: tuple[bool, ...] = ()
+    """For each channel, whether it holds Hounsfield units. `read_channels` fills it in."""
+    modalities: tuple[str, ...] = ()
+    """For each channel, DICOM's `Modality`. Empty where the format has none."""
+    padding: NDArray[np.bool_] | None = None
+    """Shaped like `array`: the values that the file marks as no part of the image."""
+    uneven: Uneven | None = None
+    ids: DicomIds = DicomIds()
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.array.shape[1:]
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.shape, self.affine, self.uneven, self.ids)
 
 
 def by(shape: Iterable[float]) -> str:
