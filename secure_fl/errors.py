@@ -24,3 +24,7 @@ class DataError(InputError):
 
 class RunError(SecureFLError):
     """A study could not go on."""
+
+
+class RunStopped(RunError):
+    """A study stopped, and the message already says how to take it up again."""

@@ -18,3 +18,9 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("the real images in ../shared/data are absent")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _private_homes(tmp_path_factory, monkeypatch):
+    """No test touches the homes of the user's own sites."""
+    monkeypatch.setenv("SECURE_FL_HOME", str(tmp_path_factory.mktemp("homes")))

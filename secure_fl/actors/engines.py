@@ -11,19 +11,22 @@ import psutil
 from secure_fl.actors.connect import connect_privately, connect_to_cluster, is_connected
 from secure_fl.actors.nodes import await_release, living_nodes
 from secure_fl.actors.placement import (
-    WorkerSpec,
+    Placement,
     place_on_cluster,
     place_on_one_machine,
     site_resource,
 )
 from secure_fl.actors.private import NodeSpec, private_ray
 from secure_fl.config.study import StudyConfig
+from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.run import refuse_simulation_settings, run
 from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Listener, ignore
 from secure_fl.federation.transport import Transport
+from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.simulate import simulate
+from secure_fl.site.opening import RealSites
 from secure_fl.storage.summary import Summary
 
 LARGEST_OBJECT_STORE = 2**33
@@ -56,7 +59,7 @@ def run_study(
         # Before the output folder is made, so that the same command works once this is fixed.
         placements = place_on_cluster(config, living_nodes())
         await_release(placements, listener)
-        engine = functools.partial(_transport, placements, out, False, {})
+        engine = functools.partial(_transport, placements, functools.partial(_real_host, out), {})
         return run(config, out, resume=resume, listener=listener, engine=engine)
 
 
@@ -68,14 +71,17 @@ def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path
     stack.enter_context(connect_privately(stack.enter_context(private_ray([node]))))
     placements = place_on_one_machine(config, living_nodes()[0])
     # The daemons have a private home; the workers need the real one, for cached weights.
-    return _transport(placements, out, True, {"HOME": os.fspath(Path.home())})
+    host = functools.partial(simulated_host, out, own_process=True)
+    return _transport(placements, host, {"HOME": os.fspath(Path.home())})
+
+
+def _real_host(out: Path) -> Host:
+    return Host(RealSites(), aggregator_in(out), own_process=True)
 
 
 def _transport(
-    placements: Sequence[WorkerSpec], out: Path, simulated: bool, variables: Mapping[str, str]
+    placements: Sequence[Placement], host: Callable[[], Host], variables: Mapping[str, str]
 ) -> Transport:
     from secure_fl.actors.transport import RayTransport
 
-    return RayTransport(
-        placements, functools.partial(Host, out, simulated, own_process=True), variables
-    )
+    return RayTransport(placements, host, variables)

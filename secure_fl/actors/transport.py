@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from secure_fl.actors.placement import WorkerSpec
 from secure_fl.actors.worker import AggregatorWorker, Hosting, SiteWorker
-from secure_fl.federation.transport import AGGREGATOR, Answer, Call, Handle
+from secure_fl.federation.transport import AGGREGATOR, Answer, CallId, Handle
 
 CLOSE_SECONDS = 5.0
 
@@ -44,7 +44,7 @@ class RayTransport:
     def worker(self, party: str) -> Hashable:
         return self._placements[party]
 
-    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> Call:
+    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> CallId:
         worker = self._placements[party]
         if worker in self._replaced:
             # While its node is away a worker stays pending, and the call would only time out.
@@ -55,7 +55,7 @@ class RayTransport:
         method = self._actors[worker].call.options(num_returns=2)
         return _ActorCall(worker, *method.remote(party, request, *parcels))
 
-    def wait(self, calls: Sequence[Call], seconds: float) -> Call | None:
+    def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:
         by_reply = {call.reply: call for call in cast(Sequence[_ActorCall], calls)}
         if None in by_reply:
             return by_reply[None]
@@ -65,7 +65,7 @@ class RayTransport:
         ended, _ = ray.wait(list(by_reply), timeout=max(seconds, 0))
         return by_reply[ended[0]] if ended else None
 
-    def answer(self, call: Call) -> Answer | None:
+    def answer(self, call: CallId) -> Answer | None:
         ended = cast(_ActorCall, call)
         self._busy.discard(ended.worker)
         if ended.reply is None:

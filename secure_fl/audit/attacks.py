@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from secure_fl.audit.cautions import sites_by_dp
 from secure_fl.audit.evidence import Evidence, SiteEvidence
-from secure_fl.audit.log import Finished
 from secure_fl.audit.words import listed
 from secure_fl.errors import ConfigError, DataError, InputError, SecureFLError
+from secure_fl.federation.events import Finished
 from secure_fl.files.records import (
     Record,
     StorageError,

@@ -7,7 +7,7 @@ from secure_fl.audit.words import EVERY_SITE, count, listed, whom
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
-from secure_fl.site.admission import simulation_settings
+from secure_fl.federation.simulation_only import simulation_settings
 
 # Where a bound of e^epsilon on the odds is commonly taken to say little.
 _LARGE_EPSILON = 10

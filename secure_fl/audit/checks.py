@@ -6,20 +6,20 @@ from typing import Literal
 
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import (
-    Decisions,
-    Epoch,
-    Finished,
-    Log,
-    Merged,
-    Message,
-    Pinned,
-    Received,
-    Sent,
-    Shared,
-)
+from secure_fl.audit.log import Log
 from secure_fl.audit.spending import Spending, ledger_problems, overspending, uses_dp
 from secure_fl.audit.words import count, listed, rounds
+from secure_fl.federation.events import (
+    Decisions,
+    EpochBegan,
+    Finished,
+    Pinned,
+    Received,
+    RoundMerged,
+    Sent,
+    Shared,
+    Transfer,
+)
 from secure_fl.files.records import Record
 
 _PART_OF = {"sum": "upload", "vote_sum": "vote"}
@@ -140,12 +140,12 @@ def _damage(evidence: Evidence) -> Iterator[str]:
 
 
 def _terms(hub: Log, log: Log) -> Iterator[str]:
-    theirs = {epoch.epoch: _terms_of(hub, epoch) for epoch in hub.all(Epoch)}
-    if any(theirs.get(epoch.epoch) != _terms_of(log, epoch) for epoch in log.all(Epoch)):
+    theirs = {epoch.epoch: _terms_of(hub, epoch) for epoch in hub.all(EpochBegan)}
+    if any(theirs.get(epoch.epoch) != _terms_of(log, epoch) for epoch in log.all(EpochBegan)):
         yield f"{log.name} and the aggregator differ on the terms of an epoch."
 
 
-def _terms_of(log: Log, epoch: Epoch) -> object:
+def _terms_of(log: Log, epoch: EpochBegan) -> object:
     pinned = log.pinned_at(epoch)
     return epoch.sites, epoch.dealer, pinned.digest, pinned.roster, pinned.config.agreed()
 
@@ -166,21 +166,21 @@ def _messages(hub: Log, log: Log, settled: int) -> Iterator[str]:
         )
 
 
-def _without(messages: Iterable[Message], others: Iterable[Message]) -> list[Message]:
-    def identity(m: Message) -> object:
+def _without(messages: Iterable[Transfer], others: Iterable[Transfer]) -> list[Transfer]:
+    def identity(m: Transfer) -> object:
         return m.sha256, m.type, m.size, m.sender, m.epoch, m.round, m.cohort
 
     known = set(map(identity, others))
     return [message for message in messages if identity(message) not in known]
 
 
-def _describe(messages: Sequence[Message]) -> str:
+def _describe(messages: Sequence[Transfer]) -> str:
     numbers = [message.round for message in messages if message.round]
     return count(len(messages), "message") + (f" ({rounds(numbers)})" if numbers else "")
 
 
 def _decisions(hub: Log, log: Log, settled: int) -> Iterator[str]:
-    made = {(line.round, frozenset(line.accepted.items())) for line in log.all(Merged)}
+    made = {(line.round, frozenset(line.accepted.items())) for line in log.all(RoundMerged)}
     heard = [line for line in hub.all(Decisions) if log.name in line.accepted]
     if odd := [
         line.round

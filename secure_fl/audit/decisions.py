@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import Decisions, InRound, Log, Merged, Sums
+from secure_fl.audit.log import Log
 from secure_fl.audit.words import listed, rounds
 from secure_fl.coordinator.aggregator import REJECTIONS_IN_A_ROW
+from secure_fl.federation.events import Decisions, InRound, RoundMerged, Sums
 from secure_fl.files.records import Record
 
 _Cohort = tuple[int, tuple[str, ...]]
@@ -66,7 +67,7 @@ def _rounds_of(
     log: Log,
 ) -> Iterator[tuple[InRound, Mapping[str, Mapping[int, bool]], tuple[int, ...]]]:
     """A round that was repeated counts as it was last played."""
-    for merged in {line.round: line for line in log.all(Merged)}.values():
+    for merged in {line.round: line for line in log.all(RoundMerged)}.values():
         yield merged, {log.name: merged.accepted}, merged.skipped
     for decisions in {line.round: line for line in log.all(Decisions)}.values():
         yield decisions, decisions.accepted, ()

@@ -5,23 +5,23 @@ from itertools import groupby
 from typing import Literal
 
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import (
+from secure_fl.audit.log import Log
+from secure_fl.audit.words import listed
+from secure_fl.federation.events import (
     Amended,
     Capped,
-    Epoch,
+    EpochBegan,
     Failed,
-    FailedTag,
     Line,
-    Log,
-    MaskAdopted,
-    Merged,
+    LocalUnitsAdopted,
     Opened,
     Refused,
     Restored,
     Rollback,
+    RoundMerged,
     Sums,
+    TagFailed,
 )
-from secure_fl.audit.words import listed
 from secure_fl.files.records import Record
 
 Kind = Literal[
@@ -84,7 +84,7 @@ def _own(log: Log) -> _Told:
     for rollback in log.all(Rollback):
         cause = _ROLLBACKS.get(rollback.reason, rollback.reason)
         yield rollback, "rollback", f"Undid its training, because {cause}."
-    for tag in log.all(FailedTag):
+    for tag in log.all(TagFailed):
         what = "the votes" if tag.cohort is None else f"cohort {tag.cohort}"
         then = " It will not be decrypted again." if tag.banned else ""
         yield tag, "failed_tag", f"The sum of {what} failed its tag, and was not used.{then}"
@@ -96,7 +96,7 @@ def _own(log: Log) -> _Told:
         yield restored, "restored", "Went back to its checkpoint of this round."
     for capped in log.all(Capped):
         yield capped, "capped", "Had spent its privacy budget, and trained no further."
-    for mask in log.all(MaskAdopted):
+    for mask in log.all(LocalUnitsAdopted):
         yield mask, "mask", f"Kept {mask.local_units:,} of {mask.units:,} units local from now on."
 
 
@@ -107,7 +107,7 @@ def _common(log: Log) -> _Told:
         after = next((o.completed for o in log.all(Opened) if o.seq > amended.seq), None)
         when = "" if after is None else f" after round {after}"
         yield amended, "amendment", f"The roster was amended{when}: {'; '.join(changes)}."
-    for epoch in log.all(Epoch)[1:]:
+    for epoch in log.all(EpochBegan)[1:]:
         absent = [s for s in log.pinned_at(epoch).config.site_names if s not in epoch.sites]
         who = f"without {listed(absent)}" if absent else "with every site"
         yield epoch, "epoch", f"A new epoch began, with fresh keys, {who}."
@@ -115,6 +115,6 @@ def _common(log: Log) -> _Told:
         cause = f": nothing whole came from {listed(sums.missing)}" if sums.missing else ""
         if sums.skipped:
             yield sums, "skipped", f"No sum of cohort {listed(sums.skipped)}{cause}."
-    for merged in log.all(Merged):
+    for merged in log.all(RoundMerged):
         if merged.skipped and log.pinned.config.merge != "none":
             yield merged, "skipped", f"No sum of cohort {listed(merged.skipped)}."

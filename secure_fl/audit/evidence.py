@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from secure_fl.audit.extract import Extract, read_extract
-from secure_fl.audit.log import AGGREGATOR, Log, Pinned, read_log
+from secure_fl.audit.log import AGGREGATOR, Log, read_log
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import InputError
+from secure_fl.federation.events import Pinned
 from secure_fl.files.records import StorageError
 from secure_fl.privacy.ledger import LedgerError, read_ledger
 from secure_fl.privacy.ledger import Record as Ledger

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from secure_fl.audit.approved import Approved
 from secure_fl.audit.cautions import Cautions, privacy_cautions
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import Pinned, Received, Sent
 from secure_fl.audit.result import Facts, Finding
 from secure_fl.audit.sites import SiteAudit
 from secure_fl.audit.words import count, listed, rounds, span, whom
+from secure_fl.federation.events import Pinned, Received, Sent
 
 
 def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tuple[Finding, ...]:

@@ -8,11 +8,11 @@ from secure_fl.audit.approved import Approved
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.findings import sites_where
-from secure_fl.audit.log import Pinned
 from secure_fl.audit.result import Comparison, Facts
 from secure_fl.audit.words import at_most, count, size, span, whom
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import StudyConfig
+from secure_fl.federation.events import Pinned
 
 _NOUNS = {"upload": "encrypted updates", "vote": "encrypted votes", "decision": "signed decisions"}
 _LEAKAGE = {

@@ -5,18 +5,18 @@ from typing import Literal
 
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import (
-    Finished,
-    Log,
-    Merged,
-    Message,
-    Opened,
-    Received,
-    Sent,
-    Shared,
-)
+from secure_fl.audit.log import Log
 from secure_fl.audit.spending import Spending, uses_dp
 from secure_fl.audit.traffic import upload_bytes
+from secure_fl.federation.events import (
+    Finished,
+    Opened,
+    Received,
+    RoundMerged,
+    Sent,
+    Shared,
+    Transfer,
+)
 from secure_fl.files.records import Record
 from secure_fl.leakage.membership import Leakage
 
@@ -52,12 +52,12 @@ def audit_site(
 ) -> SiteAudit:
     site, hub = evidence.sites.get(name), evidence.hub
     log = site.log if site and site.log.sound else None
-    sent: Sequence[Message] = ()
+    sent: Sequence[Transfer] = ()
     if log:
         sent = log.all(Sent)
     elif hub:
         sent = [message for message in hub.all(Received) if message.sender == name]
-    played = [line.round for line in log.all(Merged)] if log else [m.round or 0 for m in sent]
+    played = [line.round for line in log.all(RoundMerged)] if log else [m.round or 0 for m in sent]
     own: Literal["folder", "extract"] = "extract" if site and site.extract else "folder"
     return SiteAudit(
         source=own if log else "aggregator" if hub else "none",
@@ -76,7 +76,7 @@ def audit_site(
     )
 
 
-def _by_kind(messages: Sequence[Message]) -> dict[str, Traffic]:
+def _by_kind(messages: Sequence[Transfer]) -> dict[str, Traffic]:
     sizes: dict[str, list[int]] = {kind: [] for kind in KINDS}
     for message in messages:
         sizes.setdefault(message.type, []).append(message.size)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from secure_fl.audit.evidence import SiteEvidence
-from secure_fl.audit.log import Capped, DpPlan, Log, Merged, Sent, Spent
+from secure_fl.audit.log import Log
 from secure_fl.audit.words import rounds
+from secure_fl.federation.dp_events import DpPlan, Spent
+from secure_fl.federation.events import Capped, RoundMerged, Sent
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.ledger import Entry
@@ -56,7 +58,7 @@ def ledger_problems(site: SiteEvidence) -> Iterator[str]:
 
 def _rounds_trained(log: Log) -> set[int]:
     uploaded = {line.round for line in log.all(Sent) if line.type == "upload" and line.round}
-    return uploaded | {line.round for line in log.all(Merged)}
+    return uploaded | {line.round for line in log.all(RoundMerged)}
 
 
 def _rounds_charged(ledger: Ledger, run: str) -> set[int]:

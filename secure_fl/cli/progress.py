@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from secure_fl.errors import InputError
+from secure_fl.errors import InputError, RunStopped
 from secure_fl.federation.lines import Lines, count, describe_start, mean
 from secure_fl.federation.progress import (
     Event,
@@ -52,7 +52,7 @@ def watching(out: Path) -> Iterator[Listener]:
         try:
             yield listener
         except (Exception, KeyboardInterrupt) as error:
-            if begun and not isinstance(error, InputError) and "--resume" not in str(error):
+            if begun and not isinstance(error, InputError | RunStopped):
                 error.add_note(f"Every finished round is stored in {out}: add --resume to go on.")
             raise
 

@@ -13,9 +13,9 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import RunError
 from secure_fl.evaluation.scores import Evaluation
-from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
 from secure_fl.federation.site_log import PROBLEM
+from secure_fl.simulation.hosts import simulated_host, simulated_workshop
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
 from secure_fl.storage.run_state import SITES
@@ -82,6 +82,7 @@ def run_encrypted(trial: Trial) -> None:
         learners[site.name] = _Watched(trial, site, **settings)
         return learners[site.name]
 
+    workshop = simulated_workshop(learner=make, load=lambda _, site, __: trial.data[site.name])
     out, stopwatch = trial.scratch / "run", _Stopwatch()
     try:
         summary = simulate(
@@ -89,7 +90,7 @@ def run_encrypted(trial: Trial) -> None:
             out,
             listener=stopwatch,
             # With a clock that stands still, a busy machine cannot make a site late.
-            engine=lambda: InProcess(Host(out, True, make, data=trial.data), lambda: 0.0),
+            engine=lambda: InProcess(simulated_host(out, workshop), lambda: 0.0),
         )
         absent = [name for name, site in summary.sites.items() if site.status == "absent"]
     except RunError:

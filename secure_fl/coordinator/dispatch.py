@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from secure_fl.federation.messages import Reply, Request
-from secure_fl.federation.transport import AGGREGATOR, Call, Handle, Transport
+from secure_fl.federation.messages import Reply
+from secure_fl.federation.steps import Request
+from secure_fl.federation.transport import AGGREGATOR, CallId, Handle, Transport
 
 R = TypeVar("R", bound=Reply)
 
@@ -37,7 +38,7 @@ class Ticket(Generic[R]):
 @dataclass(frozen=True)
 class _Flight:
     ticket: Ticket[Any]
-    call: Call
+    call: CallId
     deadline: float
 
 

@@ -11,16 +11,13 @@ from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import LOST, MEANINGS, Code
 from secure_fl.federation.messages import (
     AggregatorReply,
-    AggregatorStep,
-    Ask,
     FailedTag,
-    OpenAggregator,
-    OpenSite,
     Reply,
     SiteReply,
 )
 from secure_fl.federation.progress import Listener, Notice, SiteProgress
 from secure_fl.federation.site_log import LOG, PROBLEM
+from secure_fl.federation.steps import AggregatorStep, OpenAggregator, OpenSite, SiteStep
 from secure_fl.federation.transport import AGGREGATOR, Handle
 from secure_fl.storage.run_state import SITES, RunState
 
@@ -33,7 +30,7 @@ class Setback(Exception):
 
 
 class Parties:
-    """`state` is the last whole round, which is what a party that starts is told."""
+    """`state` is the last stored round, which is what a party that starts is told."""
 
     def __init__(
         self, state: RunState, out: Path, dispatcher: Dispatcher, listener: Listener
@@ -62,13 +59,13 @@ class Parties:
     def budgets_spent(self) -> bool:
         return len(self.capped) == len(self._config.sites)
 
-    def whole_cohorts(self, sites: Iterable[str]) -> list[int]:
-        """A site that has spent its budget uploads no more, so its cohort is never whole."""
+    def complete_cohorts(self, sites: Iterable[str]) -> list[int]:
+        """The cohorts whose members are all among `sites`, and all have privacy budget left."""
         there = set(sites) - self.capped
         return [c for c, cohort in enumerate(self._config.cohort_members) if there >= set(cohort)]
 
     def absences(self) -> str:
-        """Why each absent site is."""
+        """A sentence for each absent site, saying why."""
         return " ".join(text for site, text in self._absences.items() if site not in self._present)
 
     def open_sites(self, *, strict: bool = False, patient: bool = False) -> None:
@@ -77,7 +74,7 @@ class Parties:
         Unless `patient`, a slow start holds up nobody for long: the site joins in a later round.
         """
         begun = [site for site in self._config.site_names if self._begin_opening(site)]
-        patient = patient or not self.whole_cohorts(self._present)
+        patient = patient or not self.complete_cohorts(self._present)
         patience = float("inf") if patient else self._deadlines.message if begun else 0.0
         for ticket in self._dispatcher.as_done(self._opening.values(), patience):
             site, reply = ticket.party, ticket.reply
@@ -122,7 +119,7 @@ class Parties:
 
     def ask_sites(
         self,
-        ask: Ask,
+        step: SiteStep,
         parcels: Sequence[Handle] = (),
         *,
         sites: Sequence[str] | None = None,
@@ -131,20 +128,22 @@ class Parties:
         """The answers as they come. A site that gives none is absent from then on."""
         seconds = seconds or self._deadlines.message
         tickets = [
-            self._dispatcher.submit(site, ask, parcels, seconds, SiteReply)
+            self._dispatcher.submit(site, step, parcels, seconds, SiteReply)
             for site in (self.present if sites is None else sites)
         ]
         return filter(self._hear, self._dispatcher.as_done(tickets))
 
-    def tell_aggregator(self, ask: Ask, parcels: Sequence[Handle] = ()) -> Ticket[AggregatorReply]:
-        """Does not wait: pass the ticket to `settle`."""
+    def tell_aggregator(
+        self, step: AggregatorStep, parcels: Sequence[Handle] = ()
+    ) -> Ticket[AggregatorReply]:
+        """Queue a step without waiting for it. Pass the ticket to `settle`."""
         seconds = self._deadlines.message
-        return self._dispatcher.submit(AGGREGATOR, ask, parcels, seconds, AggregatorReply)
+        return self._dispatcher.submit(AGGREGATOR, step, parcels, seconds, AggregatorReply)
 
     def ask_aggregator(
-        self, step: AggregatorStep, round_: int = 0, parcels: Sequence[Handle] = ()
+        self, step: AggregatorStep, parcels: Sequence[Handle] = ()
     ) -> Ticket[AggregatorReply]:
-        ticket = self.tell_aggregator(Ask(step=step, round=round_, to=self.present), parcels)
+        ticket = self.tell_aggregator(step, parcels)
         self.settle([ticket])
         return ticket
 

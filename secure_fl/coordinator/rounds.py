@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from secure_fl.coordinator.parties import Parties, Setback
-from secure_fl.errors import RunError
-from secure_fl.federation.messages import Ask, Metrics, SiteReply, SiteStep
+from secure_fl.errors import RunStopped
+from secure_fl.federation import steps
+from secure_fl.federation.messages import Metrics, SiteReply
 from secure_fl.federation.progress import (
     Listener,
     Notice,
@@ -20,7 +21,7 @@ from secure_fl.federation.transport import Handle
 ATTEMPTS = 3
 
 _T = TypeVar("_T")
-_NO_COHORT = "no cohort is whole"
+_NO_COHORT = "no cohort is complete"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Rounds:
     def finish(self) -> dict[str, SiteReply]:
         """Have the sites test and export their models. Returns the replies of those that did."""
         parties, deadlines = self._parties, self._config.deadlines
-        ask = Ask(step="finish", round=parties.state.completed)
+        ask = steps.Finish(round=parties.state.completed)
         done: dict[str, SiteReply] = {}
         for _ in range(ATTEMPTS):
             if len(done) < len(self._config.sites):
@@ -65,18 +66,18 @@ class Rounds:
                 return attempt(number > 1)
             except Setback as setback:
                 cause = str(setback)
-            # A step is never taken twice in one epoch, so that no mask or pad is used twice.
+            # A step is never taken twice in one epoch, so that no pad is used twice.
             self._parties.epoch_is_good = False
             if number < ATTEMPTS:
                 self._listener(Notice(f"{what} is tried again, since {cause}."))
         state = self._parties.state
-        remedy = f"Mend that, and go on after round {state.completed} with --resume."
+        remedy = f"Fix that, and go on after round {state.completed} with --resume."
         sentences = (
             f"{what.lower()} failed {ATTEMPTS} times: {cause}.",
             self._parties.absences(),
-            "Mend that, and start again." if state.status == "starting" else remedy,
+            "Fix that, and start again." if state.status == "starting" else remedy,
         )
-        raise RunError(" ".join(filter(None, sentences)))
+        raise RunStopped(" ".join(filter(None, sentences)))
 
     def _start(self, repeat: bool) -> None:
         parties = self._parties
@@ -90,10 +91,10 @@ class Rounds:
 
     def _end(self, repeat: bool) -> None:
         self._parties.open_aggregator()
-        self._parties.ask_aggregator("end", self._parties.state.completed)
+        self._parties.ask_aggregator(steps.EndRun(round=self._parties.state.completed))
 
     def _open_epoch(self) -> None:
-        """Each try that fails has lost a site, so the tries come to an end."""
+        """Shake hands until an epoch holds. Each failed try has lost a site, so this ends."""
         parties, second_chance = self._parties, True
         parties.open_aggregator()
         while not parties.epoch_is_good:
@@ -106,16 +107,16 @@ class Rounds:
 
     def _handshake(self) -> bool:
         parties, sites = self._parties, self._parties.present
-        hellos = self._gather("hello")
+        hellos = self._gather(steps.SayHello())
         if parties.present != sites:
             return False
-        relayed = parties.ask_aggregator("epoch", parcels=hellos).take()
-        for step in ("join", "confirm"):
+        relayed = parties.ask_aggregator(steps.OpenEpoch(to=sites), hellos).take()
+        for step in (steps.JoinEpoch(), steps.ConfirmKeys()):
             answers = self._gather(step, parcels=[relayed])
             if parties.present != sites:
                 return False
-            relayed = parties.ask_aggregator("relay", parcels=answers).take()
-        self._gather("begin", parcels=[relayed])
+            relayed = parties.ask_aggregator(steps.Relay(to=sites), answers).take()
+        self._gather(steps.BeginEpoch(), parcels=[relayed])
         return parties.present == sites
 
     def _play(self, round_: int, repeat: bool) -> Played:
@@ -123,7 +124,7 @@ class Rounds:
         self._listener(RoundStarted(round_))
         parties.open_sites()
         self._open_epoch()
-        self._adopt_mask(round_)
+        self._adopt_local_units(round_)
         self._require_a_cohort()
         sums = self._train_and_sum(round_, repeat)
         cohorts = range(len(self._config.cohort_members))
@@ -141,8 +142,8 @@ class Rounds:
 
     def _train_and_sum(self, round_: int, repeat: bool) -> dict[int, Handle]:
         parties, seconds = self._parties, self._config.deadlines.round
-        parties.ask_aggregator("start_round", round_)
-        train, add = Ask(step="train", round=round_, repeat=repeat), Ask(step="add", round=round_)
+        parties.ask_aggregator(steps.StartRound(round=round_))
+        train, add = steps.Train(round=round_, repeat=repeat), steps.Add(round=round_)
         additions = []
         for ticket in parties.ask_sites(train, sites=parties.training, seconds=seconds):
             if ticket.reply.capped:
@@ -153,10 +154,10 @@ class Rounds:
         if self._config.merge == "none":
             return {}
         parties.settle(additions)
-        summed = parties.ask_aggregator("close_round", round_).reply.cohorts
+        summed = parties.ask_aggregator(steps.CloseRound(round=round_)).reply.cohorts
         if not summed and not self._alone:
             raise Setback(_NO_COHORT)
-        asks = [Ask(step="sum", round=round_, cohorts=(c,), to=parties.training) for c in summed]
+        asks = [steps.GiveSum(round=round_, cohort=c, to=parties.training) for c in summed]
         tickets = [parties.tell_aggregator(ask) for ask in asks]
         parties.settle(tickets)
         return {cohort: ticket.take() for cohort, ticket in zip(summed, tickets, strict=True)}
@@ -165,7 +166,7 @@ class Rounds:
         self, round_: int, sums: Mapping[int, Handle]
     ) -> tuple[dict[str, SiteReply], list[Handle]]:
         parties, seconds = self._parties, self._config.deadlines.round
-        ask, parcels = Ask(step="merge", round=round_, cohorts=tuple(sums)), list(sums.values())
+        ask, parcels = steps.MergeSums(round=round_, cohorts=tuple(sums)), list(sums.values())
         replies, decisions = {}, []
         for ticket in parties.ask_sites(ask, parcels, sites=parties.training, seconds=seconds):
             replies[ticket.party] = ticket.reply
@@ -176,7 +177,7 @@ class Rounds:
     def _record_decisions(
         self, round_: int, decisions: Sequence[Handle]
     ) -> Mapping[str, Mapping[int, bool]]:
-        reply = self._parties.ask_aggregator("decisions", round_, decisions).reply
+        reply = self._parties.ask_aggregator(steps.RecordDecisions(round=round_), decisions).reply
         for cohort in reply.cohorts:
             members = ", ".join(self._config.cohort_members[cohort])
             self._listener(
@@ -188,47 +189,45 @@ class Rounds:
         return reply.decisions
 
     def _vote(self, round_: int, merged: Mapping[str, SiteReply]) -> bool:
-        """Try to agree on the mask of local units. If anyone is missing, a later round will."""
+        """Try to agree on the local units. If anyone is missing, a later round will."""
         parties, everyone = self._parties, len(self._config.sites)
         if sum(reply.wants_vote for reply in merged.values()) < everyone:
             return False
-        votes = self._gather("vote", round_)
-        parties.ask_aggregator("add", round_, votes)
-        total = parties.ask_aggregator("vote_sum", round_)
-        if not total.reply.whole:
+        votes = self._gather(steps.Vote(round=round_))
+        parties.ask_aggregator(steps.Add(round=round_), votes)
+        total = parties.ask_aggregator(steps.GiveVoteSum(round=round_, to=parties.present))
+        if not total.reply.complete:
             return False
-        answers = parties.ask_sites(Ask(step="sign", round=round_), [total.take()])
+        answers = parties.ask_sites(steps.SignLocalUnits(round=round_), [total.take()])
         signatures = [ticket.take() for ticket in answers if ticket.reply.signed]
         if len(signatures) < everyone:
             return False
-        parties.ask_aggregator("keep_signatures", round_, signatures)
+        parties.ask_aggregator(steps.KeepSignatures(round=round_), signatures)
         return True
 
-    def _adopt_mask(self, round_: int) -> None:
-        """Only after the vote's round is whole, so that no site can be rewound to before it."""
+    def _adopt_local_units(self, round_: int) -> None:
+        """Have sites adopt the agreed local units, once the round of the vote is stored."""
         parties = self._parties
-        waiting = tuple(site for site in parties.present if parties.latest[site].awaits_mask)
+        waiting = tuple(site for site in parties.present if parties.latest[site].awaits_local_units)
         if parties.state.mask_agreed and waiting:
-            signatures = parties.tell_aggregator(Ask(step="signatures", round=round_, to=waiting))
+            signatures = parties.tell_aggregator(steps.GiveSignatures(round=round_, to=waiting))
             parties.settle([signatures])
-            ask = Ask(step="adopt", round=round_)
+            ask = steps.AdoptLocalUnits(round=round_)
             list(parties.ask_sites(ask, [signatures.take()], sites=waiting))
 
-    def _gather(
-        self, step: SiteStep, round_: int = 0, parcels: Sequence[Handle] = ()
-    ) -> list[Handle]:
-        answers = self._parties.ask_sites(Ask(step=step, round=round_), parcels)
+    def _gather(self, step: steps.SiteStep, parcels: Sequence[Handle] = ()) -> list[Handle]:
+        answers = self._parties.ask_sites(step, parcels)
         return [ticket.take() for ticket in answers]
 
     @property
     def _alone(self) -> bool:
         """Whether no sum is to be expected even if every site is there."""
         config = self._config
-        return config.merge == "none" or not self._parties.whole_cohorts(config.site_names)
+        return config.merge == "none" or not self._parties.complete_cohorts(config.site_names)
 
     def _require_a_cohort(self) -> None:
         parties = self._parties
-        there = parties.training if self._alone else parties.whole_cohorts(parties.present)
+        there = parties.training if self._alone else parties.complete_cohorts(parties.present)
         if not (there or parties.budgets_spent):
             raise Setback(_NO_COHORT)
 

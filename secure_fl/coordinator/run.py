@@ -13,13 +13,13 @@ from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.coordinator.folder import claim
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.rounds import Rounds
-from secure_fl.errors import ConfigError, RunError
+from secure_fl.errors import ConfigError, RunStopped
 from secure_fl.federation.amendment import Amendment, roster_change
 from secure_fl.federation.codes import is_disk_full
 from secure_fl.federation.messages import Metrics, SiteReply
 from secure_fl.federation.progress import Listener, Notice, RoundFinished, Started, ignore
+from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.federation.transport import Transport
-from secure_fl.site.admission import simulation_settings
 from secure_fl.storage.run_state import RunState, write_run_state
 from secure_fl.storage.summary import SiteSummary, Summary, read_summary, write_summary
 
@@ -100,9 +100,9 @@ class _Study:
         summary = self._summarise(finished)
         write_summary(self._out, summary)
         if absent := [site for site in self._config.site_names if site not in finished]:
-            raise RunError(
+            raise RunStopped(
                 f"{', '.join(absent)} exported no model; the other sites have theirs. "
-                f"{self._parties.absences()} Mend that, and finish with --resume."
+                f"{self._parties.absences()} Fix that, and finish with --resume."
             )
         self._commit(status="finished")
         for site, result in summary.sites.items():
@@ -183,4 +183,4 @@ def _reporting_a_full_disk(out: Path) -> Iterator[None]:
     except OSError as error:
         if not is_disk_full(error):
             raise
-        raise RunError(f"{out}: the disk is full. Free some space, and use --resume.") from None
+        raise RunStopped(f"{out}: the disk is full. Free some space, and use --resume.") from None

@@ -1,4 +1,4 @@
-"""Pairwise masks, which hide an upload even from someone who holds the BFV key."""
+"""Pairwise pads, which hide an upload even from someone who holds the BFV key."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from secure_fl.crypto.field import Slots, reduce, uniform
 
 
 class Masks:
-    """One site's masks. They cancel in the sum over all the members, and in no smaller sum."""
+    """One site's pads. They cancel in the sum over all the members, and in no smaller sum."""
 
     def __init__(self, site: str, shared_secrets: Mapping[str, bytes]) -> None:
         self._site = site

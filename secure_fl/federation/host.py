@@ -2,36 +2,28 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 from secure_fl.errors import DataError, InputError, SecureFLError
 from secure_fl.federation.codes import Code, Refusal, is_disk_full
-from secure_fl.federation.messages import (
-    REQUESTS,
-    AggregatorReply,
-    Ask,
+from secure_fl.federation.events import Failed, Received, Sent, Shared
+from secure_fl.federation.messages import AggregatorReply, Reply, SiteReply, encode_reply
+from secure_fl.federation.recorder import Recorder
+from secure_fl.federation.site_log import diverted, diverted_descriptors, note_failure
+from secure_fl.federation.steps import (
+    AGGREGATOR_REQUESTS,
+    SITE_REQUESTS,
+    Delivery,
     OpenAggregator,
     OpenSite,
-    Reply,
-    Request,
-    SiteReply,
-    encode_reply,
 )
-from secure_fl.federation.site_log import diverted, diverted_descriptors, note_failure
 from secure_fl.federation.transport import AGGREGATOR, Parcel
 from secure_fl.files.records import StorageError
 from secure_fl.protocol.errors import MismatchError, PeerError
 from secure_fl.protocol.wire import describe
-from secure_fl.storage.home import site_home
-from secure_fl.storage.journal import Journal
 from secure_fl.storage.lock import FolderInUse
-from secure_fl.storage.run_state import AGGREGATOR_FOLDER, SITES
-
-if TYPE_CHECKING:
-    from secure_fl.data.samples import SiteData
-    from secure_fl.site.trainee import Learners
 
 _CODES: tuple[tuple[type[Exception], Code], ...] = (
     (MismatchError, "mismatch"),
@@ -45,44 +37,55 @@ _CODES: tuple[tuple[type[Exception], Code], ...] = (
 
 
 class Party(Protocol):
-    journal: Journal
+    """An open site or aggregator. It is given only the steps of its own role."""
+
+    @property
+    def journal(self) -> Recorder: ...
 
     def opened(self) -> Reply: ...
 
-    def handle(self, ask: Ask, parcels: Sequence[Parcel]) -> tuple[Reply, Parcel]: ...
+    def handle(self, step: Any, parcels: Sequence[Parcel]) -> tuple[Reply, Parcel]: ...
 
     def close(self) -> None: ...
 
 
-class Host:
-    """Keeps the parties of one worker. Where they store things is set here, never by a request.
+class SiteOpener(Protocol):
+    """Knows where sites keep their files, and how to open one. A request decides neither."""
 
-    For benchmarks and tests, `learners` stands in for the class `Learner`, and `data` for reading
-    the sites' files. `own_process` says that it does not share the driver's.
+    def home(self, name: str) -> Path:
+        """The site's long-lived folder, which holds its log."""
+
+    def open(self, name: str, request: OpenSite) -> Party: ...
+
+
+class Host:
+    """Keeps the parties of one worker. It refuses a role for which it was given no opener.
+
+    `own_process` says that it does not share the driver's process.
     """
 
     def __init__(
         self,
-        out: Path,
-        simulated: bool,
-        learners: "Learners | None" = None,
-        data: "Mapping[str, SiteData] | None" = None,
+        sites: SiteOpener | None = None,
+        aggregator: Callable[[OpenAggregator], Party] | None = None,
         own_process: bool = False,
     ) -> None:
-        self._out, self._simulated, self._own_process = out, simulated, own_process
-        self._learners, self._data = learners, data or {}
+        self._sites, self._aggregator, self._own_process = sites, aggregator, own_process
         self._parties: dict[str, Party] = {}
 
     def call(self, party: str, request: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
         """Let `party` act. A failure closes it, and only a fixed code says why."""
+        home = self._sites.home(party) if self._sites and party != AGGREGATOR else None
         with contextlib.ExitStack() as stack:
-            if party != AGGREGATOR:
-                stack.enter_context(diverted(self._home(party)))
+            if home:
+                stack.enter_context(diverted(home))
                 if self._own_process:
-                    stack.enter_context(diverted_descriptors(self._home(party)))
+                    stack.enter_context(diverted_descriptors(home))
             try:
                 return self._call(party, request, parcels)
             except Exception as error:
+                if home:
+                    note_failure(home, error)
                 return self._fail(party, error), ()
 
     def drop(self, party: str) -> None:
@@ -94,41 +97,28 @@ class Host:
             self.drop(party)
 
     def _call(self, name: str, raw: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
-        request = REQUESTS.validate_json(raw)
-        if not isinstance(request, Ask):
+        request = (AGGREGATOR_REQUESTS if name == AGGREGATOR else SITE_REQUESTS).validate_json(raw)
+        if opening := isinstance(request, OpenSite | OpenAggregator):
             self.drop(name)
             self._parties[name] = self._open(name, request)
         if (party := self._parties.get(name)) is None:
             return encode_reply(Reply(code="not_open")), ()
         journal = party.journal
-        _record_control(journal, "received", "request", raw, step=request.step)
-        for parcel in parcels:
-            _record_messages(journal, "received", parcel)
-        if isinstance(request, Ask):
-            reply, parcel = party.handle(request, parcels)
-            # What a site's journal says must not be the driver's to choose.
-            to = request.to if name == AGGREGATOR else (AGGREGATOR,)
-            _record_messages(journal, "sent", parcel, to=to)
-        else:
-            reply, parcel = party.opened(), ()
+        journal.record(Received(type="request", **_size_and_hash(raw), step=request.step))
+        for message in (message for parcel in parcels for message in parcel):
+            journal.record(Received(**_described(message)))
+        reply, parcel = (party.opened(), ()) if opening else party.handle(request, parcels)
+        to = request.to if isinstance(request, Delivery) else (AGGREGATOR,)
+        for message in parcel:
+            journal.record(Sent(**_described(message), to=to))
         return _depart(journal, reply), parcel
 
-    def _open(self, name: str, request: Request) -> Party:
-        # Imported here, so that the aggregator's worker loads neither torch nor decryption.
-        if isinstance(request, OpenAggregator) and name == AGGREGATOR:
-            from secure_fl.coordinator.aggregator import AggregatorParty
-
-            return AggregatorParty(request, self._out / AGGREGATOR_FOLDER)
-        if isinstance(request, OpenSite) and name != AGGREGATOR:
-            from secure_fl.site.party import Site
-            from secure_fl.site.trainee import StandIns
-
-            stand_ins = StandIns(self._learners, self._data.get(name))
-            return Site(name, request, self._home(name), self._simulated, stand_ins)
+    def _open(self, name: str, request: object) -> Party:
+        if isinstance(request, OpenAggregator) and self._aggregator:
+            return self._aggregator(request)
+        if isinstance(request, OpenSite) and self._sites:
+            return self._sites.open(name, request)
         raise Refusal("protocol")
-
-    def _home(self, site: str) -> Path:
-        return self._out / SITES / site if self._simulated else site_home(site)
 
     def _fail(self, name: str, error: Exception) -> bytes:
         code = _code(error)
@@ -137,13 +127,11 @@ class Host:
         if name == AGGREGATOR:
             detail = str(error) if isinstance(error, SecureFLError) else repr(error)
             reply = AggregatorReply(code=code, about=about, detail=detail)
-        else:
-            note_failure(self._home(name), error)
         raw = encode_reply(reply)
         if party := self._parties.get(name):
             # The journal itself may be what failed.
             with contextlib.suppress(Exception):
-                party.journal.record("failed", code=code)
+                party.journal.record(Failed(code=code))
                 _depart(party.journal, reply)
         with contextlib.suppress(Exception):
             self.drop(name)
@@ -158,34 +146,23 @@ def _code(error: Exception) -> Code:
     return next((code for kind, code in _CODES if isinstance(error, kind)), "failed")
 
 
-def _depart(journal: Journal, reply: Reply) -> bytes:
-    """Nothing leaves that is not on disk in the journal."""
+def _depart(journal: Recorder, reply: Reply) -> bytes:
+    """Encode the reply, once it and all that goes with it are on disk in the journal."""
     if isinstance(reply, SiteReply):
         if reply.metrics:
-            journal.record("metrics_shared", **reply.metrics.model_dump(exclude_defaults=True))
+            journal.record(Shared(**reply.metrics.model_dump(exclude_defaults=True)))
         sent, received = journal.traffic["sent"], journal.traffic["received"]
         reply = reply.model_copy(update={"bytes_sent": sent, "bytes_received": received})
     raw = encode_reply(reply)
-    _record_control(journal, "sent", "reply", raw, code=reply.code)
+    journal.record(Sent(type="reply", **_size_and_hash(raw), code=reply.code))
     journal.sync()
     return raw
 
 
-def _record_control(journal: Journal, event: str, kind: str, raw: bytes, **fields: str) -> None:
-    sha256 = hashlib.sha256(raw).hexdigest()
-    journal.record(event, type=kind, size=len(raw), sha256=sha256, **fields)
+def _size_and_hash(raw: bytes) -> dict[str, Any]:
+    return {"size": len(raw), "sha256": hashlib.sha256(raw).hexdigest()}
 
 
-def _record_messages(journal: Journal, event: str, parcel: Parcel, **fields: object) -> None:
-    for message in map(describe, parcel):
-        journal.record(
-            event,
-            type=message.kind,
-            size=message.size,
-            sha256=message.sha256,
-            sender=message.sender,
-            epoch=message.epoch,
-            round=message.round,
-            cohort=message.cohort,
-            **fields,
-        )
+def _described(message: bytes) -> dict[str, Any]:
+    fields = vars(describe(message)).copy()
+    return {"type": fields.pop("kind"), **fields}

@@ -1,6 +1,5 @@
 """The journal entries that say under which terms, and with whom, a party takes part."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +7,10 @@ from secure_fl import __version__
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.federation.amendment import roster_change, without_paths
+from secure_fl.federation.events import Amended, EpochBegan, Pinned
+from secure_fl.federation.recorder import Recorder
 from secure_fl.protocol.epoch import Epoch
 from secure_fl.protocol.roster import Roster
-from secure_fl.storage.journal import Journal
 
 LOCK_PATIENCE = 20.0
 """Seconds for which a party waits for the worker that it replaces to end."""
@@ -21,13 +21,8 @@ def roster_of(config: StudyConfig, keys: Mapping[str, str]) -> Roster:
     return Roster(parsed, config.cohort_members)
 
 
-def pinned_config(journal: Journal) -> StudyConfig | None:
-    pinned = journal.latest.get("pinned")
-    return StudyConfig.model_validate(pinned["config"]) if pinned else None
-
-
 def pin(
-    journal: Journal,
+    journal: Recorder,
     party: str,
     run: str,
     config: StudyConfig,
@@ -35,29 +30,30 @@ def pin(
     **terms: Any,
 ) -> None:
     """Record the study's terms if they are new, and the amendment that changed them."""
-    fields = {
-        "party": party,
-        "run": run,
-        "release": __version__,
-        "digest": config.digest().hex(),
-        "config": without_paths(config),
-        "roster": roster,
-        "cohorts": config.cohort_members,
+    pinned = Pinned(
+        party=party,
+        run=run,
+        release=__version__,
+        digest=config.digest().hex(),
+        config=StudyConfig.model_validate(without_paths(config)),
+        roster=dict(roster),
+        cohorts=config.cohort_members,
         **terms,
-    }
-    if json.loads(json.dumps(fields)) == journal.latest.get("pinned"):
+    )
+    before = journal.last(Pinned)
+    if before and before.stored() == pinned.stored():
         return
-    before = pinned_config(journal)
-    if before and (change := roster_change(before, config)):
+    if before and (change := roster_change(before.config, config)):
         journal.record(
-            "amendment",
-            added=change.added,
-            dropped=change.dropped,
-            cohorts_before=before.cohort_members,
-            cohorts=config.cohort_members,
+            Amended(
+                added=change.added,
+                dropped=change.dropped,
+                cohorts_before=before.cohorts,
+                cohorts=pinned.cohorts,
+            )
         )
-    journal.record("pinned", **fields)
+    journal.record(pinned)
 
 
-def record_epoch(journal: Journal, epoch: Epoch) -> None:
-    journal.record("epoch", epoch=epoch.id.hex(), sites=epoch.sites, dealer=epoch.dealer)
+def record_epoch(journal: Recorder, epoch: Epoch) -> None:
+    journal.record(EpochBegan(epoch=epoch.id.hex(), sites=epoch.sites, dealer=epoch.dealer))

@@ -14,7 +14,7 @@ class Started:
     cohorts: tuple[tuple[str, ...], ...]
     rounds: int
     completed: int
-    """Whole rounds so far; above zero only on a resume."""
+    """Rounds stored so far; above zero only on a resume."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class SiteRound:
 
 @dataclass(frozen=True)
 class RoundFinished:
-    """A round is whole: a resume would go on from here."""
+    """A round is stored: a resume would go on from here."""
 
     round: int
     seconds: float

@@ -21,7 +21,7 @@ Parcel = tuple[bytes, ...]
 Handle = object
 """An engine's reference to a parcel. The parcel is freed with the last reference."""
 
-Call = Hashable
+CallId = Hashable
 """An engine's token for a call that is under way."""
 
 
@@ -39,13 +39,13 @@ class Transport(Protocol):
     def worker(self, party: str) -> Hashable:
         """The worker that hosts `party`. The driver keeps at most one call under way on each."""
 
-    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> Call:
+    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> CallId:
         """Begin `Host.call(party, request, parcels)` there, exactly once, and return at once."""
 
-    def wait(self, calls: Sequence[Call], seconds: float) -> Call | None:
+    def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:
         """One of `calls` that has ended, well or badly, or None if none does in time."""
 
-    def answer(self, call: Call) -> Answer | None:
+    def answer(self, call: CallId) -> Answer | None:
         """The outcome of a call that has ended, or None if its worker died. Asked once."""
 
     def restart(self, party: str) -> None:

@@ -28,8 +28,8 @@ class Aggregator:
         if not self._round < round_ <= LAST_ROUND:
             raise LocalError(f"round {round_} cannot follow round {self._round} in one epoch")
         self._round, self._open = round_, set(_SUM_OF)
-        whole = filter(self.epoch.is_whole, (*self.epoch.whole_cohorts, None))
-        self._sums = {cohort: _Sum(self.epoch.roster.members(cohort)) for cohort in whole}
+        complete = filter(self.epoch.is_complete, (*self.epoch.complete_cohorts, None))
+        self._sums = {cohort: _Sum(self.epoch.roster.members(cohort)) for cohort in complete}
 
     def add(self, data: bytes) -> None:
         """Add a part of an upload or a vote. After a `PeerError` the round can go on."""
@@ -39,7 +39,7 @@ class Aggregator:
             raise fault(message, f"round {message.round} is not open")
         cohort = None if message.kind is Kind.VOTE else roster.cohort_of(message.sender)
         if message.cohort != cohort or cohort not in self._sums:
-            raise fault(message, "it is not for a whole cohort that the site is in")
+            raise fault(message, "it is not for a complete cohort that the site is in")
         self._sums[cohort].add(message)
 
     def sums(self) -> dict[int, list[bytes]]:
@@ -54,7 +54,7 @@ class Aggregator:
         return self._sums[None].result() if None in self._sums else None
 
     def missing(self) -> tuple[str, ...]:
-        """The sites of the epoch that have not delivered a whole, valid upload in this round."""
+        """The sites of the epoch that have not delivered a full, valid upload in this round."""
         totals = (total for cohort, total in self._sums.items() if cohort is not None)
         delivered = {site for total in totals for site in total.delivered()}
         return tuple(site for site in self.epoch.sites if site not in delivered)

@@ -54,14 +54,14 @@ class Epoch:
         return self.sites[0]
 
     @property
-    def whole_cohorts(self) -> tuple[int, ...]:
-        return tuple(filter(self.is_whole, range(len(self.roster.cohorts))))
+    def complete_cohorts(self) -> tuple[int, ...]:
+        return tuple(filter(self.is_complete, range(len(self.roster.cohorts))))
 
     @property
     def everyone_present(self) -> bool:
-        return self.is_whole(None)
+        return self.is_complete(None)
 
-    def is_whole(self, cohort: int | None) -> bool:
+    def is_complete(self, cohort: int | None) -> bool:
         known = cohort is None or 0 <= cohort < len(self.roster.cohorts)
         return known and all(site in self.exchange_keys for site in self.roster.members(cohort))
 

@@ -55,7 +55,7 @@ class Handshake:
         """Returns the sealed keys if this site is the dealer."""
         exchange = self._take(ExchangeKey, "join")
         epoch = agree_epoch(self._roster, self._terms.config, hellos)
-        # Our fresh key is what makes the epoch, and so every mask and pad, new.
+        # Our fresh key is what makes the epoch, and so every pad, new.
         if epoch.exchange_keys.get(self._name) != exchange.public:
             raise PeerError(f"the aggregator left out the latest hello of site {self._name!r}")
         shared_secrets = {site: _agree(exchange, epoch, site) for site in epoch.sites}

@@ -63,7 +63,7 @@ class EpochKeys:
         )
 
     def protect(self, subject: Subject, index: int, slots: Slots) -> bytes:
-        """Tag, mask and encrypt one part of this site's slots."""
+        """Tag, pad and encrypt one part of this site's slots."""
         members, nonce = self.epoch.roster.members(subject.cohort), subject.nonce(index)
         scheme, piece = scheme_for(len(members)), slots[subject.span(index)]
         padded = np.pad(piece, (0, subject.place(index).slots - 1 - len(piece)))

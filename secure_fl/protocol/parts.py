@@ -1,4 +1,4 @@
-"""How an upload or a sum is cut into parts, each a message with its own tag and masks."""
+"""How an upload or a sum is cut into parts, each a message with its own tag and pads."""
 
 import struct
 from dataclasses import dataclass
@@ -72,6 +72,6 @@ class Subject:
         return Place(self.layout, index, self.parts, slots)
 
     def nonce(self, index: int) -> bytes:
-        """Every mask, pad and linear form derives from this."""
+        """Every pad, and the tag's linear form, derives from this."""
         cohort = -1 if self.cohort is None else self.cohort
         return digest("part/v1", self.epoch, self.round, cohort, self.layout, self.slots, index)

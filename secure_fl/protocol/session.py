@@ -28,7 +28,7 @@ class Session:
     """Made by a finished handshake. Rounds only rise, and in each a step is legal once.
 
     step        needs
-    upload      this site's cohort is whole
+    upload      this site's cohort is complete
     open_sum    `can_open`; for its own cohort, its upload with the same layout
     decide
     vote        every site is present
@@ -53,14 +53,14 @@ class Session:
 
     @property
     def can_upload(self) -> bool:
-        return self.epoch.is_whole(self.cohort)
+        return self.epoch.is_complete(self.cohort)
 
     @property
     def can_vote(self) -> bool:
         return self.can_open(None)
 
     def can_open(self, cohort: int | None) -> bool:
-        if self._halted or not self.epoch.is_whole(cohort):
+        if self._halted or not self.epoch.is_complete(cohort):
             return False
         return not self._strikes.banned(self._strike_key(cohort))
 
@@ -94,7 +94,7 @@ class Session:
         return self._sign(Kind.DECISION, round_, decision_body(self.epoch.roster, accepted))
 
     def vote(self, round_: int, votes: NDArray[np.uint8]) -> Iterator[bytes]:
-        """As `upload`, with masks that cancel only over the whole study."""
+        """As `upload`, with pads that cancel only over the whole study."""
         self._step(round_, "vote", legal=self.epoch.everyone_present)
         slots = pack_votes(votes)
         subject = Subject(self.epoch.id, round_, None, digest("votes/v1", len(slots)), len(slots))
@@ -111,11 +111,11 @@ class Session:
             return vote_totals(self._decrypt(subject, rows), own, len(self.epoch.sites))
 
     def sign_mask(self, round_: int, mask: NDArray[np.bool_]) -> bytes:
-        """Agree to the mask of local units that this round's vote gave."""
+        """Agree to the local units that this round's vote gave."""
         return self._sign(Kind.MASK, round_, self._mask_digest(mask))
 
     def check_mask(self, own: bytes, signatures: Sequence[bytes]) -> None:
-        """Raises unless every site signed the mask for which `sign_mask` gave this site `own`.
+        """Raise unless every site signed the same local units as this one did in `own`.
 
         That may have been in an earlier epoch, among sites that have since been dropped.
         """
@@ -130,7 +130,7 @@ class Session:
             raise PeerError(f"site {silent[0]!r} has not signed the mask of local units", silent[0])
 
     def _step(self, round_: int, step: str, *, legal: bool = True) -> None:
-        """Taking a step only once is what keeps a mask from being used twice."""
+        """Taking a step only once is what keeps a pad from being used twice."""
         if not (legal and self._round <= round_ <= LAST_ROUND) or (
             round_ == self._round and step in self._steps_taken
         ):

@@ -53,7 +53,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Description:
+class MessageFacts:
     """What a journal may record about a message. Nothing in it has been verified."""
 
     kind: str
@@ -120,16 +120,16 @@ def fault(message: Message, reason: str) -> PeerError:
     return PeerError(f"{message.kind.word} from {origin}: {reason}", message.sender or None)
 
 
-def describe(data: bytes) -> Description:
+def describe(data: bytes) -> MessageFacts:
     """Never raises: a journal records what arrived, even if it is nonsense."""
     size, sha256 = len(data), hashlib.sha256(data).hexdigest()
     try:
         message = parse(data)
     except PeerError:
-        return Description("invalid", None, None, None, size, sha256, "")
+        return MessageFacts("invalid", None, None, None, size, sha256, "")
     epoch = "" if message.epoch == NO_EPOCH else message.epoch.hex()
     sender, round_ = message.sender or None, message.round or None
-    return Description(message.kind.word, sender, round_, message.cohort, size, sha256, epoch)
+    return MessageFacts(message.kind.word, sender, round_, message.cohort, size, sha256, epoch)
 
 
 def _parse_header(data: bytes) -> tuple[Kind, bytes, int, int, int, int]:

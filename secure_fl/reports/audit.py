@@ -15,12 +15,20 @@ from secure_fl.audit.events import events
 from secure_fl.audit.evidence import Evidence, gather
 from secure_fl.audit.extract import Extract, write_extract
 from secure_fl.audit.findings import findings
-from secure_fl.audit.log import Decisions, Finished, Merged, Pinned, Received, Sent, Sums
 from secure_fl.audit.result import Audit, Facts, Fingerprint, Study
 from secure_fl.audit.sites import audit_site
 from secure_fl.audit.spending import ledger_problems, recompute, uses_dp
 from secure_fl.audit.words import count, listed
 from secure_fl.errors import InputError, RunError
+from secure_fl.federation.events import (
+    Decisions,
+    Finished,
+    Pinned,
+    Received,
+    RoundMerged,
+    Sent,
+    Sums,
+)
 from secure_fl.files.records import read_bytes, write_record
 from secure_fl.reports.pages import output_folder, write_page
 from secure_fl.reports.run import report_on
@@ -150,7 +158,7 @@ def _study(evidence: Evidence, approved: Approved | None) -> Study | None:
     if not (lead := evidence.lead):
         return None
     pinned, finished = lead.pinned, lead.last(Finished)
-    played = [line.round for line in (*lead.all(Merged), *lead.all(Decisions))]
+    played = [line.round for line in (*lead.all(RoundMerged), *lead.all(Decisions))]
     return Study(
         run=pinned.run,
         release=pinned.release,

@@ -9,8 +9,9 @@ from typing import Any
 from secure_fl.audit.decisions import histories
 from secure_fl.audit.events import events
 from secure_fl.audit.evidence import Evidence, SiteEvidence
-from secure_fl.audit.log import Capped, Finished, Merged, Sent, Shared, Spent
 from secure_fl.evaluation import scores
+from secure_fl.federation.dp_events import Spent
+from secure_fl.federation.events import Capped, Finished, RoundMerged, Sent, Shared
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import StorageError, read_bytes
 from secure_fl.reports.charts import Points
@@ -87,7 +88,7 @@ def _own_result(site: SiteEvidence) -> SiteSummary:
     test = (shared.test if shared else {}) or (_evaluation(site.folder) if site.folder else {})
     return SiteSummary(
         status="absent" if not finished else "capped" if log.all(Capped) else "finished",
-        rounds=max((line.round for line in log.all(Merged)), default=0),
+        rounds=max((line.round for line in log.all(RoundMerged)), default=0),
         bytes_sent=sum(message.size for message in log.all(Sent)),
         epsilon=spent.epsilon if spent else None,
         metrics=test,
@@ -107,7 +108,7 @@ def _metrics(site: SiteEvidence) -> list[RoundMetrics]:
     if site.folder:
         with contextlib.suppress(StorageError):
             return read_metrics(site.folder)
-    merges = {line.seq: line.round for line in site.log.all(Merged)}
+    merges = {line.seq: line.round for line in site.log.all(RoundMerged)}
     rounds = {}
     for line in site.log.all(Shared):
         # A decision, if there is one, lies between the two.

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from secure_fl.federation.host import Host
-from secure_fl.federation.transport import Answer, Call, Handle, Parcel
+from secure_fl.federation.transport import Answer, CallId, Handle, Parcel
 
 
 @dataclass(eq=False)
-class _Call:
+class _QueuedCall:
     party: str
     request: bytes
     parcels: Sequence[Handle]
@@ -26,19 +26,19 @@ class InProcess:
     def worker(self, party: str) -> Hashable:
         return None
 
-    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> Call:
-        return _Call(party, request, parcels)
+    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> CallId:
+        return _QueuedCall(party, request, parcels)
 
-    def wait(self, calls: Sequence[Call], seconds: float) -> Call | None:
-        (call,) = cast(Sequence[_Call], calls)
+    def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:
+        (call,) = cast(Sequence[_QueuedCall], calls)
         began = self._clock()
         if call.answer is None:
             parcels = cast(Sequence[Parcel], call.parcels)
             call.answer = Answer(*self._host.call(call.party, call.request, parcels))
         return call if self._clock() - began <= seconds else None
 
-    def answer(self, call: Call) -> Answer | None:
-        return cast(_Call, call).answer
+    def answer(self, call: CallId) -> Answer | None:
+        return cast(_QueuedCall, call).answer
 
     def restart(self, party: str) -> None:
         self._host.drop(party)

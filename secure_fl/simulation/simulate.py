@@ -8,9 +8,9 @@ from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.coordinator.run import Clock, Engine, conduct
 from secure_fl.errors import ConfigError
-from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Listener, ignore
 from secure_fl.federation.transport import Transport
+from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.storage.home import IDENTITY, create_identity, load_identity
 from secure_fl.storage.journal import HEAD
@@ -33,7 +33,7 @@ def simulate(
 
     def start() -> Transport:
         _furnish(config, out / SITES)
-        return engine() if engine else InProcess(Host(out, simulated=True), clock)
+        return engine() if engine else InProcess(simulated_host(out), clock)
 
     return conduct(
         config, out, simulated=True, resume=resume, engine=start, listener=listener, clock=clock
@@ -41,7 +41,7 @@ def simulate(
 
 
 def _require_data(config: StudyConfig) -> None:
-    """The commonest mistake, and the only one about data that the driver can put into words."""
+    """Refuse a missing data path. Other problems with data are found, and named, at the site."""
     for index, site in enumerate(config.sites):
         if not site.data.startswith("phantom:") and not os.path.lexists(site.data):
             raise ConfigError(

@@ -7,6 +7,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError
 from secure_fl.federation.codes import Code, Refusal
+from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.policy import Policy, PolicyError, load_policy
 
@@ -33,18 +34,8 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
     return identity, policy
 
 
-def simulation_settings(config: StudyConfig) -> list[str]:
-    """The keys in `config` that only a simulation may have."""
-    return [
-        f"sites[{index}].{key}"
-        for index, site in enumerate(config.sites)
-        for key in ("fault", "shift")
-        if getattr(site, key) is not None
-    ]
-
-
 def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
-    """Whether the job breaks each."""
+    """For each term of the policy, by its code, whether the job breaks it."""
     dp, model, cap = config.dp_at(name), config.model, policy.epsilon_cap
     cohort = next(members for members in config.cohort_members if name in members)
     return {

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,16 +11,17 @@ import torch
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
+from secure_fl.federation import events, steps
 from secure_fl.federation.amendment import check_resumable
-from secure_fl.federation.codes import Code, Refusal
-from secure_fl.federation.messages import Ask, FailedTag, Metrics, OpenSite, SiteReply
+from secure_fl.federation.codes import Refusal
+from secure_fl.federation.messages import FailedTag, Metrics, SiteReply
 from secure_fl.federation.pinning import (
     LOCK_PATIENCE,
     pin,
-    pinned_config,
     record_epoch,
     roster_of,
 )
+from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.federation.transport import Parcel
 from secure_fl.files.atomic import write_atomically
@@ -31,11 +32,10 @@ from secure_fl.protocol.errors import PeerError, SumRejected
 from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.session import Session
 from secure_fl.protocol.strikes import Strikes
-from secure_fl.simulation.faults import fires
 from secure_fl.site.admission import admit
-from secure_fl.site.trainee import Place, Proposal, StandIns, Trainee, finite
+from secure_fl.site.trainee import Proposal, RunPlace, Trainee, finite
+from secure_fl.site.workshop import Workshop
 from secure_fl.storage.home import RUNS
-from secure_fl.storage.journal import Journal
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.metrics import Verdict
 from secure_fl.storage.run_state import SITE, SiteState
@@ -48,12 +48,12 @@ _STRIKES = "strikes.json"
 
 class Site:
     def __init__(
-        self, name: str, request: OpenSite, home: Path, simulated: bool, stand_ins: StandIns
+        self, name: str, request: steps.OpenSite, home: Path, workshop: Workshop, *, simulated: bool
     ) -> None:
         config = StudyConfig.model_validate(request.config)
         self._identity, self._policy = admit(name, config, home, simulated)
         self._name, self._config = name, _with_data(config, name, self._policy.data)
-        self._place = Place(home, home if simulated else home / RUNS / request.run, request.run)
+        self._place = RunPlace(home, home if simulated else home / RUNS / request.run, request.run)
         self._roster = roster_of(config, self._policy.roster)
         self._handshake: Handshake | None = None
         self._session: Session | None = None
@@ -61,15 +61,15 @@ class Site:
         self._place.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack, _coded():
             stack.enter_context(lock_folder(self._place.folder, LOCK_PATIENCE))
-            self.journal = Journal(self._place.folder, self._identity)
+            self.journal = Recorder(self._place.folder, self._identity)
             self._pin(request, simulated)
             self._strikes = self._read_strikes()
             self._stored_strikes = self._strikes.dump()
             self._trainee = Trainee(
-                self._config, self._policy, self._place, self.journal, stack, stand_ins
+                self._config, self._policy, self._place, self.journal, stack, workshop
             )
             self._trainee.take_up(request.completed, request.held)
-            self.journal.record("opened", completed=request.completed, **self._model_size())
+            self.journal.record(events.Opened(completed=request.completed, **self._model_size()))
             self.close = stack.pop_all().close
 
     def opened(self) -> SiteReply:
@@ -79,29 +79,41 @@ class Site:
             shared_parameters=self._trainee.learner.shared_parameters,
         )
 
-    def handle(self, ask: Ask, parcels: Sequence[Parcel]) -> _Outcome:
-        steps: dict[str, Callable[[Ask, Parcel], _Outcome]] = {
-            "hello": self._hello,
-            "join": self._join,
-            "confirm": self._confirm,
-            "begin": self._begin,
-            "train": self._train,
-            "merge": lambda ask, _: self._merge(ask, parcels),
-            "vote": self._vote,
-            "sign": self._sign,
-            "adopt": self._adopt,
-            "finish": self._finish,
-        }
-        if not 0 <= ask.round <= self._config.rounds:
-            raise Refusal("protocol", f"The study has no round {ask.round}.")
+    def handle(self, step: steps.SiteStep, parcels: Sequence[Parcel]) -> _Outcome:
+        if isinstance(step, steps.ForRound) and not 0 <= step.round <= self._config.rounds:
+            raise Refusal("protocol", f"The study has no round {step.round}.")
         self._failed_tag = None
         try:
             with _coded():
-                return steps[ask.step](ask, tuple(chain.from_iterable(parcels)))
+                return self._take(step, parcels)
         finally:
             self._store_strikes()
 
-    def _hello(self, ask: Ask, _: Parcel) -> _Outcome:
+    def _take(self, step: steps.SiteStep, parcels: Sequence[Parcel]) -> _Outcome:
+        messages = tuple(chain.from_iterable(parcels))
+        match step:
+            case steps.SayHello():
+                return self._hello()
+            case steps.JoinEpoch():
+                return self._join(messages)
+            case steps.ConfirmKeys():
+                return self._confirm(messages)
+            case steps.BeginEpoch():
+                return self._begin(messages)
+            case steps.Train():
+                return self._train(step.round)
+            case steps.MergeSums():
+                return self._merge(step.round, step.cohorts, parcels)
+            case steps.Vote():
+                return self._vote(step.round)
+            case steps.SignLocalUnits():
+                return self._sign(step.round, messages)
+            case steps.AdoptLocalUnits():
+                return self._adopt(step.round, messages)
+            case steps.Finish():
+                return self._finish(step.round)
+
+    def _hello(self) -> _Outcome:
         terms = Terms(self._config.digest(), self._trainee.learner.initial_digest)
         ranges, self._session = self._config.quantisation, None
         self._handshake = Handshake(
@@ -109,59 +121,48 @@ class Site:
         )
         return self._reply(), (self._handshake.hello,)
 
-    def _join(self, ask: Ask, hellos: Parcel) -> _Outcome:
+    def _join(self, hellos: Parcel) -> _Outcome:
         keys = _needed(self._handshake).join(hellos)
         return self._reply(), (keys,) if keys else ()
 
-    def _confirm(self, ask: Ask, keys: Parcel) -> _Outcome:
+    def _confirm(self, keys: Parcel) -> _Outcome:
         return self._reply(), (_needed(self._handshake).confirm(b"".join(keys)),)
 
-    def _begin(self, ask: Ask, confirmations: Parcel) -> _Outcome:
+    def _begin(self, confirmations: Parcel) -> _Outcome:
         self._session, self._handshake = _needed(self._handshake).finish(confirmations), None
         record_epoch(self.journal, self._session.epoch)
         return self._reply(), ()
 
-    def _train(self, ask: Ask, _: Parcel) -> _Outcome:
-        session, trainee, fault = _needed(self._session), self._trainee, self._fault(ask)
-        trained = trainee.train(ask.round)
+    def _train(self, round_: int) -> _Outcome:
+        session, trainee = _needed(self._session), self._trainee
+        trained = trainee.train(round_)
         if trained is None:
             # Its peers could predict an untrained update, which would then hide nobody in the sum.
             return self._reply(), ()
-        if fault == "died":
-            raise Refusal("died", f"Round {ask.round}: a simulated crash.")
         upload: Parcel = ()
         if self._config.merge != "none" and session.can_upload:
             with trainee.timed("encrypt"):
-                upload = tuple(session.upload(ask.round, trainee.learner.layout, trained.update))
-        return self._reply(code=fault), upload
+                upload = tuple(session.upload(round_, trainee.learner.layout, trained.update))
+        return self._reply(), upload
 
-    def _fault(self, ask: Ask) -> Code:
-        """A simulated crash or delay. Nothing sleeps, since other sites may share the worker."""
-        site = self._config.site(self._name)
-        # A fault that comes by chance has passed by the time the round is repeated.
-        if not site.fault or (ask.repeat and site.fault.probability < 1):
-            return "ok"
-        kind = fires(self._config, site, ask.round)
-        return "died" if kind == "crash" else "late" if kind == "slow" else "ok"
-
-    def _merge(self, ask: Ask, sums: Sequence[Parcel]) -> _Outcome:
+    def _merge(self, round_: int, cohorts: Sequence[int], sums: Sequence[Parcel]) -> _Outcome:
         session, trainee = _needed(self._session), self._trainee
         with trainee.timed("decrypt"):
-            pairs = zip(ask.cohorts, sums, strict=True)
-            opened = [self._open_sum(ask.round, cohort, parts) for cohort, parts in pairs]
+            pairs = zip(cohorts, sums, strict=True)
+            opened = [self._open_sum(round_, cohort, parts) for cohort, parts in pairs]
         sources = [each for each in opened if isinstance(each, Source)]
-        metrics = trainee.merge(ask.round, sources, [v for v in opened if isinstance(v, Verdict)])
+        metrics = trainee.merge(round_, sources, [v for v in opened if isinstance(v, Verdict)])
         accepted = {verdict.cohort: verdict.accepted for verdict in metrics.decisions}
-        skipped = [c for c in range(len(self._roster.cohorts)) if c not in ask.cohorts]
-        self.journal.record("merged", round=ask.round, accepted=accepted, skipped=skipped)
+        skipped = tuple(c for c in range(len(self._roster.cohorts)) if c not in cohorts)
+        self.journal.record(events.RoundMerged(round=round_, accepted=accepted, skipped=skipped))
         shared = Metrics(
             loss=metrics.loss,
             validation_score=metrics.validation_score,
             epsilon=metrics.epsilon,
             rollback=metrics.rollback,
         )
-        wants_vote = trainee.learner.wants_vote(ask.round) and session.can_vote
-        decision = (session.decide(ask.round, accepted),) if accepted else ()
+        wants_vote = trainee.learner.wants_vote(round_) and session.can_vote
+        decision = (session.decide(round_, accepted),) if accepted else ()
         return self._reply(shared, wants_vote=wants_vote), decision
 
     def _open_sum(self, round_: int, cohort: int, parts: Parcel) -> Source | Verdict | None:
@@ -180,28 +181,28 @@ class Site:
         self._store_strikes()
         note(self._place.home, str(error))
         if not isinstance(error, SumRejected):
-            self.journal.record("refused", round=round_, site=error.site, reason=str(error))
+            self.journal.record(events.Refused(round=round_, site=error.site, reason=str(error)))
             return "invalid_sum"
         self._failed_tag = FailedTag(cohort=error.cohort, banned=error.banned)
-        self.journal.record("failed_tag", round=round_, **self._failed_tag.model_dump())
+        self.journal.record(events.TagFailed(round=round_, **self._failed_tag.model_dump()))
         return "failed_tag"
 
-    def _vote(self, ask: Ask, _: Parcel) -> _Outcome:
-        self._expect_vote(ask.round)
+    def _vote(self, round_: int) -> _Outcome:
+        self._expect_vote(round_)
         votes = self._trainee.learner.votes()
-        return self._reply(), tuple(_needed(self._session).vote(ask.round, votes))
+        return self._reply(), tuple(_needed(self._session).vote(round_, votes))
 
-    def _sign(self, ask: Ask, parts: Parcel) -> _Outcome:
-        self._expect_vote(ask.round)
+    def _sign(self, round_: int, parts: Parcel) -> _Outcome:
+        self._expect_vote(round_)
         session = _needed(self._session)
         try:
-            totals = session.open_votes(ask.round, parts)
+            totals = session.open_votes(round_, parts)
         except PeerError as error:
-            self._refuse(ask.round, error)
+            self._refuse(round_, error)
             return self._reply(), ()
         mask = self._trainee.learner.mask_from(totals, len(self._roster.sites))
-        signature = session.sign_mask(ask.round, mask)
-        # Stored before it leaves: once the others hold the signature, they may adopt the mask.
+        signature = session.sign_mask(round_, mask)
+        # Stored before it leaves: once the others hold the signature, they may adopt the units.
         self._trainee.propose(Proposal(mask, signature))
         return self._reply(signed=True), (signature,)
 
@@ -209,29 +210,31 @@ class Site:
         if self._trainee.round != round_ or not self._trainee.learner.wants_vote(round_):
             raise Refusal("protocol", f"The study holds no vote in round {round_}.")
 
-    def _adopt(self, ask: Ask, signatures: Parcel) -> _Outcome:
+    def _adopt(self, round_: int, signatures: Parcel) -> _Outcome:
         proposal = _needed(self._trainee.proposal)
         try:
             _needed(self._session).check_mask(proposal.signature, signatures)
         except PeerError as error:
-            self._refuse(ask.round, error)
+            self._refuse(round_, error)
         else:
             self._trainee.adopt(proposal)
             units = {"units": proposal.mask.size, "local_units": int(proposal.mask.sum())}
-            self.journal.record("mask_adopted", round=ask.round, **units, **self._model_size())
+            self.journal.record(
+                events.LocalUnitsAdopted(round=round_, **units, **self._model_size())
+            )
         return self._reply(), ()
 
-    def _finish(self, ask: Ask, _: Parcel) -> _Outcome:
+    def _finish(self, round_: int) -> _Outcome:
         trainee = self._trainee
-        shared = Metrics(test=trainee.finish(ask.round), epsilon=finite(trainee.epsilon()))
-        self.journal.record("finished", round=trainee.round)
+        shared = Metrics(test=trainee.finish(round_), epsilon=finite(trainee.epsilon()))
+        self.journal.record(events.Finished(round=trainee.round))
         return self._reply(shared, shared_parameters=trainee.learner.shared_parameters), ()
 
     def _reply(self, metrics: Metrics | None = None, **fields: Any) -> SiteReply:
         return SiteReply(
             round=self._trainee.round,
             capped=self._trainee.capped,
-            awaits_mask=self._trainee.proposal is not None,
+            awaits_local_units=self._trainee.proposal is not None,
             failed_tag=self._failed_tag,
             metrics=metrics if self._policy.share_metrics else None,
             **fields,
@@ -241,14 +244,14 @@ class Site:
         layout = self._trainee.learner.layout
         return {"shared_parameters": layout.weights, "moments": layout.moments}
 
-    def _pin(self, request: OpenSite, simulated: bool) -> None:
+    def _pin(self, request: steps.OpenSite, simulated: bool) -> None:
         """Whatever the driver says, a run goes on only under the settings that it began with."""
-        folder, before = self._place.folder, pinned_config(self.journal)
+        folder, before = self._place.folder, self.journal.last(events.Pinned)
         if request.held and not before:
             raise Refusal("damaged", f"{folder} lacks this run's journal. Restore it.")
         if before:
             try:
-                check_resumable(before, self._config)
+                check_resumable(before.config, self._config)
             except ConfigError as error:
                 raise Refusal("changed", str(error)) from None
         terms = self._policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
@@ -267,12 +270,12 @@ class Site:
 
     def _read_strikes(self) -> Strikes:
         path = self._place.folder / _STRIKES
-        if path.exists() or "failed_tag" in self.journal.latest:
+        if path.exists() or self.journal.last(events.TagFailed):
             return Strikes.load(read_bytes(path))
         return Strikes()
 
     def _store_strikes(self) -> None:
-        """Unlike a checkpoint, these are never rewound."""
+        """Write the strikes if they changed. Restoring a checkpoint never undoes one."""
         if (strikes := self._strikes.dump()) != self._stored_strikes:
             write_atomically(self._place.folder / _STRIKES, strikes)
             self._stored_strikes = strikes
@@ -291,7 +294,7 @@ def _needed(value: _T | None) -> _T:
 
 @contextlib.contextmanager
 def _coded() -> Iterator[None]:
-    """Codes for the errors of libraries that the host, which aggregators use too, cannot import."""
+    """Give codes to the errors whose types the host cannot import without loading torch."""
     try:
         yield
     except LedgerError as error:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,37 +13,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.samples import SiteData
-from secure_fl.data.site import load_site
+from secure_fl.config.study import StudyConfig
 from secure_fl.data.split import FILE_NAME as SPLIT
+from secure_fl.federation import events
 from secure_fl.federation.codes import Refusal
+from secure_fl.federation.dp_events import DpPlan, Spent
+from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
-from secure_fl.privacy.ledger import Mark, read_ledger
+from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.workshop import Workshop
 from secure_fl.storage.checkpoints import Checkpoint, Checkpoints
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
-from secure_fl.storage.journal import Journal
 from secure_fl.storage.metrics import MetricsLog, RoundMetrics, Verdict
 from secure_fl.storage.policy import Policy
-from secure_fl.training.learner import Learner
 from secure_fl.training.private import open_privacy
 from secure_fl.training.records import LearnerState, Trained
 from secure_fl.update import Source
-
-Learners = Callable[..., Learner]
-"""Called as `Learner` is."""
 
 _PROPOSED_MASK = "(proposed mask)"
 
 
 @dataclass(frozen=True)
-class StandIns:
-    learners: Learners | None
-    data: SiteData | None
-
-
-@dataclass(frozen=True)
-class Place:
+class RunPlace:
     """Where a site keeps what outlives runs, and what belongs to this one."""
 
     home: Path
@@ -53,7 +44,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """A mask of local units that this site has signed, but not yet seen everyone else sign."""
+    """Local units that this site has signed, but has not yet seen everyone else sign."""
 
     mask: NDArray[np.bool_]
     signature: bytes
@@ -66,7 +57,8 @@ class _Unmerged:
     trained: Trained
 
 
-def _load(config: StudyConfig, site: SiteConfig, home: Path) -> SiteData:
+def _require_split(home: Path) -> None:
+    """Refuse to make a new split once the ledger holds a charge."""
     if not (home / SPLIT).exists():
         spent = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
         if spent and spent.entries:
@@ -75,7 +67,6 @@ def _load(config: StudyConfig, site: SiteConfig, home: Path) -> SiteData:
                 f"{home / SPLIT} is lost. A new split could make training patients validation "
                 "patients, whom the ledger's epsilon does not cover. Restore it.",
             )
-    return load_site(config, site, home)
 
 
 class Trainee:
@@ -85,17 +76,19 @@ class Trainee:
         self,
         config: StudyConfig,
         policy: Policy,
-        place: Place,
-        journal: Journal,
+        place: RunPlace,
+        journal: Recorder,
         stack: contextlib.ExitStack,
-        stand_ins: StandIns,
+        workshop: Workshop,
     ) -> None:
         self._config, self._place, self._journal = config, place, journal
         site = config.site(policy.site)
         self.device = choose_device((site.resources or config.resources).wanted_device)
         self._metrics = MetricsLog(place.folder, config.tensorboard)
         stack.callback(self._metrics.close)
-        data = stand_ins.data or _load(config, site, place.home)
+        self._workshop = workshop
+        _require_split(place.home)
+        data = workshop.load(config, site, place.home)
         self._privacy = open_privacy(
             config,
             site,
@@ -108,8 +101,9 @@ class Trainee:
         )
         if self._privacy:
             stack.callback(self._privacy.close)
-        make = stand_ins.learners or Learner
-        self.learner = make(config, site, data, device=self.device, privacy=self._privacy)
+        self.learner = workshop.learner(
+            config, site, data, device=self.device, privacy=self._privacy
+        )
         self._checkpoints = Checkpoints(place.folder)
         self._unmerged: _Unmerged | None = None
         self._cpu_seconds: dict[str, float] = {}
@@ -118,7 +112,7 @@ class Trainee:
         self.capped = False
 
     def take_up(self, completed: int, held: int) -> None:
-        """Go on from the last whole round. The driver saw this site finish round `held`."""
+        """Go on from the last stored round. The driver saw this site finish round `held`."""
         if self._privacy:
             self._take_up_ledger()
         stored = self._checkpoints.rounds()
@@ -134,7 +128,7 @@ class Trainee:
         return self._privacy.epsilon() if self._privacy else None
 
     def train(self, round_: int) -> Trained | None:
-        """None once the budget is spent. Repeating a round before its merge costs nothing."""
+        """Train one round. Returns None if the privacy budget is spent."""
         if self._unmerged and self._unmerged.round == round_:
             return self._unmerged.trained
         if self._unmerged or self.round >= round_:
@@ -147,7 +141,7 @@ class Trainee:
             trained = self.learner.train(round_)
         self._record_spending(round_)
         if trained.rollback:
-            self._journal.record("rollback", round=round_, reason=trained.rollback)
+            self._journal.record(events.Rollback(round=round_, reason=trained.rollback))
             note(self._place.home, f"Round {round_}: training was undone ({trained.rollback}).")
         self._unmerged = _Unmerged(round_, trained)
         return trained
@@ -192,10 +186,10 @@ class Trainee:
         self._save()
 
     def finish(self, completed: int) -> dict[str, Any]:
-        """Test and export the model of the last whole round."""
+        """Test and export the model of the last stored round."""
         if self._unmerged or self.round > completed:
             self._rewind(completed)
-        return dict(finite(self.learner.finish(self._place.folder).summary()))
+        return dict(finite(self._workshop.finish(self.learner, self._place.folder).summary()))
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -224,31 +218,33 @@ class Trainee:
         self.round, self._unmerged = checkpoint.round, None
         self._checkpoints.drop_after(self.round)
         self._metrics.drop_after(self.round)
-        self._journal.record("restored", round=self.round)
+        self._journal.record(events.Restored(round=self.round))
 
     def _take_up_ledger(self) -> None:
         if not self._privacy:
             return
-        if spent := self._journal.latest.get("dp"):
-            self._privacy.require(Mark.model_validate(spent["mark"]))
+        if spent := self._journal.last(Spent):
+            self._privacy.require(spent.mark)
         else:
             for text in self._privacy.plan.notes:
                 note(self._place.home, text)
-        self._journal.record("dp_plan", **dataclasses.asdict(self._privacy.plan))
+        self._journal.record(DpPlan(**dataclasses.asdict(self._privacy.plan)))
         self._record_spending(None)
 
     def _record_spending(self, round_: int | None) -> None:
-        """The ledger holds the releases. The mark ties this journal to them."""
+        """Journal the current epsilon and the ledger's hash."""
         if self._privacy:
-            mark, delta = self._privacy.mark().model_dump(), self._privacy.plan.delta
-            self._journal.record("dp", round=round_, epsilon=self.epsilon(), delta=delta, mark=mark)
+            mark, delta = self._privacy.mark(), self._privacy.plan.delta
+            self._journal.record(
+                Spent(round=round_, epsilon=self._privacy.epsilon(), delta=delta, mark=mark)
+            )
 
     def _check_budget(self) -> None:
         if self.capped or not self._privacy or self.round >= self._config.rounds:
             return
         if not self._privacy.can_afford_round():
             self.capped = True
-            self._journal.record("capped", round=self.round)
+            self._journal.record(events.Capped(round=self.round))
             note(self._place.home, "The privacy budget is spent: this site trains no further.")
 
 

@@ -32,7 +32,7 @@ _FRAME = ("version", "seq", "time", "event", "prev", "signature")
 
 
 @dataclass(frozen=True)
-class Entry:
+class JournalEntry:
     """One verified line."""
 
     seq: int
@@ -50,7 +50,7 @@ def journal_key(folder: Path) -> PublicKey:
     return _read_head(folder / HEAD)[0]
 
 
-def read_journal(folder: Path, key: PublicKey | None = None) -> Iterator[Entry]:
+def read_journal(folder: Path, key: PublicKey | None = None) -> Iterator[JournalEntry]:
     """Every entry, verified. Raises `StorageError` at the first fault, or at the end if it is cut.
 
     Without `key`, the journal's own is trusted, which shows only that it is consistent.
@@ -58,7 +58,7 @@ def read_journal(folder: Path, key: PublicKey | None = None) -> Iterator[Entry]:
     return _read(folder, key, every_signature=True)
 
 
-def _read(folder: Path, key: PublicKey | None, every_signature: bool) -> Iterator[Entry]:
+def _read(folder: Path, key: PublicKey | None, every_signature: bool) -> Iterator[JournalEntry]:
     """The head signs the chain up to its line. Signatures before that only find a fault sooner."""
     signer, length, last = _read_head(folder / HEAD)
     path = folder / JOURNAL
@@ -78,7 +78,7 @@ def _read(folder: Path, key: PublicKey | None, every_signature: bool) -> Iterato
         raise damaged(path, f"it was cut: {count} of its {length} lines are left")
 
 
-def _chain(file: BinaryIO, key: PublicKey, path: Path, vouched: int) -> Iterator[Entry]:
+def _chain(file: BinaryIO, key: PublicKey, path: Path, vouched: int) -> Iterator[JournalEntry]:
     seq, previous = 1, _NO_LINE
     # A last line with no line break is a write that a crash interrupted.
     while (line := file.readline(LONGEST_LINE)).endswith(b"\n"):
@@ -96,7 +96,7 @@ def _chain(file: BinaryIO, key: PublicKey, path: Path, vouched: int) -> Iterator
         previous = hashlib.sha256(line).hexdigest()
         fields = FORMAT.upgrade(fields, place)
         rest = {name: value for name, value in fields.items() if name not in _FRAME}
-        yield Entry(seq, time, event, rest, previous, file.tell())
+        yield JournalEntry(seq, time, event, rest, previous, file.tell())
         seq += 1
     if len(line) == LONGEST_LINE:
         raise damaged(path, f"line {seq} is too long")

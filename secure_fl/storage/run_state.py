@@ -17,7 +17,7 @@ RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{8}$")]
 
 
 class RunState(Versioned):
-    """run.json. Replacing it is what makes a round whole."""
+    """run.json. Replacing it is what makes a round stored."""
 
     run: RunId
     """When it began, in UTC, and a random suffix. Names the run's folder at a real site."""
@@ -25,7 +25,7 @@ class RunState(Versioned):
     status: Literal["starting", "running", "finished"] = "starting"
     """While `starting`, nothing has been trained, and the folder may be used afresh."""
     completed: int = 0
-    """The last whole round."""
+    """The last stored round."""
     held: dict[str, int] = Field(default_factory=dict)
     """The last round that each site finished, so that a lost checkpoint is noticed."""
     mask_agreed: bool = False

@@ -9,13 +9,16 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
+from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.run import run
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Notice, RoundFinished
 from secure_fl.federation.transport import Answer
 from secure_fl.protocol.wire import describe
+from secure_fl.simulation.hosts import simulated_host, simulated_workshop
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
+from secure_fl.site.opening import RealSites
 from secure_fl.storage.home import create_identity, site_home
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.policy import Policy, write_policy
@@ -29,6 +32,14 @@ class QuickLearner(Learner):
         arrays = sorted(self.state().arrays.items())
         digest = hashlib.sha256(b"".join(array.tobytes() for _, array in arrays)).hexdigest()
         return SimpleNamespace(summary=lambda: {"state": digest})
+
+
+def host(out, simulated=True, learners=QuickLearner, own_process=False):
+    """A host whose sites use `learners`, or with None their usual ones."""
+    workshop = learners and simulated_workshop(learner=learners)
+    if simulated:
+        return simulated_host(out, workshop, own_process)
+    return Host(RealSites(workshop), aggregator_in(out), own_process)
 
 
 class DriverKilled(BaseException):
@@ -70,7 +81,7 @@ class Rig:
         return run(config, self.out, **self._options(False, resume))
 
     def engine(self, simulated=True):
-        return _Meddled(self, Host(self.out, simulated, self.learners))
+        return _Meddled(self, host(self.out, simulated, self.learners))
 
     def _options(self, simulated, resume):
         engine = functools.partial(self.engine, simulated)

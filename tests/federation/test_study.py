@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.host import Host
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.simulation.in_process import InProcess
@@ -18,7 +17,7 @@ from secure_fl.storage.journal import read_journal
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.summary import read_summary
-from tests.federation.harness import QuickLearner, Rig, entries, states
+from tests.federation.harness import QuickLearner, Rig, entries, host, states
 from tests.studies import tiny_study
 
 
@@ -200,7 +199,7 @@ def test_memory_is_flat_over_rounds(tmp_path):
             held[event.round] = tracemalloc.get_traced_memory()[0]
 
     def engine():
-        return InProcess(Host(tmp_path, True, QuickLearner))
+        return InProcess(host(tmp_path))
 
     try:
         simulate(tiny_study(rounds=12), tmp_path, listener=measure, engine=engine)
@@ -225,8 +224,8 @@ def test_the_aggregator_and_the_driver_load_neither_torch_nor_data_nor_decryptio
     script = f"""
 import json, pathlib, sys
 import secure_fl.simulation.simulate
-from secure_fl.federation.host import Host
-host = Host(pathlib.Path({str(tmp_path)!r}), True)
+from secure_fl.simulation.hosts import simulated_host
+host = simulated_host(pathlib.Path({str(tmp_path)!r}))
 for request, parcels in json.load(sys.stdin):
     parcels = [tuple(map(bytes.fromhex, parcel)) for parcel in parcels]
     host.call({AGGREGATOR!r}, request.encode(), parcels)

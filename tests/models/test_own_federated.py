@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from secure_fl.federation.host import Host
+from secure_fl.simulation.hosts import simulated_host, simulated_workshop
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
 from secure_fl.training.learner import Learner
@@ -17,7 +17,9 @@ def trained(config, out):
         learners.append(Learner(*arguments, **settings))
         return learners[-1]
 
-    summary = simulate(config, out, engine=lambda: InProcess(Host(out, True, make)))
+    summary = simulate(
+        config, out, engine=lambda: InProcess(simulated_host(out, simulated_workshop(learner=make)))
+    )
     return summary, [learner.network.module for learner in learners]
 
 

@@ -14,29 +14,48 @@ STRICT = {"require_dp": True, "epsilon_cap": 4}
 SWAPPED = [["site-a", "site-b", "site-d"], ["site-c", "site-e", "site-f"]]
 
 
-@pytest.mark.parametrize(
-    ("job", "code"),
-    [
-        ({"dp": {"epsilon": 4.1}}, "policy_epsilon_cap"),
-        ({"at": {0: {"dp": {"epsilon": 9}}}}, "policy_epsilon_cap"),
-        ({"dp": DP | {"delta": 1e-2}}, "policy_delta_cap"),
-        ({"dp": DP | {"each_image_is_a_patient": True}}, "policy_patients"),
-        ({"dp": None}, "policy_require_dp"),
-        ({"cohort_size": 1, "allow_peer_visibility": True}, "policy_smallest_cohort"),
-        ({"cohorts": SWAPPED}, "policy_roster"),
-        ({"sites": 7}, "policy_roster"),
-        ({"model": {"backbone": "their.module:factory"}}, "policy_model_code"),
-        ({"model": TINY_UNET | {"weights": "elsewhere.safetensors"}}, "policy_model_weights"),
-        ({"at": {3: {"fault": "noise"}}}, "simulation_only"),
-    ],
-)
+LOOSENING = [
+    ({"dp": {"epsilon": 4.1}}, "policy_epsilon_cap"),
+    ({"at": {0: {"dp": {"epsilon": 9}}}}, "policy_epsilon_cap"),
+    ({"dp": DP | {"delta": 1e-2}}, "policy_delta_cap"),
+    ({"dp": DP | {"each_image_is_a_patient": True}}, "policy_patients"),
+    ({"dp": None}, "policy_require_dp"),
+    ({"cohort_size": 1, "allow_peer_visibility": True}, "policy_smallest_cohort"),
+    ({"cohorts": SWAPPED}, "policy_roster"),
+    ({"sites": 7}, "policy_roster"),
+    ({"model": {"backbone": "their.module:factory"}}, "policy_model_code"),
+    ({"model": TINY_UNET | {"weights": "elsewhere.safetensors"}}, "policy_model_weights"),
+    ({"at": {3: {"fault": "noise"}}}, "simulation_only"),
+    ({"seed": 1}, "policy_configurations"),
+]
+
+
+@pytest.mark.parametrize(("job", "code"), LOOSENING)
 def test_a_job_cannot_loosen_the_policy(job, code):
     approved = tiny_study(6, dp=DP)
-    make_homes(approved, **STRICT)
+    make_homes(approved, **STRICT, configurations=(approved.digest().hex(),))
     admit("site-a", approved, site_home("site-a"), simulated=False)
     with pytest.raises(Refusal) as refusal:
         admit("site-a", tiny_study(**{"sites": 6, "dp": DP} | job), site_home("site-a"), False)
     assert refusal.value.code == code
+
+
+def test_every_policy_code_is_tried():
+    tried = {code for _, code in LOOSENING} | {"policy_file"}
+    assert tried >= {code for code in MEANINGS if code.startswith("policy_")}
+
+
+@pytest.mark.parametrize("fault", ["missing", "unreadable", "another site's"])
+def test_a_site_without_its_own_valid_policy_takes_no_job(fault):
+    make_homes(tiny_study())
+    path = site_home("site-a") / "policy.yaml"
+    path.unlink()
+    if fault != "missing":
+        other = (site_home("site-b") / "policy.yaml").read_text()
+        path.write_text("roster: [" if fault == "unreadable" else other)
+    with pytest.raises(Refusal) as refusal:
+        admit("site-a", tiny_study(), site_home("site-a"), False)
+    assert refusal.value.code == "policy_file"
 
 
 def test_a_cap_forbids_training_without_dp():

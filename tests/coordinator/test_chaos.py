@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 
 from secure_fl.errors import RunError
-from secure_fl.federation.messages import AggregatorStep, SiteStep
+from secure_fl.federation.steps import Request
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.journal import read_journal
@@ -18,7 +18,7 @@ from secure_fl.storage.run_state import read_run_state
 from tests.federation.harness import DriverKilled, Rig, entries, states
 from tests.studies import tiny_study
 
-STEPS = ["open_site", "open_aggregator", *get_args(SiteStep), *get_args(AggregatorStep)]
+STEPS = [kind.model_fields["step"].default for kind in get_args(Request)]
 EVERY_ROUND = ["start_round", "train", "add", "close_round", "sum", "merge", "decisions"]
 # Losing a party in one of these puts the vote off to a later round, which changes the result.
 VOTING = ["vote", "vote_sum", "sign", "keep_signatures"]

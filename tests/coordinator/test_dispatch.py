@@ -3,7 +3,8 @@
 import math
 
 from secure_fl.coordinator.dispatch import Dispatcher
-from secure_fl.federation.messages import Ask, Reply, encode_reply
+from secure_fl.federation.messages import Reply, encode_reply
+from secure_fl.federation.steps import Train
 from secure_fl.federation.transport import Answer
 
 
@@ -16,7 +17,7 @@ class Timed:
         self.dispatcher = Dispatcher(self, lambda: self.now)
 
     def ask_all(self, seconds):
-        ask = Ask(step="train")
+        ask = Train(round=1)
         return [self.dispatcher.submit(party, ask, (), seconds, Reply) for party in self.durations]
 
     def outcomes(self, tickets, patience=math.inf):

@@ -10,7 +10,6 @@ import pytest
 
 from secure_fl.crypto.secret_key import SecretKey
 from secure_fl.errors import DataError, RunError
-from secure_fl.federation.host import Host
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.protocol.wire import describe
 from secure_fl.simulation.in_process import InProcess
@@ -21,6 +20,7 @@ from tests.federation.harness import (
     QuickLearner,
     Rig,
     entries,
+    host,
     make_homes,
     run_folder,
     write_images,
@@ -84,7 +84,7 @@ def test_no_weight_key_metric_path_or_patient_leaves_in_the_clear(tmp_path, monk
     assert kinds == {"hello", "keys", "confirm", "upload", "decision", "vote", "mask"}
     assert {key for reply in site_replies(rig) for key in reply} == {
         *("version", "code", "round", "roster", "device", "shared_parameters"),
-        *("bytes_sent", "bytes_received", "wants_vote", "signed", "awaits_mask"),
+        *("bytes_sent", "bytes_received", "wants_vote", "signed", "awaits_local_units"),
     }
     assert all(not site.metrics and site.epsilon is None for site in summary.sites.values())
     assert NAME.encode() not in (run_folder("site-a") / "journal.jsonl").read_bytes()
@@ -116,7 +116,7 @@ def test_shared_metrics_are_in_the_journal(tmp_path):
 
 def test_the_driver_cannot_make_a_sites_journal_name_another_recipient(tmp_path):
     def meddle(exchange):
-        if exchange.at("train"):
+        if exchange.at("train") and not exchange.request["repeat"]:
             exchange.request["to"] = ["site-c"]
 
     rig = Rig(tmp_path, meddle)
@@ -169,9 +169,9 @@ def test_in_a_worker_what_native_code_writes_stays_in_the_log_too(tmp_path, capf
         os.write(2, NAME.encode())
         raise ValueError
 
-    host = Host(tmp_path, True, learners, own_process=True)
+    chatty = host(tmp_path, True, learners, own_process=True)
     with pytest.raises(RunError):
-        simulate(tiny_study(), tmp_path, engine=lambda: InProcess(host))
+        simulate(tiny_study(), tmp_path, engine=lambda: InProcess(chatty))
     os.write(2, b"afterwards")
     assert capfd.readouterr().err == "afterwards"
     assert NAME in (tmp_path / "sites" / "site-a" / "site.log").read_text()

@@ -85,7 +85,7 @@ def test_a_chance_crash_in_the_only_cohort_is_overcome_by_repeating_the_round(tm
     assert states(summary) == states(Rig(tmp_path / "calm").simulate(tiny_study()))
 
 
-def test_when_no_cohort_is_whole_the_run_stops_and_can_be_resumed(tmp_path):
+def test_when_no_cohort_is_complete_the_run_stops_and_can_be_resumed(tmp_path):
     dead = set()
 
     def meddle(exchange):
@@ -94,7 +94,9 @@ def test_when_no_cohort_is_whole_the_run_stops_and_can_be_resumed(tmp_path):
         return "dies_before" if exchange.party in dead else None
 
     rig, config = Rig(tmp_path, meddle), tiny_study(6, rounds=3)
-    with pytest.raises(RunError, match=r"no cohort is whole.*site-a died.*site-f died.*--resume"):
+    with pytest.raises(
+        RunError, match=r"no cohort is complete.*site-a died.*site-f died.*--resume"
+    ):
         rig.simulate(config)
     assert rig.closed == 1
     assert read_run_state(tmp_path).completed == 2

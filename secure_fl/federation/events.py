@@ -1,0 +1,239 @@
+"""The events that a party writes in its journal. The audit reads them through the same types.
+
+To add one, subclass `Line` and give it an `event`. A field that is added to an existing event
+needs a default, because older journals lack it.
+"""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+from secure_fl.config.base import Positive
+from secure_fl.config.cohorts import Cohorts
+from secure_fl.config.study import SiteName, StudyConfig
+from secure_fl.storage.run_state import RunId
+
+Members = tuple[SiteName, ...]
+Natural = Annotated[int, Field(ge=0, lt=2**53)]
+Delta = Annotated[float, Field(gt=0, lt=1)]
+
+KINDS: dict[str, type["Line"]] = {}
+"""Each type of line, by the name under which it is stored."""
+
+
+class Line(BaseModel):
+    """One line of a journal. `seq`, `end` and `time` are filled in when it is read."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, cache_strings=False)
+
+    event: ClassVar[str]
+    seq: int = Field(default=0, exclude=True)
+    end: int = Field(default=0, exclude=True)
+    time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC), exclude=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if "event" in vars(cls):
+            KINDS[cls.event] = cls
+
+    def stored(self) -> dict[str, Any]:
+        """The fields to write: those that were given."""
+        return self.model_dump(mode="json", include=self.model_fields_set)
+
+
+class InRound(Line):
+    round: Natural
+
+
+# Written by every party.
+
+
+class PolicyTerms(BaseModel):
+    """A site's policy, without its data path and roster. Terms not named here are kept too."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+    smallest_cohort: int
+    require_dp: bool
+    epsilon_cap: Positive | None
+    delta_cap: Delta
+    each_image_is_a_patient: bool
+    configurations: tuple[str, ...]
+    model_code: tuple[str, ...]
+    model_weights: tuple[str, ...]
+    share_metrics: bool
+
+
+class Pinned(Line):
+    """The terms under which a party takes part. Always a journal's first line."""
+
+    event = "pinned"
+    party: SiteName
+    run: RunId
+    release: str
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    config: StudyConfig
+    """Without any site's data path."""
+    roster: dict[SiteName, str]
+    cohorts: Cohorts
+    simulated: bool = False
+    policy: PolicyTerms | None = None
+    """None at the aggregator."""
+
+    @property
+    def approved(self) -> bool:
+        """Whether the site's own policy lists this configuration's hash."""
+        return self.policy is not None and self.digest in self.policy.configurations
+
+    def members(self, cohort: int | None) -> Members:
+        """The sites of a cohort. None stands for the whole study, which votes."""
+        if cohort is None:
+            return self.config.site_names
+        return dict(enumerate(self.config.cohort_members)).get(cohort, ())
+
+
+class Amended(Line):
+    event = "amendment"
+    added: Members
+    dropped: Members
+    cohorts_before: Cohorts
+    cohorts: Cohorts
+
+
+class Opened(Line):
+    """The party started, or started again, and was told that `completed` rounds are stored."""
+
+    event = "opened"
+    completed: Natural
+    shared_parameters: Natural = 0
+    moments: Natural = 0
+
+
+class Transfer(Line):
+    """A protocol message, a request or a reply that crossed the party's border."""
+
+    type: str
+    size: Natural
+    sha256: str
+    sender: SiteName | None = None
+    epoch: str = ""
+    round: Natural | None = None
+    cohort: int | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return self.type in ("request", "reply")
+
+
+class Sent(Transfer):
+    event = "sent"
+    to: tuple[str, ...] = ()
+    code: str = ""
+    """Of a reply."""
+
+
+class Received(Transfer):
+    event = "received"
+    step: str = ""
+    """Of a request."""
+
+
+class EpochBegan(Line):
+    event = "epoch"
+    epoch: str
+    sites: Members
+    dealer: SiteName
+
+
+class Refused(InRound):
+    """A protocol message was wrong, and was ignored."""
+
+    event = "refused"
+    site: str | None = None
+    reason: str
+
+
+class Failed(Line):
+    event = "failed"
+    code: str
+
+
+class Finished(InRound):
+    event = "finished"
+
+
+# Written by a site. Those about differential privacy are in `dp_events`.
+
+
+class Shared(Line):
+    """Metrics that the site put in a reply."""
+
+    event = "metrics_shared"
+    loss: float | None = None
+    validation_score: float | None = None
+    epsilon: float | None = None
+    rollback: str | None = None
+    test: dict[str, Any] = Field(default_factory=dict)
+
+
+class Rollback(InRound):
+    event = "rollback"
+    reason: str
+
+
+class RoundMerged(InRound):
+    event = "merged"
+    accepted: dict[int, bool]
+    skipped: tuple[int, ...]
+
+
+class TagFailed(InRound):
+    event = "failed_tag"
+    cohort: int | None
+    """None for the sum of the votes."""
+    banned: bool
+
+
+class LocalUnitsAdopted(InRound):
+    event = "mask_adopted"
+    units: Natural
+    local_units: Natural
+    shared_parameters: Natural = 0
+    moments: Natural = 0
+
+
+class Restored(InRound):
+    """The site loaded its checkpoint of this round."""
+
+    event = "restored"
+
+
+class Capped(InRound):
+    """The site's privacy budget allows no round after this one."""
+
+    event = "capped"
+
+
+# Written by the aggregator.
+
+
+class Sums(InRound):
+    event = "sums"
+    summed: tuple[int, ...]
+    skipped: tuple[int, ...]
+    missing: Members
+
+
+class Decisions(InRound):
+    event = "decisions"
+    accepted: dict[SiteName, dict[int, bool]]
+
+
+class KeepsBeingRejected(InRound):
+    event = "keeps_rejected"
+    cohort: int
+
+
+class LocalUnitsSigned(InRound):
+    event = "mask_signed"

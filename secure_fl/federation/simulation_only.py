@@ -1,0 +1,13 @@
+"""The settings that a real study must not have. The driver and each site both check."""
+
+from secure_fl.config.study import StudyConfig
+
+
+def simulation_settings(config: StudyConfig) -> list[str]:
+    """The keys in `config` that only a simulation may have."""
+    return [
+        f"sites[{index}].{key}"
+        for index, site in enumerate(config.sites)
+        for key in ("fault", "shift")
+        if getattr(site, key) is not None
+    ]

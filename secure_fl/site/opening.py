@@ -1,0 +1,31 @@
+"""Opening real sites, each from its own home."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from secure_fl.federation.host import Party
+from secure_fl.federation.steps import OpenSite
+from secure_fl.storage.home import site_home
+
+if TYPE_CHECKING:
+    from secure_fl.site.workshop import Workshop
+
+
+class RealSites:
+    """A `SiteOpener` for real sites. By default their homes are under $SECURE_FL_HOME."""
+
+    def __init__(
+        self, workshop: "Workshop | None" = None, home: Callable[[str], Path] = site_home
+    ) -> None:
+        self._workshop, self._home = workshop, home
+
+    def home(self, name: str) -> Path:
+        return self._home(name)
+
+    def open(self, name: str, request: OpenSite) -> Party:
+        # Imported here, so that a worker that hosts only the aggregator never loads torch.
+        from secure_fl.site.party import Site
+        from secure_fl.site.workshop import Workshop
+
+        return Site(name, request, self.home(name), self._workshop or Workshop(), simulated=False)
