@@ -11,7 +11,7 @@ import psutil
 from secure_fl.actors.connect import connect_privately, connect_to_cluster, is_connected
 from secure_fl.actors.nodes import await_release, living_nodes
 from secure_fl.actors.placement import (
-    Placement,
+    WorkerSpec,
     place_on_cluster,
     place_on_one_machine,
     site_resource,
@@ -80,7 +80,7 @@ def _real_host(out: Path) -> Host:
 
 
 def _transport(
-    placements: Sequence[Placement], host: Callable[[], Host], variables: Mapping[str, str]
+    placements: Sequence[WorkerSpec], host: Callable[[], Host], variables: Mapping[str, str]
 ) -> Transport:
     from secure_fl.actors.transport import RayTransport
 
