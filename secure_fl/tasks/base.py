@@ -19,8 +19,8 @@ Label = NDArray[np.uint8]
 class Task(ABC):
     """A study's task, as one site's labels define it.
 
-    `labels` is always a batch of `Sample.label`. No method mixes the images of a batch, as
-    differential privacy requires.
+    `labels` is always a batch of `Sample.label`. No method but `loss` mixes the images of a
+    batch, as differential privacy requires.
     """
 
     def __init__(self, config: StudyConfig, site: SiteConfig | None = None) -> None:
@@ -31,6 +31,10 @@ class Task(ABC):
     @abstractmethod
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """One loss for each image."""
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss of a batch, for training without differential privacy."""
+        return self.losses(logits, labels).mean()
 
     def activate(self, logits: Tensor) -> Tensor:
         """Turn logits into probabilities."""
