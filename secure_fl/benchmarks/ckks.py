@@ -8,7 +8,7 @@ from secure_fl.update import Vector
 
 
 class CkksSum:
-    """Has no masks, tag or signatures, and so does less than our protocol."""
+    """Measure one CKKS sum. It has no pads, tag or signatures, so it does less than ours."""
 
     def __init__(self, members: int) -> None:
         self._members = members

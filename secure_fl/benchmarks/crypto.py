@@ -41,7 +41,7 @@ class Row:
     """The aggregator's time for the whole sum, divided by the cohort's size."""
     decrypt_seconds: float
     peak_memory_bytes: int
-    """Of one process that plays every party, beyond its imports and the values."""
+    """Peak memory of one process that plays every party, less its imports and the values."""
     max_error: float
 
     @property
@@ -84,7 +84,7 @@ def bench_crypto(
     cohorts: Sequence[int] = COHORTS,
     on_row: Callable[[Row], None] = lambda row: None,
 ) -> CryptoReport:
-    """The headline is for a million parameters in a cohort of 3, or else the first case."""
+    """Measure each case. The headline is a million parameters at 3 sites, else the first case."""
     _check_sizes(parameters, cohorts)
     cases, rows = list(product(parameters, cohorts)), []
     for (count, cohort), method in product(cases, METHODS):
@@ -96,7 +96,7 @@ def bench_crypto(
 def bench_aggregator(
     parameters: int = 25_000_000, cohorts: Sequence[int] = (3, 3)
 ) -> dict[str, float]:
-    """The peak memory of a whole aggregator process, with uploads in the worst order."""
+    """Measure the peak memory of an aggregator's process, with uploads in the worst order."""
     _check_sizes([parameters], cohorts)
     result = _in_worker(["aggregator"], _one_round(parameters, cohorts))
     ratio = result["peak_memory_bytes"] / result["sum_bytes"]

@@ -15,7 +15,7 @@ from secure_fl.update import Vector
 
 @dataclass
 class Cost:
-    """Of one sum. Every member sends the same values, so their mean is known."""
+    """The cost of one sum. Every member sends the same values, so their mean is known."""
 
     bytes_up: int = 0
     bytes_down: int = 0

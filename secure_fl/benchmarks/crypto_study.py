@@ -32,7 +32,7 @@ class BareStudy:
         return Handshake(site, identity, self.roster, self.terms, self.ranges, strikes)
 
     def open_epoch(self, present: Iterable[str] = ()) -> tuple[Aggregator, list[Session]]:
-        """Among the sites named, or all of them."""
+        """Run a handshake among the sites named, or among all of them."""
         handshakes = [self.handshake(site) for site in present or self.roster.sites]
         hellos = [handshake.hello for handshake in handshakes]
         aggregator = Aggregator(self.roster, self.terms.config, hellos)
@@ -50,7 +50,7 @@ def layout_of(weights: int, moments: int = 0) -> Layout:
 
 
 def random_update(layout: Layout, seed: int) -> Update:
-    """Uniform over [-1, 1)."""
+    """Return an update whose values are uniform over [-1, 1)."""
     values = np.random.default_rng(seed).random(layout.weights + layout.moments, np.float32)
     values *= 2
     values -= 1

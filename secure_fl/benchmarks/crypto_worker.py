@@ -21,7 +21,7 @@ _REPEATS, _LARGEST_REPEATED = 3, 1_000_000
 
 
 class OurSum:
-    """The whole protocol. Only one member's encryption is timed, as in the baselines."""
+    """Measure one sum by our protocol. One member's encryption is timed, as in the baselines."""
 
     def __init__(self, members: int) -> None:
         self._aggregator, self._sessions = BareStudy(members).open_epoch()
@@ -49,7 +49,7 @@ class OurSum:
 
 
 class PlainSum:
-    """The floor: float32 in the clear."""
+    """Measure one sum of float32 in the clear, the least that a sum can cost."""
 
     def __init__(self, members: int) -> None:
         self._members = members

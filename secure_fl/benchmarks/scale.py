@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Protocol
 
 import psutil
 
-from secure_fl.actors.engines import simulate_study
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
+from secure_fl.federation.progress import Event, Listener, RoundFinished, RoundStarted
 from secure_fl.storage.summary import Summary
 
 Figures = dict[str, float]
@@ -34,6 +34,12 @@ LARGE: dict[str, object] = {
 }
 
 
+class Simulate(Protocol):
+    """Runs a simulation. The command passes the one that starts Ray."""
+
+    def __call__(self, config: StudyConfig, out: Path, *, listener: Listener) -> Summary: ...
+
+
 @dataclass
 class Observer:
     """Watches this process and all that descend from it."""
@@ -43,7 +49,7 @@ class Observer:
     aggregator_peak: int = 0
     """The kernel's high-water mark of the aggregator's resident set, shared pages included."""
     aggregator_own_peak: int = 0
-    """Its highest sample without those: Ray's object store holds the messages in transit."""
+    """The highest sample of its private memory, which leaves out Ray's shared object store."""
     round_seconds: list[float] = field(default_factory=list)
     round_cpu_seconds: list[float] = field(default_factory=list)
     round_memory: list[int] = field(default_factory=list)
@@ -94,9 +100,9 @@ class Observer:
             thread.join()
 
 
-def many_sites(sites: int, rounds: int = 2) -> Figures:
-    """Cohorts of 3 with default merging and screening, so each site judges `sites / 3` sums."""
-    summary, observer, seconds = _observe(_study(sites, rounds, model=SMALL))
+def many_sites(simulate: Simulate, sites: int, rounds: int = 2) -> Figures:
+    """Measure a study in cohorts of 3, where each site screens and merges `sites / 3` sums."""
+    summary, observer, seconds = _observe(simulate, _study(sites, rounds, model=SMALL))
     site = next(iter(summary.sites.values()))
     return {
         "sites": sites,
@@ -111,10 +117,10 @@ def many_sites(sites: int, rounds: int = 2) -> Figures:
     }
 
 
-def large_update(model: dict[str, object] = LARGE) -> Figures:
-    """One round of six sites. Every site receives every sum, which gives their size."""
+def large_update(simulate: Simulate, model: dict[str, object] = LARGE) -> Figures:
+    """Measure one round of six sites. What one site receives is the size of all the sums."""
     config = _study(6, 1, model=model, merge="average", screening="none", image_size=(8, 8))
-    summary, observer, seconds = _observe(config)
+    summary, observer, seconds = _observe(simulate, config)
     site = next(iter(summary.sites.values()))
     return {
         "shared_parameters": site.shared_parameters,
@@ -130,9 +136,9 @@ def large_update(model: dict[str, object] = LARGE) -> Figures:
     }
 
 
-def many_rounds(rounds: int = 100) -> Figures:
-    """Memory in the second tenth of the run, once caches are warm, and in the last."""
-    summary, observer, seconds = _observe(_study(3, rounds, model=SMALL))
+def many_rounds(simulate: Simulate, rounds: int = 100) -> Figures:
+    """Compare memory in the second tenth of a run, once caches are warm, with the last tenth."""
+    summary, observer, seconds = _observe(simulate, _study(3, rounds, model=SMALL))
     tenth = max(1, rounds // 10)
     site = next(iter(summary.sites.values()))
     return {
@@ -144,9 +150,9 @@ def many_rounds(rounds: int = 100) -> Figures:
     }
 
 
-CASES: dict[str, Callable[[], Figures]] = {
-    "6-sites": lambda: many_sites(6),
-    "60-sites": lambda: many_sites(60),
+CASES: dict[str, Callable[[Simulate], Figures]] = {
+    "6-sites": lambda simulate: many_sites(simulate, 6),
+    "60-sites": lambda simulate: many_sites(simulate, 60),
     "large-update": large_update,
     "100-rounds": many_rounds,
 }
@@ -165,12 +171,12 @@ def _study(sites: int, rounds: int, **settings: object) -> StudyConfig:
     )
 
 
-def _observe(config: StudyConfig) -> tuple[Summary, Observer, float]:
+def _observe(simulate: Simulate, config: StudyConfig) -> tuple[Summary, Observer, float]:
     if sys.platform != "linux":
         raise InputError("the scale benchmark reads memory from /proc. Run it on Linux.")
     observer, began = Observer(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, observer.sampling():
-        summary = simulate_study(config, Path(folder, "run"), listener=observer)
+        summary = simulate(config, Path(folder, "run"), listener=observer)
     return summary, observer, time.monotonic() - began
 
 

@@ -19,9 +19,10 @@ def register(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
+    from secure_fl.actors.engines import simulate_study
     from secure_fl.benchmarks.scale import CASES
 
-    figures = CASES[args.case]()
+    figures = CASES[args.case](simulate_study)
     if args.json:
         print(json.dumps(figures))
     else:

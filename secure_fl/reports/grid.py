@@ -1,18 +1,29 @@
 """The picture of who accepted which cohort in each round."""
 
-import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 
 from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+from matplotlib.ticker import MaxNLocator
+from numpy import array
 
 from secure_fl.audit.decisions import CohortHistory
 from secure_fl.audit.words import shortened
-from secure_fl.reports.charts import FAINT, FONT, INK, RULE, svg, tag
+from secure_fl.reports.drawing import FAINT, INK, RULE, axes_at, inline_svg, svg_file
 
-_ACCEPTED, _REJECTED, _ALARM = "#a9d3cc", "#c2410c", "#9a3412"
-_WIDE, _ROW, _HEADING, _FOOT = 688, 14, 20, 22
+COLOURS = {"accepted": "#a9d3cc", "rejected": "#c2410c", "no sum": RULE}
+KEY = "Blank: no decision. Rows are the judges, columns the rounds."
+
+_ALARM = "#9a3412"
+_WIDE, _ROW, _HEADING, _FOOT, _MARGIN, _LINE = 688, 14, 20, 22, 16, 15
+_WIDEST_CELL, _NARROWEST_MARKED_CELL, _GAP = 28, 9, 0.07
 _LONGEST_LABEL = 22
 # Beyond this many rows in all, one row stands for a cohort, and shows its share of acceptances.
 _MOST_ROWS = 160
@@ -27,54 +38,66 @@ class _Panel:
     rows: Mapping[str, _Row]
     alarming: bool = False
 
+    @property
+    def left(self) -> float:
+        """The room that the rows' labels need."""
+        return 12 + 5.8 * min(_LONGEST_LABEL, max(map(len, self.rows)))
+
+    @property
+    def height(self) -> float:
+        return _HEADING + len(self.rows) * _ROW + _FOOT
+
 
 def panels(cohorts: Sequence[CohortHistory]) -> list[Markup]:
-    """One picture for each cohort, so that a page can break between them."""
-    return [picture for picture, _, _ in _drawn(cohorts)]
-
-
-def key() -> Markup:
-    parts, x = [], 0.0
-    for text, value in (("accepted", 1.0), ("rejected", 0.0), ("no sum", None)):
-        parts += [_cell(x, 2, _ROW, value), tag("text", text, x=x + 18, y=12)]
-        x += 76
-    parts.append(
-        tag("text", "Blank: no decision. Rows are the judges, columns the rounds.", x=x, y=12)
-    )
-    return svg(_WIDE, 18, "Key", parts)
+    """Draw one picture for each cohort, so that a page can break between them."""
+    wanted, rounds, pictures = _panels(cohorts), _last_round(cohorts), []
+    for panel in wanted:
+        halved = len(wanted) > 1 and panel.left + 10 * rounds + _MARGIN <= _WIDE // 2
+        width = _WIDE // 2 if halved else _WIDE
+        draw = partial(_draw, panel=panel, rounds=rounds, left=0, top=0, width=width)
+        pictures.append(inline_svg(width, panel.height, panel.title, draw))
+    return pictures
 
 
 def standalone(cohorts: Sequence[CohortHistory]) -> str:
-    """The whole picture, with its warnings, as the text of an SVG file."""
-    title = "Who accepted which cohort in each round"
-    parts, x, y = [tag("text", title, y=14, font_size=15, font_weight=600, fill=INK)], 0.0, 24.0
-    for cohort in (cohort for cohort in cohorts if cohort.kept_being_rejected):
-        for line in textwrap.wrap(cohort.warning, 110):
-            y += 15
-            parts.append(tag("text", line, y=y - 4, font_size=12, fill=_ALARM))
-    parts.append(tag("g", key(), transform=f"translate(0 {y + 6:g})"))
-    y, bottom = y + 34, y + 34
-    for picture, width, height in _drawn(cohorts):
-        x, y = (0, bottom) if x + width > _WIDE else (x, y)
-        parts.append(tag("g", picture, transform=f"translate({x:g} {y:g})"))
-        x, bottom = x + width, max(bottom, y + height)
-    paper = tag("rect", width="100%", height="100%", fill="#fff")
-    content = paper + tag("g", Markup("").join(parts), transform="translate(16 16)")
-    shape = {"width": _WIDE + 32, "height": bottom + 24, "font_family": FONT}
-    return f"{tag('svg', content, xmlns='http://www.w3.org/2000/svg', **shape)}\n"
+    """Return all panels, with their key and warnings, as the text of an SVG file."""
+    wanted, rounds = _panels(cohorts), _last_round(cohorts)
+    warnings = [cohort.warning for cohort in cohorts if cohort.kept_being_rejected]
+    lines = [line for warning in warnings for line in textwrap.wrap(warning, 110)]
+    key_top = _MARGIN + 26 + _LINE * len(lines)
+    *tops, bottom = accumulate((panel.height for panel in wanted), initial=key_top + 30.0)
+
+    def draw(figure: Figure) -> None:
+        head = axes_at(figure, _MARGIN, 0, _WIDE, key_top + _ROW)
+        head.set(xlim=(0, _WIDE), ylim=(key_top + _ROW, 0), xticks=(), yticks=())
+        head.text(0, _MARGIN + 14, "Who accepted which cohort in each round", size=15, weight=700)
+        for number, line in enumerate(lines):
+            head.text(0, _MARGIN + 34 + _LINE * number, line, size=12, color=_ALARM)
+        for number, (name, colour) in enumerate(COLOURS.items()):
+            head.broken_barh([(76 * number, 12)], (key_top + 1, 12), facecolor=colour)
+            head.text(76 * number + 18, key_top + 11, name, color=FAINT)
+        head.text(76 * len(COLOURS), key_top + 11, KEY, color=FAINT)
+        for panel, top in zip(wanted, tops, strict=True):
+            _draw(figure, panel, rounds, _MARGIN, top, _WIDE)
+
+    return svg_file(_WIDE + 2 * _MARGIN, bottom + _MARGIN, draw)
 
 
-def _drawn(cohorts: Sequence[CohortHistory]) -> Iterator[tuple[Markup, float, float]]:
-    rounds = max((r for cohort in cohorts for r in (*cohort.accepted, *cohort.skipped)), default=0)
+def _last_round(cohorts: Sequence[CohortHistory]) -> int:
+    return max((r for cohort in cohorts for r in (*cohort.accepted, *cohort.skipped)), default=0)
+
+
+def _panels(cohorts: Sequence[CohortHistory]) -> list[_Panel]:
+    if not _last_round(cohorts):
+        return []
     judged = (site for cohort in cohorts for bits in cohort.accepted.values() for site in bits)
     members = [site for cohort in cohorts for site in cohort.sites]
     place = {site: index for index, site in enumerate(dict.fromkeys(members))}
     judges = sorted(set(judged), key=lambda site: (place.get(site, len(place)), site))
-    wanted = [_detail(cohort, judges) for cohort in cohorts]
+    details = [_detail(cohort, judges) for cohort in cohorts]
     if len(judges) * len(cohorts) > _MOST_ROWS:
-        wanted = [_overview(cohorts), *(panel for panel in wanted if panel.alarming)]
-    for panel in wanted if rounds else ():
-        yield _draw(panel, rounds, alone=len(wanted) == 1)
+        return [_overview(cohorts), *(panel for panel in details if panel.alarming)]
+    return details
 
 
 def _detail(cohort: CohortHistory, judges: Sequence[str]) -> _Panel:
@@ -95,39 +118,49 @@ def _overview(cohorts: Sequence[CohortHistory]) -> _Panel:
     return _Panel("All cohorts: each cell is split by the share of sites that accepted", rows)
 
 
-def _draw(panel: _Panel, rounds: int, *, alone: bool) -> tuple[Markup, float, float]:
-    left = 12 + 5.8 * min(_LONGEST_LABEL, max(map(len, panel.rows)))
-    width = _WIDE // 2 if left + 10 * rounds + 16 <= _WIDE // 2 and not alone else _WIDE
-    step = min(28.0, (width - left - 16) / rounds)
-    heading = shortened(panel.title, width // 6)
-    colour = _ALARM if panel.alarming else INK
-    parts = [tag("text", heading, y=12, font_size=11, font_weight=600, fill=colour)]
-    for index, (label, row) in enumerate(panel.rows.items()):
-        y = _HEADING + index * _ROW
-        name = shortened(label, _LONGEST_LABEL)
-        parts.append(tag("text", name, x=left - 6, y=y + 10, text_anchor="end"))
-        parts += [_cell(left + (r - 1) * step, y, step, value) for r, value in row.items()]
-    foot, every = _HEADING + len(panel.rows) * _ROW, _every(step)
-    for round_ in range(every, rounds + 1, every):
-        x = left + (round_ - 0.5) * step - 1
-        parts.append(tag("text", round_, x=x, y=foot + 10, text_anchor="middle", font_size=9))
-    return svg(width, foot + _FOOT, panel.title, parts), width, foot + _FOOT
+def _draw(figure: Figure, panel: _Panel, rounds: int, left: float, top: float, width: int) -> None:
+    cell, rows = min(_WIDEST_CELL, (width - panel.left - _MARGIN) / rounds), len(panel.rows)
+    axes = axes_at(figure, left + panel.left, top + _HEADING, cell * rounds, rows * _ROW)
+    axes.set(xlim=(0.5, rounds + 0.5), ylim=(rows - 0.5, -0.5))
+    axes.set_yticks(range(rows), [shortened(label, _LONGEST_LABEL) for label in panel.rows])
+    ticks = MaxNLocator(
+        max(1, int(cell * rounds) // 26), integer=True, min_n_ticks=1, steps=[1, 2, 5]
+    )
+    axes.xaxis.set_major_locator(ticks)
+    axes.annotate(
+        shortened(panel.title, width // 6),
+        (-panel.left, rows * _ROW + 7),
+        xycoords="axes points",
+        size=11,
+        weight=700,
+        color=_ALARM if panel.alarming else INK,
+    )
+    _cells(axes, panel, marked=cell >= _NARROWEST_MARKED_CELL)
 
 
-def _every(step: float) -> int:
-    least = math.ceil(16 / step)
-    return next((n for n in (1, 2, 5, 10, 20, 50, 100) if n >= least), least)
+def _cells(axes: Axes, panel: _Panel, *, marked: bool) -> None:
+    """Colour each cell. The marks tell the kinds apart on a grey printer."""
+    cells = [(x, y, s) for y, row in enumerate(panel.rows.values()) for x, s in row.items()]
+    silent = [(x, y, 1.0) for x, y, share in cells if share is None]
+    rejected = [(x, y, 1 - share) for x, y, share in cells if share is not None and share < 1]
+    _fill(axes, [(x, y, 1.0) for x, y, share in cells if share], COLOURS["accepted"])
+    _fill(axes, rejected, COLOURS["rejected"])
+    _fill(axes, silent, COLOURS["no sum"])
+    for boxes, marker, colour in ((rejected, "x", "white"), (silent, "_", FAINT)):
+        if marked and (centres := [(x, y) for x, y, share in boxes if share == 1]):
+            axes.plot(*zip(*centres, strict=True), marker, color=colour, markersize=5)
 
 
-def _cell(x: float, y: float, step: float, accepted: float | None) -> Markup:
-    width, height = step - min(2, step / 5), _ROW - 2
-    box = {"x": x, "y": y, "width": width}
-    middle = f"M{x + width / 2:.1f} {y + height / 2:.1f}"
-    if accepted is None:
-        dash = tag("path", d=f"{middle}m-2.5 0h5", stroke=FAINT)
-        return tag("rect", **box, height=height, fill=RULE) + dash * (width >= 7)
-    cell = tag("rect", **box, height=height, fill=_ACCEPTED if accepted else _REJECTED)
-    if 0 < accepted < 1:
-        return cell + tag("rect", **box, height=height * (1 - accepted), fill=_REJECTED)
-    cross = tag("path", d=f"{middle}m-2.5-2.5l5 5m0-5l-5 5", stroke="#fff", stroke_width=1.3)
-    return cell + cross * (not accepted and width >= 7)
+def _fill(axes: Axes, boxes: Sequence[tuple[int, int, float]], colour: str) -> None:
+    """Fill a share of each cell, from its top. A single path keeps a large study's page small."""
+    half = 0.5 - _GAP
+    corners = [
+        [
+            (x + dx, y - half + dy * share)
+            for dx, dy in ((-half, 0), (half, 0), (half, 2 * half), (-half, 2 * half))
+        ]
+        for x, y, share in boxes
+    ]
+    if corners:
+        path = Path.make_compound_path_from_polys(array(corners))
+        axes.add_artist(PathPatch(path, facecolor=colour, linewidth=0, snap=False))

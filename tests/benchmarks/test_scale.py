@@ -43,9 +43,8 @@ def test_observer_counts_a_childs_memory_and_remembers_the_aggregators_peak():
     assert afterwards.aggregator_own_peak < 1e8 < observer.aggregator_own_peak
 
 
-def test_traffic_is_reported_for_one_site_and_one_round(monkeypatch):
-    monkeypatch.setattr(scale, "simulate_study", simulate)
-    figures = scale.many_sites(3)
+def test_traffic_is_reported_for_one_site_and_one_round():
+    figures = scale.many_sites(simulate, 3)
     sent = figures["mb_sent_a_site_a_round"] * 1e6 / figures["shared_parameters"]
     assert 2 < sent < 6
     assert figures["cpu_seconds_a_round"] > 0

@@ -60,7 +60,8 @@ def test_pages_fetch_nothing_and_users_text_stays_text(private):
     result = audit(private)
     for name in PAGES:
         assert_inert(name, result.page(name))
-        assert not re.search(r"url\(|@import|https?:", (private / name).read_text("utf-8"))
+        source = (private / name).read_text("utf-8")
+        assert not re.search(r'url\((?!#)|href="(?!#)|@import|https?:', source)
 
 
 def test_browser_shows_and_prints_each_page(private, chromium):

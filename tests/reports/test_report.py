@@ -1,11 +1,15 @@
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import matplotlib
+
 from secure_fl.audit.decisions import CohortHistory
+from secure_fl.reports.charts import by_round
 from secure_fl.reports.grid import standalone
 from secure_fl.simulation.simulate import simulate
 from secure_fl.storage.summary import read_summary
-from tests.audit.kit import audit, command
+from tests.audit.kit import HOSTILE, Page, audit, command
 from tests.federation.harness import QuickLearner, Rig
 from tests.studies import tiny_study
 
@@ -13,7 +17,18 @@ REJECTED = "#c2410c"
 
 
 def red_cells(picture):
-    return sum(node.get("fill") == REJECTED for node in ElementTree.fromstring(picture).iter())
+    paths = (node for node in ElementTree.fromstring(picture).iter() if node.get("d"))
+    return sum(path.get("d").count("M") for path in paths if REJECTED in path.get("style", ""))
+
+
+def lines(folder):
+    """The number of points in each data line of the report's charts."""
+    page = (folder / "report.html").read_text("utf-8")
+    charts = "".join(re.findall(r'by round">(.*?)</svg>', page, re.DOTALL))
+    return [
+        path.count("L") + 1
+        for path in re.findall(r'd="([^"]*)" style="fill: none; [^"]*1.5;', charts)
+    ]
 
 
 def test_report_has_each_sites_result_and_curve(private):
@@ -22,7 +37,7 @@ def test_report_has_each_sites_result_and_curve(private):
         assert f"{name} finished 3 {100 * site.metrics['dice']:.1f}" in page.text
     assert "validation Dice" in page.text
     assert "Synthetic data" in page.text
-    assert page.tags.count("polyline") == 2 * 6
+    assert lines(private) == [3] * 2 * 6
 
 
 def test_classifier_is_reported_and_attacked_too(tmp_path):
@@ -39,16 +54,16 @@ def test_classifier_is_reported_and_attacked_too(tmp_path):
 def test_scores_that_were_not_shared_show_only_at_the_site(real):
     own, operators = (audit(f).page("report.html") for f in (real.at("site-a"), real.first))
     assert "Dice" in own.text
-    assert "polyline" in own.tags
+    assert lines(real.at("site-a"))
     assert "Dice" not in operators.text
-    assert "polyline" not in operators.tags
+    assert not lines(real.first)
 
 
 def test_curves_that_were_shared_come_with_the_extract(private):
     path = private / "aggregator" / "extracts" / "a.json"
     assert command("audit", private / "sites" / "site-a", "--make-extract", path) == 0
-    page = audit(private / "aggregator").page("report.html")
-    assert (page.tags.count("polyline"), page.tags.count("circle")) == (1, 3)
+    audit(private / "aggregator")
+    assert lines(private / "aggregator") == [3]
 
 
 def test_report_gives_reasons_and_tells_common_events_once(rough):
@@ -90,3 +105,11 @@ def test_picture_of_a_large_study_has_a_row_for_each_cohort():
     picture = standalone(cohorts)
     assert red_cells(picture) == 2
     assert len(picture) < 100_000
+
+
+def test_text_in_a_chart_stays_text_whatever_the_users_matplotlibrc_says():
+    label = rf"$x^2$ $\nonsense$ {HOSTILE}"
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
+        page = Page(by_round({"a": [(1, 0.5), (2, 0.7)]}, label))
+    assert label in page.text
+    assert not {"script", "img"} & set(page.tags)

@@ -1,0 +1,1 @@
+from tests.audit.runs import private, real, rough  # noqa: F401
