@@ -22,7 +22,7 @@ from secure_fl.storage.summary import Summary
 if TYPE_CHECKING:
     from secure_fl.audit.result import Audit
     from secure_fl.comparison.statistics import Comparison
-    from secure_fl.reports.plan import Plan
+    from secure_fl.reports.plan import StudyPlan
     from secure_fl.site.check import Check, SiteCheck
 
 StrPath = str | os.PathLike[str]
@@ -104,7 +104,7 @@ def check(
     )
 
 
-def plan(config: Config, *, out: StrPath, overrides: Overrides | None = None) -> "Plan":
+def plan(config: Config, *, out: StrPath, overrides: Overrides | None = None) -> "StudyPlan":
     """Write the document by which a study is approved into `out`. It reads no data."""
     from secure_fl.reports import plan as plan_module
 
@@ -145,9 +145,9 @@ def make_extract(
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """At a site: sign its journal and ledger into one file that names no patient."""
-    from secure_fl.reports import audit
+    from secure_fl.audit.make_extract import make_extract as make
 
-    audit.make_extract(_path(folder), _path(file), leakage=leakage, progress=progress or _silent)
+    make(_path(folder), _path(file), leakage=leakage, progress=progress or _silent)
     return _path(file)
 
 

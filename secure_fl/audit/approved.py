@@ -19,11 +19,11 @@ class Approved:
     digest: str
     config: StudyConfig
     upload_bytes: Mapping[str, int]
-    """Each site's, in a round; empty if the plan could not tell."""
+    """What each site uploads in a round; empty if the plan could not tell."""
 
 
 def read_approved(folder: Path, given: Path | None) -> Approved | None:
-    """The plan that is `given`, or else the one that lies in the audited folder, if one does."""
+    """Read the plan at `given`, or else the audited folder's. None if there is neither."""
     path = given or folder / PLAN_FILE
     if given and given.is_dir():
         path = given / PLAN_FILE

@@ -27,7 +27,7 @@ Progress = Callable[[str], None]
 
 
 class Canary(Record):
-    """One audit stands for all sites with the same DP settings."""
+    """One canary audit, which stands for all sites with the same DP settings."""
 
     sites: tuple[str, ...]
     result: CanaryResult
@@ -39,7 +39,7 @@ class _Canaries(Versioned):
 
 
 def leakage_of(site: SiteEvidence | None, measure: bool, progress: Progress) -> Leakage | str:
-    """The result, or why there is none."""
+    """Return the membership attack's result, or a sentence that says why there is none."""
     if site is None:
         return "Only the site can measure it, and it handed over no extract."
     if not site.log.sound:
@@ -88,7 +88,7 @@ def _measure(site: SiteEvidence, folder: Path, progress: Progress) -> Leakage | 
 def canaries_of(
     evidence: Evidence, out: Path, canaries: int | None, progress: Progress
 ) -> tuple[Canary, ...]:
-    """Run the audits if `canaries` is given; else those that were run before, if any."""
+    """Run the canary audits if `canaries` is given; otherwise return the stored ones."""
     if not evidence.lead:
         return ()
     pinned = evidence.lead.pinned

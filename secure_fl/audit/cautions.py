@@ -14,11 +14,11 @@ _LARGE_EPSILON = 10
 _FAR_BELOW = 0.1
 
 Cautions = Iterator[tuple[str, str]]
-"""Each with its code."""
+"""Warnings, each as a code and a text."""
 
 
 def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
-    """Of a study that has yet to run, privacy first."""
+    """Yield the warnings about a study that has yet to run, those on privacy first."""
     names = config.site_names
     yield from privacy_cautions(exposures, {name: config.dp_at(name) for name in names}, names)
     if idle := [name for each in exposures for name in _slow_learners(config, each.sites)]:
@@ -43,7 +43,7 @@ def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
 
 
 def sites_by_dp(config: StudyConfig, names: Iterable[str]) -> list[tuple[str, ...]]:
-    """Those of `names` that have DP, grouped by equal settings."""
+    """Group the sites in `names` that have DP by their DP settings."""
     alike: dict[DpConfig, list[str]] = {}
     for name in names:
         if name in config.site_names and (dp := config.dp_at(name)):
@@ -84,7 +84,7 @@ def privacy_cautions(
 
 
 def _slow_learners(config: StudyConfig, cohort: Sequence[str]) -> Iterator[str]:
-    """Only `dp` can be set site by site."""
+    """Yield the members that would learn far less than a mate. Only `dp` differs by site."""
     settings = {name: config.dp_at(name) for name in cohort}
     rate = max((dp or config.training).learning_rate for dp in settings.values())
     norm = max((dp.clip_norm for dp in settings.values() if dp), default=0)
@@ -110,7 +110,7 @@ def _robustness(config: StudyConfig) -> Cautions:
         yield (
             "cohort_cost",
             "Cohorts hide sites at a cost in robustness. One faulty or absent site costs the "
-            f"others its whole cohort: up to {largest} of the {sites} sites' updates. "
+            f"others its entire cohort: up to {largest} of the {sites} sites' updates. "
             f"{count(len(cohorts), 'faulty site')}, one in each cohort, can leave every site "
             "training alone.",
         )

@@ -25,7 +25,7 @@ from secure_fl.files.records import Record
 _PART_OF = {"sum": "upload", "vote_sum": "vote"}
 
 
-class Check(Record):
+class AuditCheck(Record):
     name: str
     claim: str
     outcome: Literal["held", "failed", "not_checked"]
@@ -34,10 +34,12 @@ class Check(Record):
     problems: tuple[str, ...] = ()
 
 
-def check(name: str, claim: str, looked_at: str, otherwise: str, problems: Iterable[str]) -> Check:
-    """`looked_at` is empty if there was nothing to check, and `otherwise` then says why."""
+def check(
+    name: str, claim: str, looked_at: str, otherwise: str, problems: Iterable[str]
+) -> AuditCheck:
+    """Build a check's outcome. If `looked_at` is empty, `otherwise` says why it was not made."""
     found = tuple(dict.fromkeys(problems))
-    return Check(
+    return AuditCheck(
         name=name,
         claim=claim,
         outcome="failed" if found else "held" if looked_at else "not_checked",
@@ -46,7 +48,7 @@ def check(name: str, claim: str, looked_at: str, otherwise: str, problems: Itera
     )
 
 
-def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Check]:
+def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[AuditCheck]:
     hub, logs = evidence.hub, evidence.site_logs
     pairs = [(hub, log) for log in logs] if hub else []
     private = [evidence.sites[log.name] for log in logs if uses_dp(log)]
@@ -56,7 +58,7 @@ def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Ch
     return [
         check(
             "journals",
-            "Every journal is signed line by line, in order, and whole.",
+            "Every journal is signed line by line, in order, and uncut.",
             count(sum(log.length for log in evidence.logs), "line"),
             "",
             _damage(evidence),
@@ -151,7 +153,7 @@ def _terms_of(log: Log, epoch: EpochBegan) -> object:
 
 
 def _messages(hub: Log, log: Log, settled: int) -> Iterator[str]:
-    """After a crash a message may be sent and never received, but never the other way round."""
+    """Find messages that were received and never sent. A crash explains only the reverse."""
     arrived = [m for m in hub.all(Received) if m.sender == log.name and m.end <= settled]
     if unsent := _without(arrived, log.all(Sent)):
         yield (
@@ -192,7 +194,7 @@ def _decisions(hub: Log, log: Log, settled: int) -> Iterator[str]:
 
 
 def _sums_sent(hub: Log) -> list[Sent]:
-    """One part of each."""
+    """Return one message for each sum sent, however many parts it had."""
     sums = (line for line in hub.all(Sent) if line.type in _PART_OF)
     return list({(m.type, m.epoch, m.round, m.cohort): m for m in sums}.values())
 

@@ -16,7 +16,7 @@ _Bits = dict[int, dict[str, bool]]
 
 
 class CohortHistory(Record):
-    """One group of sites. An amendment that changes its members begins another."""
+    """The decisions on one cohort. An amendment that changes its members starts a new history."""
 
     cohort: int
     sites: tuple[str, ...]
@@ -34,12 +34,12 @@ class CohortHistory(Record):
     def warning(self) -> str:
         return (
             f"{self.title} kept being rejected, in {rounds(self.kept_being_rejected)}. Ask its "
-            "sites to check their data and training: one faulty site spoils a whole cohort's sum."
+            "sites to check their data and training: one faulty site spoils its cohort's sum."
         )
 
 
 def histories(evidence: Evidence) -> tuple[CohortHistory, ...]:
-    """From the aggregator's journal, and for what that lacks, the sites' own."""
+    """Collect each cohort's history from the aggregator's journal, and the sites' for gaps."""
     bits: dict[_Cohort, _Bits] = defaultdict(lambda: defaultdict(dict))
     skipped: dict[_Cohort, set[int]] = defaultdict(set)
     for log in [*evidence.site_logs, *filter(None, [evidence.hub])]:
@@ -66,7 +66,7 @@ def histories(evidence: Evidence) -> tuple[CohortHistory, ...]:
 def _rounds_of(
     log: Log,
 ) -> Iterator[tuple[InRound, Mapping[str, Mapping[int, bool]], tuple[int, ...]]]:
-    """A round that was repeated counts as it was last played."""
+    """Yield each round's line, decisions and skipped cohorts. A repeated round counts once."""
     for merged in {line.round: line for line in log.all(RoundMerged)}.values():
         yield merged, {log.name: merged.accepted}, merged.skipped
     for decisions in {line.round: line for line in log.all(Decisions)}.values():

@@ -15,7 +15,7 @@ class MessageKind(Record):
     when: str
 
 
-class Key(Record):
+class KeyKind(Record):
     name: str
     holders: str
     purpose: str
@@ -46,7 +46,7 @@ _KINDS = (
         type="upload",
         title="Encrypted update",
         content="How far training has moved the model's shared parameters and, where merging is "
-        "tailored (FCA), the mean and spread of each unit's activation. Masked, encrypted, signed.",
+        "tailored (FCA), the mean and spread of each unit's activation. Padded, encrypted, signed.",
         readers="The aggregator cannot read it. Sites decrypt only the sum over its cohort.",
         when="Every round.",
     ),
@@ -60,7 +60,7 @@ _KINDS = (
     MessageKind(
         type="vote",
         title="Encrypted vote",
-        content="One bit for each unit: whether it should stay local. Masked, encrypted, signed.",
+        content="One bit for each unit: whether it should stay local. Padded, encrypted, signed.",
         readers="The aggregator cannot read it. Sites decrypt only the totals over all sites.",
         when="Once, after the warm-up.",
     ),
@@ -112,37 +112,37 @@ _KINDS = (
 KINDS = {kind.type: kind for kind in _KINDS}
 
 KEYS = (
-    Key(
+    KeyKind(
         name="Identity key (Ed25519)",
         holders="Each site its own.",
         purpose="Signs its messages, its journal and its extracts.",
         kept="On the site's disk.",
     ),
-    Key(
+    KeyKind(
         name="Exchange key (X25519)",
         holders="Each site its own.",
         purpose="Opens the sealed keys, and agrees on a secret with each other site.",
         kept="In memory, for one epoch.",
     ),
-    Key(
+    KeyKind(
         name="Decryption key (BFV)",
         holders="All sites; never the aggregator or the operator.",
         purpose="Encrypts updates and decrypts sums.",
         kept="In memory, for one epoch.",
     ),
-    Key(
-        name="Pairwise masks",
+    KeyKind(
+        name="Pairwise pads",
         holders="Each pair of sites in a sum.",
         purpose="Hide a single upload even from a holder of the decryption key.",
         kept="In memory, never used twice.",
     ),
-    Key(
+    KeyKind(
         name="Tag key",
         holders="All sites; never the aggregator or the operator.",
         purpose="Proves that a sum is exactly that round's uploads of its cohort.",
         kept="In memory, for one epoch.",
     ),
-    Key(
+    KeyKind(
         name="Journal key (Ed25519)",
         holders="The aggregator.",
         purpose="Signs its journal, and nothing else.",
@@ -199,7 +199,7 @@ KNOWLEDGE = (
 
 
 def exposure(cohort: int, sites: Sequence[str]) -> Exposure:
-    """For a study of several sites that exchange updates."""
+    """Say who can single out a member's update, in a study whose sites exchange updates."""
     mates = len(sites) - 1
     if not mates:
         text = f"Every other site can read the update of {sites[0]}."
@@ -215,14 +215,14 @@ def exposure(cohort: int, sites: Sequence[str]) -> Exposure:
 
 
 def unhidden(exposures: Sequence[Exposure]) -> list[str]:
-    """The sites whose update one other site can read."""
+    """Return the sites whose update one other site can read."""
     return list(dict.fromkeys(s for each in exposures if each.colluders == 1 for s in each.sites))
 
 
 def who_could_learn(
     exposures: Sequence[Exposure], otherwise: str, of_a_patient: str
 ) -> dict[str, str]:
-    """`otherwise` is what another site learns if there are no `exposures`."""
+    """Say what each party learns. Without `exposures`, another site learns `otherwise`."""
     return {
         "The aggregator": "Who takes part, sizes, timing and decisions. It can read no update.",
         "Another site": _what_sites_learn(exposures) if exposures else otherwise,

@@ -1,4 +1,4 @@
-"""All that happened besides plain rounds."""
+"""The incidents of a run: all that happened besides ordinary rounds."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -44,7 +44,7 @@ _ROLLBACKS = {
 }
 
 
-class Event(Record):
+class Incident(Record):
     time: str
     round: int | None
     party: str
@@ -56,14 +56,14 @@ class Event(Record):
 _Told = Iterator[tuple[Line, Kind, str]]
 
 
-def events(evidence: Evidence) -> tuple[Event, ...]:
-    """In the order of the parties' own clocks. What all parties record is told once."""
+def events(evidence: Evidence) -> tuple[Incident, ...]:
+    """List the incidents by the parties' own clocks. One that all record is listed once."""
     found = []
     for log in (log for log in evidence.logs if log.sound):
         told = [*_own(log), *(_common(log) if log is evidence.lead else ())]
         found += [(line, log.name, kind, text) for line, kind, text in told]
     return tuple(
-        Event(
+        Incident(
             time=line.time.isoformat(timespec="seconds"),
             round=getattr(line, "round", None),
             party=party,
@@ -74,8 +74,8 @@ def events(evidence: Evidence) -> tuple[Event, ...]:
     )
 
 
-def together(found: Iterable[Event]) -> list[tuple[Event, list[str]]]:
-    """Each event with its parties: what several record one after another is told once."""
+def together(found: Iterable[Incident]) -> list[tuple[Incident, list[str]]]:
+    """Merge consecutive equal incidents into one, with the parties that recorded it."""
     runs = (list(run) for _, run in groupby(found, lambda event: (event.round, event.text)))
     return [(run[0], list(dict.fromkeys(event.party for event in run))) for run in runs]
 
@@ -112,7 +112,7 @@ def _common(log: Log) -> _Told:
         who = f"without {listed(absent)}" if absent else "with every site"
         yield epoch, "epoch", f"A new epoch began, with fresh keys, {who}."
     for sums in log.all(Sums):
-        cause = f": nothing whole came from {listed(sums.missing)}" if sums.missing else ""
+        cause = f": no complete upload came from {listed(sums.missing)}" if sums.missing else ""
         if sums.skipped:
             yield sums, "skipped", f"No sum of cohort {listed(sums.skipped)}{cause}."
     for merged in log.all(RoundMerged):

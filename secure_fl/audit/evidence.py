@@ -56,9 +56,9 @@ class Evidence:
     settled: int = 0
     """The size of the aggregator's journal before any site's was read. A run may be under way."""
     state: RunState | None = None
-    """The driver's, which nobody signed."""
+    """The driver's run.json, which nobody signed."""
     unreadable: tuple[str, ...] = ()
-    """What is wrong with each extract that could not be put to a site."""
+    """What is wrong with each extract that could not be read."""
 
     @property
     def logs(self) -> list[Log]:
@@ -72,7 +72,7 @@ class Evidence:
 
     @property
     def site_logs(self) -> list[Log]:
-        """Those that can be relied on."""
+        """The sites' journals that verify."""
         return [site.log for site in self.sites.values() if site.log.sound]
 
     @property
@@ -120,7 +120,7 @@ class Evidence:
 
 
 def gather(folder: Path, extracts: Sequence[Path] = ()) -> Evidence:
-    """Raises `InputError` only if there is nothing to audit. Damage is evidence too."""
+    """Read a folder's records. Damage is evidence: only a folder with no run is an error."""
     if not folder.is_dir():
         raise InputError(f"{folder}: there is no such folder. Name a run's output folder.")
     if any((folder / name).exists() for name in (RUN, AGGREGATOR_FOLDER, SITES)):
@@ -195,7 +195,7 @@ def _study(folder: Path, hub: Path, extracts: Sequence[Path]) -> Evidence:
 
 
 def _vetted(site: SiteEvidence, hub: Log | None) -> SiteEvidence:
-    """A journal that verifies, but is not this site's in this run, must lend the audit nothing."""
+    """Mark a journal as unusable if it verifies but belongs to another site or run."""
     if site.log.sound and (problem := _foreign(site.log, hub if hub and hub.sound else None)):
         return dataclasses.replace(site, log=Log(site.log.name, problem), synthetic=False)
     return site

@@ -23,7 +23,7 @@ _LABEL = "extract/v1"
 
 
 class Extract(Versioned):
-    """No field holds a patient identifier, a data path, a weight or a secret key."""
+    """A site's records of one run, with no patient identifier, path, weight or secret key."""
 
     site: SiteName
     key: str
@@ -50,7 +50,7 @@ def write_extract(path: Path, extract: Extract, identity: Identity) -> None:
 
 
 def read_extract(path: Path) -> Extract:
-    """`StorageError` unless the key that it names signed it. The audit checks whose that is."""
+    """Read an extract, and verify it with the key that it names. The audit checks that key."""
     body = Extract.FORMAT.parse(read_bytes(path), path.name)
     signature = body.pop("signature", None)
     try:

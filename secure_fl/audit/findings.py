@@ -13,7 +13,7 @@ from secure_fl.federation.events import Pinned, Received, Sent
 
 
 def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tuple[Finding, ...]:
-    """Failures first, and then warnings, the gravest first."""
+    """List the failures and then the warnings, the gravest first."""
     failures = [(check.name, text) for check in facts.checks for text in check.problems]
     warnings = [
         *_plan(evidence, approved),
@@ -84,7 +84,7 @@ def _settings(facts: Facts, evidence: Evidence) -> Cautions:
 
 
 def _repeats(facts: Facts, evidence: Evidence) -> Cautions:
-    """A round is never summed twice in one epoch."""
+    """Warn of a sum that was handed out in more than one epoch."""
     messages = [m for log in evidence.site_logs for m in log.all(Received)]
     given = [*messages, *(evidence.hub.all(Sent) if evidence.hub else ())]
     sums = {(m.round, m.cohort, m.epoch) for m in given if m.type == "sum"}

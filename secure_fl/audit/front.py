@@ -8,7 +8,7 @@ from secure_fl.audit.approved import Approved
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.findings import sites_where
-from secure_fl.audit.result import Comparison, Facts
+from secure_fl.audit.result import Facts, PlannedAndActual
 from secure_fl.audit.words import at_most, count, size, span, whom
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import StudyConfig
@@ -90,8 +90,8 @@ def attack(facts: Facts) -> str:
 
 def planned_and_actual(
     facts: Facts, evidence: Evidence, approved: Approved | None
-) -> Iterator[Comparison]:
-    """Without an approved plan, the plan is the configuration that the parties first pinned."""
+) -> Iterator[PlannedAndActual]:
+    """Compare the run with its plan, or else with the configuration first pinned."""
     if not (facts.study and evidence.lead):
         return
     study, first = facts.study, evidence.lead.all(Pinned)[0]
@@ -105,12 +105,14 @@ def planned_and_actual(
     yield _row("Configuration hash", digest[:16], study.configuration[:16])
 
 
-def _row(what: str, planned: str, actual: str, differs: bool | None = None) -> Comparison:
+def _row(what: str, planned: str, actual: str, differs: bool | None = None) -> PlannedAndActual:
     differs = planned != actual if differs is None else differs
-    return Comparison(what=what, planned=planned, actual=actual, differs=differs)
+    return PlannedAndActual(what=what, planned=planned, actual=actual, differs=differs)
 
 
-def _uploads(facts: Facts, config: StudyConfig, approved: Approved | None) -> Iterator[Comparison]:
+def _uploads(
+    facts: Facts, config: StudyConfig, approved: Approved | None
+) -> Iterator[PlannedAndActual]:
     planned = {name: site.planned_upload_bytes for name, site in facts.sites.items()}
     if approved and approved.upload_bytes:
         planned = {name: approved.upload_bytes.get(name, 0) * config.rounds for name in planned}
@@ -134,7 +136,7 @@ def _incidents(facts: Facts) -> str:
     return ", ".join(count(kinds[noun], noun) for noun in nouns if kinds[noun])
 
 
-def _epsilon(facts: Facts, evidence: Evidence, approved: Approved | None) -> Comparison:
+def _epsilon(facts: Facts, evidence: Evidence, approved: Approved | None) -> PlannedAndActual:
     promises = {name: evidence.promise(name) for name in facts.sites}
     if approved:
         config = approved.config

@@ -21,7 +21,7 @@ _L = TypeVar("_L", bound=Line)
 
 @dataclass(frozen=True)
 class Log:
-    """Of a journal with a `problem`, only the terms that it pinned before the fault are kept."""
+    """A journal by type of line. With a `problem`, only the terms pinned before it are kept."""
 
     name: str
     problem: str | None = None
@@ -50,7 +50,7 @@ class Log:
 
 
 def read_log(folder: Path, name: str) -> Log:
-    """Never raises over the journal's content: that is the finding."""
+    """Read and verify a journal. Damage raises nothing: it is returned as the `problem`."""
     lines: dict[type[Line], list[Line]] = defaultdict(list)
     entry = None
     try:

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from secure_fl.audit.attacks import Canary
-from secure_fl.audit.checks import Check
+from secure_fl.audit.checks import AuditCheck
 from secure_fl.audit.decisions import CohortHistory
 from secure_fl.audit.disclosure import Exposure
-from secure_fl.audit.events import Event
+from secure_fl.audit.events import Incident
 from secure_fl.audit.evidence import Scope
 from secure_fl.audit.sites import SiteAudit
 from secure_fl.files.records import Record, Versioned
@@ -19,7 +19,7 @@ class Finding(Record):
     text: str
 
 
-class Comparison(Record):
+class PlannedAndActual(Record):
     what: str
     planned: str
     actual: str
@@ -59,12 +59,12 @@ class Facts(Record):
     """The sites whose images are known to be generated."""
     study: Study | None
     """None if no journal can be read as far as its first line."""
-    checks: tuple[Check, ...]
+    checks: tuple[AuditCheck, ...]
     journals: tuple[Fingerprint, ...]
     sites: dict[str, SiteAudit]
     exposures: tuple[Exposure, ...]
     cohorts: tuple[CohortHistory, ...]
-    events: tuple[Event, ...]
+    events: tuple[Incident, ...]
     canaries: tuple[Canary, ...]
 
 
@@ -80,7 +80,7 @@ class Audit(Facts, Versioned):
     who_could_learn: dict[str, str]
     attack: str
     """What the membership attack found, over all sites."""
-    planned_and_actual: tuple[Comparison, ...]
+    planned_and_actual: tuple[PlannedAndActual, ...]
     limits: tuple[str, ...]
 
     @property

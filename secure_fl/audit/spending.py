@@ -23,13 +23,13 @@ class Spending(Record):
     budget: float
     delta: float
     epsilon: float
-    """Of this run."""
+    """What this run spent."""
     ledger_epsilon: float
-    """Of every run that the site's ledger records, earlier and later ones included."""
+    """What all runs in the site's ledger spent, earlier and later ones included."""
     cap: float | None
     by_round: tuple[tuple[int, float], ...]
     releases: tuple[Release, ...]
-    """This run's, with equal ones counted together."""
+    """This run's releases, with equal ones counted together."""
     clip_norm: float | None
     capped_after: int | None
 
@@ -41,7 +41,7 @@ def uses_dp(log: Log) -> bool:
 
 
 def ledger_problems(site: SiteEvidence) -> Iterator[str]:
-    """Why the ledger cannot be taken as the record of this run's training."""
+    """Yield each reason why the ledger cannot be taken as the record of this run."""
     log, ledger = site.log, site.ledger
     if site.ledger_problem:
         yield f"The ledger of {log.name} cannot be used: {site.ledger_problem.rstrip('.')}."
@@ -66,7 +66,7 @@ def _rounds_charged(ledger: Ledger, run: str) -> set[int]:
 
 
 def recompute(site: SiteEvidence) -> Spending | None:
-    """None unless the site used DP, and its journal and ledger can be relied on."""
+    """Recompute a site's epsilon. None without DP, or if its records cannot be relied on."""
     log, ledger = site.log, site.ledger
     if not (log.sound and ledger and uses_dp(log)) or any(ledger_problems(site)):
         return None

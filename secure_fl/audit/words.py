@@ -1,4 +1,4 @@
-"""Numbers and lists as a reader wants them."""
+"""Formats numbers and lists for readers."""
 
 import math
 import unicodedata
@@ -16,7 +16,7 @@ def count(number: int, noun: str) -> str:
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
-    """Up to `most` names, or fewer long ones: the first page of a document must stay one page."""
+    """Join up to `most` names, or fewer long ones, so that a first page stays one page."""
     items, room = [str(name) for name in names], _LETTERS_A_NAME * most
     shown = [shortened(item, max(room, 63)) for item in items[:most]]
     while len(shown) > 1 and sum(map(len, shown)) > room:
@@ -28,7 +28,7 @@ def listed(names: Iterable[object], most: int = 8) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """In the middle, since names tend to differ at their ends."""
+    """Cut out the middle of a long text, since names tend to differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) + 1 :]}"
 
 
@@ -39,7 +39,7 @@ def whom(names: Iterable[str], everyone: Iterable[str]) -> str:
 
 
 def rounds(numbers: Iterable[int]) -> str:
-    """As in "rounds 1 to 4 and 7"."""
+    """Format round numbers, as in "rounds 1 to 4 and 7"."""
     ordered, spans = sorted(set(numbers)), []
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(number) for _, number in pairs]
@@ -62,17 +62,17 @@ def span(texts: Iterable[str]) -> str:
 
 
 def at_most(epsilon: float) -> str:
-    """Rounded up, so that the figure shown is still a bound."""
+    """Format an epsilon, rounded up so that the figure shown is still a bound."""
     return f"{math.ceil(epsilon * 100 - 1e-9) / 100:.2f}"
 
 
 def small(number: float) -> str:
-    """A delta, without an exponent."""
+    """Format a delta without an exponent."""
     return f"{number:.12f}".rstrip("0")
 
 
 def visible(text: str) -> str:
-    """With escapes for the characters that would move a cursor, or turn a sentence around."""
+    """Escape the characters that would move a cursor, or reverse the direction of text."""
     line = text.replace("\n", " ")
     return "".join(ascii(letter)[1:-1] if _acts(letter) else letter for letter in line)
 

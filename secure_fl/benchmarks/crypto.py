@@ -28,7 +28,7 @@ HEADLINE = (1_000_000, 3)
 
 
 @dataclass(frozen=True)
-class Row:
+class CostRow:
     """One site's share of one sum. Times are CPU seconds on one thread."""
 
     method: str
@@ -51,7 +51,7 @@ class Row:
 
 @dataclass(frozen=True)
 class CryptoReport:
-    rows: tuple[Row, ...]
+    rows: tuple[CostRow, ...]
     headline: tuple[int, int]
     """The parameters and cohort size that the two headline figures are for."""
 
@@ -74,7 +74,7 @@ class CryptoReport:
             "rows": [asdict(row) for row in self.rows],
         }
 
-    def _row(self, method: str) -> Row:
+    def _row(self, method: str) -> CostRow:
         wanted = (method, *self.headline)
         return next(row for row in self.rows if (row.method, row.parameters, row.cohort) == wanted)
 
@@ -82,13 +82,13 @@ class CryptoReport:
 def bench_crypto(
     parameters: Sequence[int] = PARAMETERS,
     cohorts: Sequence[int] = COHORTS,
-    on_row: Callable[[Row], None] = lambda row: None,
+    on_row: Callable[[CostRow], None] = lambda row: None,
 ) -> CryptoReport:
     """Measure each case. The headline is a million parameters at 3 sites, else the first case."""
     _check_sizes(parameters, cohorts)
     cases, rows = list(product(parameters, cohorts)), []
     for (count, cohort), method in product(cases, METHODS):
-        rows.append(Row(method, count, cohort, **_in_worker([method, str(count), str(cohort)])))
+        rows.append(CostRow(method, count, cohort, **_in_worker([method, str(count), str(cohort)])))
         on_row(rows[-1])
     return CryptoReport(tuple(rows), HEADLINE if HEADLINE in cases else cases[0])
 

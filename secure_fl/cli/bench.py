@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from secure_fl.cli import scale
 
 if TYPE_CHECKING:
-    from secure_fl.benchmarks.crypto import Row
+    from secure_fl.benchmarks.crypto import CostRow
 
 _LINE = "{:>11} {:>6}  {:<9} {:>6} {:>6} {:>8} {:>8} {:>8} {:>7} {:>8}"
 _HEADINGS = "parameters cohort method up down encrypt add decrypt peak_MB error"
@@ -75,7 +75,7 @@ def _crypto(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_row(row: "Row") -> None:
+def _print_row(row: "CostRow") -> None:
     sizes = (f"{size / row.parameters:.2f}" for size in (row.upload_bytes, row.download_bytes))
     times = (f"{s:.4f}" for s in (row.encrypt_seconds, row.add_seconds, row.decrypt_seconds))
     rest = f"{row.peak_memory_bytes / 1e6:.0f}", f"{row.max_error:.1e}"

@@ -1,8 +1,6 @@
 """Self-contained pages. Whatever a template is given is escaped, unless it is a chart."""
 
-import errno
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -14,25 +12,10 @@ from secure_fl import __version__
 from secure_fl.audit import words
 from secure_fl.audit.events import together
 from secure_fl.audit.result import Finding
-from secure_fl.errors import InputError
 from secure_fl.files.atomic import write_atomically
 from secure_fl.reports import charts, grid
 
-_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 _LETTERS_A_LINE = 95
-
-
-@contextmanager
-def output_folder(out: Path) -> Iterator[Path]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        yield out
-    except OSError as error:
-        if error.errno not in _UNWRITABLE:
-            raise
-        raise InputError(
-            f"{error.filename or out}: cannot be written ({error.strerror}). Choose another --out."
-        ) from None
 
 
 def write_page(path: Path, **context: object) -> None:

@@ -11,21 +11,22 @@ from secure_fl import __version__
 from secure_fl.audit import disclosure
 from secure_fl.audit.approved import PLAN_FILE, PLAN_FORMAT
 from secure_fl.audit.cautions import cautions, sites_by_dp
-from secure_fl.audit.disclosure import Exposure, Key, Knowledge, MessageKind
+from secure_fl.audit.disclosure import Exposure, KeyKind, Knowledge, MessageKind
 from secure_fl.audit.result import Finding
 from secure_fl.audit.traffic import KEY_BYTES, download_bytes, upload_bytes
 from secure_fl.audit.words import whom
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
+from secure_fl.files.folders import output_folder
 from secure_fl.files.records import Record, Versioned, write_record
 from secure_fl.privacy.plan import make_plan
-from secure_fl.reports.pages import output_folder, write_page
+from secure_fl.reports.pages import write_page
 
 PLAN_PAGE = "plan.html"
 
 
 class Budget(Record):
-    """Of all sites with the same DP settings."""
+    """The planned privacy spending of all sites with the same DP settings."""
 
     sites: tuple[str, ...]
     epsilon: float
@@ -39,17 +40,17 @@ class Budget(Record):
     moments_from_patients: int | None
 
 
-class Traffic(Record):
-    """Ciphertexts, in a round. Under `fca_binary` they shrink after the vote."""
+class PlannedTraffic(Record):
+    """Bytes of ciphertext in a round. Under `fca_binary` they shrink after the vote."""
 
     shared_parameters: int
     upload_bytes: dict[str, int]
     download_bytes: int
     key_bytes: int = KEY_BYTES
-    """Besides them, roughly, in each epoch."""
+    """Roughly what the keys add, in each epoch."""
 
 
-class Plan(Versioned):
+class StudyPlan(Versioned):
     """plan.json."""
 
     FORMAT = PLAN_FORMAT
@@ -63,18 +64,18 @@ class Plan(Versioned):
     warnings: tuple[Finding, ...]
     who_could_learn: dict[str, str]
     messages: tuple[MessageKind, ...]
-    keys: tuple[Key, ...]
+    keys: tuple[KeyKind, ...]
     knowledge: tuple[Knowledge, ...]
     exposures: tuple[Exposure, ...]
     budgets: tuple[Budget, ...]
-    traffic: Traffic | None
+    traffic: PlannedTraffic | None
     """None if the model cannot be built on this machine."""
     limits: tuple[str, ...]
     settings: dict[str, JsonValue]
     """All that the hash covers."""
 
 
-def plan(config: StudyConfig, out: Path) -> Plan:
+def plan(config: StudyConfig, out: Path) -> StudyPlan:
     """Write plan.html and plan.json into `out`. It builds the model, and reads no data."""
     with output_folder(out):
         result = _plan(config)
@@ -84,7 +85,7 @@ def plan(config: StudyConfig, out: Path) -> Plan:
     return result
 
 
-def _plan(config: StudyConfig) -> Plan:
+def _plan(config: StudyConfig) -> StudyPlan:
     exchanged = config.cohort_members if config.merge != "none" and len(config.sites) > 1 else ()
     exposures = tuple(disclosure.exposure(*each) for each in enumerate(exchanged))
     warnings, budgets, traffic = list(cautions(config, exposures)), tuple(_budgets(config)), None
@@ -92,7 +93,7 @@ def _plan(config: StudyConfig) -> Plan:
         traffic = _traffic(config)
     except InputError as error:
         warnings.append(("model", f"Traffic is unknown: the model cannot be built here. {error}"))
-    return Plan(
+    return StudyPlan(
         configuration=config.digest().hex(),
         made=datetime.now(UTC).isoformat(timespec="seconds"),
         release=__version__,
@@ -121,7 +122,7 @@ def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
 
 
 def _bound(config: StudyConfig, budgets: Sequence[Budget]) -> str:
-    """The weakest of them."""
+    """State the weakest guarantee among `budgets`."""
     if not budgets:
         return disclosure.NO_BOUND
     where = whom((site for budget in budgets for site in budget.sites), config.site_names)
@@ -146,7 +147,7 @@ def _budgets(config: StudyConfig) -> Iterator[Budget]:
         )
 
 
-def _traffic(config: StudyConfig) -> Traffic:
+def _traffic(config: StudyConfig) -> PlannedTraffic:
     # Imported here: torch takes seconds to load.
     from secure_fl.merge.scores import Moments
     from secure_fl.merge.units import find_units
@@ -156,7 +157,7 @@ def _traffic(config: StudyConfig) -> Traffic:
     weights = sum(parameter.numel() for parameter in network.shared().values())
     units = len(find_units(network, network.shared()))
     moments = Moments.length(units) if config.merge.startswith("fca") else 0
-    return Traffic(
+    return PlannedTraffic(
         shared_parameters=weights,
         upload_bytes={s: upload_bytes(config, s, weights, moments) for s in config.site_names},
         download_bytes=download_bytes(config, weights, moments),
@@ -164,7 +165,7 @@ def _traffic(config: StudyConfig) -> Traffic:
 
 
 def _flattened(settings: Mapping[str, JsonValue], prefix: str) -> Iterator[tuple[str, str]]:
-    """Dotted keys, without the settings that are left out."""
+    """Yield each setting that has a value, under its dotted key."""
     for key, value in settings.items():
         if key == "sites" and not prefix and isinstance(value, list):
             sites = (dict(site) for site in value if isinstance(site, dict))

@@ -73,7 +73,7 @@ def report_on(evidence: Evidence, out: Path) -> None:
 
 
 def _results(evidence: Evidence) -> dict[str, SiteSummary]:
-    """From the summary, and for what that lacks, from the sites' own records."""
+    """Take each site's result from summary.json, or else from the site's own records."""
     known: Mapping[str, SiteSummary] = {}
     with contextlib.suppress(StorageError):
         known = read_summary(evidence.folder).sites
@@ -96,7 +96,7 @@ def _own_result(site: SiteEvidence) -> SiteSummary:
 
 
 def _evaluation(folder: Path) -> dict[str, Any]:
-    """Only its summary: the rest of that file names patients."""
+    """Read only the summary in evaluation.json: the rest of that file names patients."""
     with contextlib.suppress(StorageError, KeyError, TypeError, ValueError):
         path = folder / "evaluation.json"
         return dict(scores.FORMAT.parse(read_bytes(path), path.name)["summary"])
@@ -104,7 +104,7 @@ def _evaluation(folder: Path) -> dict[str, Any]:
 
 
 def _metrics(site: SiteEvidence) -> list[RoundMetrics]:
-    """A site's own, or of an extract those that the site shared during the run."""
+    """Read a site's metrics from its folder, or from an extract those that it shared."""
     if site.folder:
         with contextlib.suppress(StorageError):
             return read_metrics(site.folder)

@@ -1,4 +1,4 @@
-"""A few runs, each made once for the tests of audits and of pages. A test gets a copy that it may spoil."""
+"""A few runs, each made once for the tests of audits and of pages. A test may spoil its copy."""
 
 import shutil
 from functools import cache
@@ -14,8 +14,8 @@ from tests.studies import tiny_study
 
 
 @cache
-def _private(tmp_path_factory):
-    out = tmp_path_factory.mktemp("private")
+def _private(base):
+    out = base / "private"
     simulate(private_study(), out)
     return out
 
@@ -23,11 +23,11 @@ def _private(tmp_path_factory):
 @pytest.fixture
 def private(tmp_path_factory, tmp_path):
     """A simulation under DP in which nothing went wrong."""
-    return shutil.copytree(_private(tmp_path_factory), tmp_path / "private")
+    return shutil.copytree(_private(tmp_path_factory.getbasetemp()), tmp_path / "private")
 
 
 @cache
-def _rough(tmp_path_factory):
+def _rough(base):
     def meddle(exchange):
         if exchange.at("merge", 1, "site-a"):
             message = bytearray(exchange.parcels[0][0])
@@ -38,7 +38,7 @@ def _rough(tmp_path_factory):
         return "kills_driver" if exchange.at("train", 3, "site-b") else None
 
     out, faults = (
-        tmp_path_factory.mktemp("rough"),
+        base / "rough",
         {1: {"fault": {"kind": "nan", "start_round": 4}}},
     )
     config = tiny_study(7, rounds=4, merge="fca_binary", fca={"warmup_rounds": 3}, at=faults)
@@ -52,12 +52,13 @@ def _rough(tmp_path_factory):
 @pytest.fixture
 def rough(tmp_path_factory, tmp_path):
     """A sum altered on its way, a late site, a killed driver, an amendment and a rollback."""
-    return shutil.copytree(_rough(tmp_path_factory), tmp_path / "rough")
+    return shutil.copytree(_rough(tmp_path_factory.getbasetemp()), tmp_path / "rough")
 
 
 @cache
-def _real(tmp_path_factory):
-    root, scans = tmp_path_factory.mktemp("real"), tmp_path_factory.mktemp("scans")
+def _real(base):
+    root, scans = base / "real", base / "scans"
+    scans.mkdir()
     names = [[f"{PATIENT}-{site}-{n}" for n in range(12)] for site in range(3)]
     data = {i: {"data": write_images(scans / f"{PATIENT}-{i}", names[i])} for i in range(3)}
     config = tiny_study(dp={"epsilon": 4, "steps": 1}, at=data)
@@ -72,7 +73,7 @@ def _real(tmp_path_factory):
 @pytest.fixture
 def real(tmp_path_factory, tmp_path):
     """Three real sites that share no metrics. Their cap stops the second of two runs early."""
-    root = shutil.copytree(_real(tmp_path_factory), tmp_path / "real")
+    root = shutil.copytree(_real(tmp_path_factory.getbasetemp()), tmp_path / "real")
 
     def at(site, run="first"):
         run_id = read_run_state(root / run).run

@@ -27,7 +27,7 @@ def lines(folder):
     charts = "".join(re.findall(r'by round">(.*?)</svg>', page, re.DOTALL))
     return [
         path.count("L") + 1
-        for path in re.findall(r'd="([^"]*)" style="fill: none; [^"]*1.5;', charts)
+        for path in re.findall(r'd="([^"]*)" style="fill: none; [^"]*width: 1.5', charts)
     ]
 
 
