@@ -15,7 +15,7 @@ KEY_BYTES = 250_000
 
 def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> int:
     """What `site` sends in a round."""
-    if config.merge == "none":
+    if not config.merge_rule.uploads:
         return 0
     members = next(cohort for cohort in config.cohort_members if site in cohort)
     return _message_bytes(site, len(members), weights, moments)
@@ -23,7 +23,7 @@ def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> 
 
 def download_bytes(config: StudyConfig, weights: int, moments: int) -> int:
     """What every site receives in a round: each cohort's sum."""
-    cohorts = () if config.merge == "none" else config.cohort_members
+    cohorts = config.cohort_members if config.merge_rule.uploads else ()
     return sum(_message_bytes("", len(members), weights, moments) for members in cohorts)
 
 

@@ -1,7 +1,7 @@
 """The methods that the product is compared with. They see every site's model in the clear."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from secure_fl.comparison import methods, rules
 from secure_fl.comparison.rules import Floats, Models
-from secure_fl.comparison.trial import NO_SAMPLES, SERVER, Trial
+from secure_fl.comparison.trial import NO_SAMPLES, SERVER, Trial, play
 from secure_fl.config.base import Section
 from secure_fl.data.samples import Sample, SiteData, Split
 from secure_fl.models.build import build_network
@@ -17,7 +17,7 @@ from secure_fl.training.learner import Learner
 from secure_fl.training.optimiser import steps_a_round
 from secure_fl.training.parameters import flatten
 from secure_fl.training.records import LearnerState
-from secure_fl.update import Vector
+from secure_fl.update import Update, Vector
 
 Rule = Callable[[int, Models], Floats]
 """From a round's number and models to the next global model."""
@@ -70,8 +70,7 @@ class Baselines:
             # On disk, since with a large adapter set every round's model would fill the memory.
             with tempfile.TemporaryFile() as file:
                 starts = np.memmap(file, np.float32, shape=shape)
-            for round_, weights in enumerate(_rounds(trial, learners, _mean(options)), 1):
-                starts[round_] = weights
+            _through_server(trial, learners, _mean(options), starts.__setitem__)
             self._history = _History(key, starts, {n: x.state() for n, x in learners.items()})
             if type(options) is methods.FedAvg:
                 _score(trial, learners)
@@ -95,8 +94,7 @@ class Baselines:
             device=trial.device,
             self_check=False,
         )
-        for round_ in range(1, config.rounds + 1):
-            learner.train(round_)
+        play({"pooled": learner}, trial.rounds)
         _score(trial, dict.fromkeys(names, learner))
 
 
@@ -139,37 +137,43 @@ def _initial(learners: Mapping[str, Learner]) -> Floats:
     return flatten(next(iter(learners.values())).network.shared().values()).astype(np.float64)
 
 
-def _sent(learners: Mapping[str, Learner], round_: int, initial: Floats) -> dict[str, Floats]:
-    """Every site trains. Models that are not finite are dropped, which any rule could do."""
-    updates = {name: learner.train(round_).update.weights for name, learner in learners.items()}
-    return {name: initial + w for name, w in updates.items() if np.isfinite(w).all()}
+def _finite(updates: Mapping[str, Update], initial: Floats) -> dict[str, Floats]:
+    """Each site's model. Those that are not finite are dropped, which any rule could do."""
+    return {n: initial + u.weights for n, u in updates.items() if np.isfinite(u.weights).all()}
 
 
 def _alone(trial: Trial) -> None:
     for site in trial.honest:
         learner = trial.learner(site)
-        for round_ in range(1, trial.config.rounds + 1):
-            learner.train(round_)
+        play({site.name: learner}, trial.rounds)
         trial.score(site.name, learner)
 
 
-def _rounds(trial: Trial, learners: Mapping[str, Learner], rule: Rule) -> Iterator[Vector]:
-    """Training through a server. Yields each round's global model, less the initial one."""
+def _through_server(
+    trial: Trial,
+    learners: Mapping[str, Learner],
+    rule: Rule,
+    record: Callable[[int, Vector], None] = lambda *_: None,
+) -> None:
+    """Train with a server. `record` gets each round's global model, less the initial one."""
     initial = current = _initial(learners)
-    for round_ in range(1, trial.config.rounds + 1):
-        if sent := _sent(learners, round_, initial):
+
+    def exchange(round_: int, updates: Mapping[str, Update]) -> None:
+        nonlocal current
+        if sent := _finite(updates, initial):
             images = np.array([len(trial.data[name].train.samples) for name in sent], np.float64)
             current = rule(round_, Models(np.stack(list(sent.values())), (*sent,), images, current))
         weights = (current - initial).astype(np.float32)
         for learner in learners.values():
             learner.assign(weights)
-        yield weights
+        record(round_, weights)
+
+    play(learners, trial.rounds, exchange)
 
 
 def _served(trial: Trial, rule: Rule, **training: object) -> None:
     learners = _plain_learners(trial, **training)
-    for _ in _rounds(trial, learners, rule):
-        pass
+    _through_server(trial, learners, rule)
     _score(trial, learners)
 
 
@@ -214,8 +218,9 @@ def _peer_to_peer(trial: Trial, options: methods.Balance | methods.Scclip) -> No
     """Every site hears every other, and keeps a model of its own."""
     learners, rounds = _plain_learners(trial), trial.config.rounds
     initial = _initial(learners)
-    for round_ in range(1, rounds + 1):
-        sent = _sent(learners, round_, initial)
+
+    def exchange(round_: int, updates: Mapping[str, Update]) -> None:
+        sent = _finite(updates, initial)
         for name, learner in learners.items():
             own, others = initial + learner.weights(), [n for n in sent if n != name]
             if name not in sent or not others:
@@ -230,6 +235,8 @@ def _peer_to_peer(trial: Trial, options: methods.Balance | methods.Scclip) -> No
                 faulty = heard if options.f is None else options.f
                 merged = rules.self_centred_clipping(own, peers, options.tau, faulty)
             learner.assign((merged - initial).astype(np.float32))
+
+    play(learners, trial.rounds, exchange)
     _score(trial, learners)
 
 
@@ -243,8 +250,8 @@ def _fine_tuned(trial: Trial, options: methods.FineTuned, history: _History) -> 
     rate = trial.config.training.learning_rate * options.rate
     for site in trial.honest:
         learner = _resumed(trial, site.name, history, learning_rate=rate, schedule="constant")
-        for extra in range(1, options.tuning_rounds + 1):
-            learner.train(trial.config.rounds + extra)
+        first = trial.config.rounds + 1
+        play({site.name: learner}, range(first, first + options.tuning_rounds))
         trial.score(site.name, learner)
 
 
@@ -252,7 +259,13 @@ def _ditto(trial: Trial, options: methods.Ditto, history: _History) -> None:
     """Each site's personal model is pulled towards the global one, and never sent."""
     for site in trial.honest:
         learner = trial.plain_learner(site, proximal=options.mu)
-        for round_ in range(1, trial.config.rounds + 1):
-            learner.anchor(np.array(history.starts[round_ - 1]))
-            learner.train(round_)
-        trial.score(site.name, learner)
+        _pulled_along(trial, site.name, learner, history)
+
+
+def _pulled_along(trial: Trial, name: str, learner: Learner, history: _History) -> None:
+    def follow(round_: int, _: object = None) -> None:
+        learner.anchor(np.array(history.starts[round_]))
+
+    follow(0)
+    play({name: learner}, trial.rounds, follow)
+    trial.score(name, learner)

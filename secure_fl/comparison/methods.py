@@ -12,6 +12,7 @@ from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Sectio
 from secure_fl.config.reader import read_values
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
+from secure_fl.merge.rules import RULES
 
 S = TypeVar("S", bound=Section)
 
@@ -107,9 +108,7 @@ METHODS: dict[str, tuple[type[Section], Mapping[str, str]]] = {
     "balance": (Balance, _UNMERGED),
     "scclip": (Scclip, _UNMERGED),
     "oracle": (Oracle, {"screening": "none"}),
-    "average": (Product, {"merge": "average"}),
-    "fca_binary": (Product, {"merge": "fca_binary"}),
-    "fca_smooth": (Product, {"merge": "fca_smooth"}),
+    **{name: (Product, {"merge": name}) for name in sorted(RULES) if RULES[name].uploads},
     "unscreened": (Product, {"screening": "none"}),
     "ntk": (Product, {"screening": "ntk"}),
     "guarded": (Product, {"screening": "guarded"}),

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from secure_fl.comparison.trial import Trial
+from secure_fl.comparison.trial import Trial, play
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
@@ -15,6 +14,7 @@ from secure_fl.errors import RunError
 from secure_fl.evaluation.scores import Evaluation
 from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
 from secure_fl.federation.site_log import PROBLEM
+from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.hosts import simulated_host, simulated_workshop
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
@@ -38,8 +38,8 @@ class _Withheld(Evaluation):
         return {}
 
 
-class _Watched(Learner):
-    """Reports its decisions to the trial, and exports nothing."""
+class _Watched(FaultyLearner):
+    """Reports its decisions to the trial."""
 
     def __init__(self, trial: Trial, site: SiteConfig, **settings: Any) -> None:
         super().__init__(trial.config, site, trial.data[site.name], **settings)
@@ -47,11 +47,8 @@ class _Watched(Learner):
 
     def merge(self, round_: int, sources: Sequence[Source]) -> Merged:
         merged = super().merge(round_, sources)
-        _report(self._trial, round_, self._site.name, merged)
+        _report(self._trial, round_, self.site.name, merged)
         return merged
-
-    def finish(self, folder: Path) -> Evaluation:
-        return _Withheld(self._config.classes)
 
 
 def _report(trial: Trial, round_: int, judge: str, merged: Merged) -> None:
@@ -82,7 +79,11 @@ def run_encrypted(trial: Trial) -> None:
         learners[site.name] = _Watched(trial, site, **settings)
         return learners[site.name]
 
-    workshop = simulated_workshop(learner=make, load=lambda _, site, __: trial.data[site.name])
+    workshop = simulated_workshop(
+        finish=lambda *_: _Withheld(trial.config.classes),
+        learner=make,
+        load=lambda _, site, __: trial.data[site.name],
+    )
     out, stopwatch = trial.scratch / "run", _Stopwatch()
     try:
         summary = simulate(
@@ -114,12 +115,14 @@ def run_clear(trial: Trial, *, oracle: bool = False) -> None:
     config = trial.config
     sites = trial.honest if oracle else config.sites
     learners = {site.name: trial.learner(site) for site in sites}
-    for round_ in range(1, config.rounds + 1):
-        updates = {name: learner.train(round_).update for name, learner in learners.items()}
-        cohorts = () if config.merge == "none" else config.cohort_members
+    cohorts = config.cohort_members if config.merge_rule.uploads else ()
+
+    def exchange(round_: int, updates: Mapping[str, Update]) -> None:
         for name, learner in learners.items():
             _report(trial, round_, name, learner.merge(round_, _sources(name, cohorts, updates)))
         _vote(round_, learners.values())
+
+    play(learners, trial.rounds, exchange)
     for name, learner in learners.items():
         trial.score(name, learner)
 

@@ -1,7 +1,7 @@
 """One method on one seed and scenario: its learners, and what is measured of them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,11 +14,24 @@ from secure_fl.data.samples import SiteData, Split
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.evaluation.scores import ClassificationEvaluation
 from secure_fl.simulation.faults import fires
+from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
+from secure_fl.update import Update
 
 NO_SAMPLES = Split((), ())
 SERVER = "(server)"
+
+Exchange = Callable[[int, Mapping[str, Update]], None]
+"""What a method does with a round's updates, once every site has trained."""
+
+
+def play(
+    learners: Mapping[str, Learner], rounds: range, exchange: Exchange = lambda *_: None
+) -> None:
+    """The round loop of every method that runs in the clear."""
+    for round_ in rounds:
+        exchange(round_, {name: each.train(round_).update for name, each in learners.items()})
 
 
 @dataclass(eq=False)
@@ -34,6 +47,10 @@ class Trial:
     scores: dict[str, SiteScore] = field(default_factory=dict)
     screening_share: float | None = None
     _counts: Counter[tuple[str, tuple[str, ...], bool, bool, bool]] = field(default_factory=Counter)
+
+    @property
+    def rounds(self) -> range:
+        return range(1, self.config.rounds + 1)
 
     @property
     def honest(self) -> list[SiteConfig]:
@@ -65,7 +82,7 @@ class Trial:
             ledger.mkdir()
             if privacy := open_privacy(config, site, data, ledger, cap=None):
                 self.cleanup.callback(privacy.close)
-        return Learner(
+        return FaultyLearner(
             config, site, data, device=self.device, privacy=privacy, self_check=self_check
         )
 

@@ -1,10 +1,20 @@
 """The `training`, `fca` and `guard` sections, and simulated faults."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+from secure_fl.merge.rules import RULES
+
+if TYPE_CHECKING:
+    MergeName = str
+else:
+    # The literal lists the choices in messages and the reference; the table has the last word.
+    MergeName = Annotated[
+        Literal[tuple(RULES)],
+        WrapValidator(lambda name, listed: name if name in list(RULES) else listed(name)),
+    ]
 
 FaultKind = Literal[
     "noise", "sign_flip", "random", "dynamic", "head_flip", "label_flip", "nan", "crash", "slow"
@@ -32,7 +42,7 @@ class TrainingConfig(Section):
     """Local training, in each round."""
 
     steps: Count | None = None
-    """Steps a round. Default: one pass over the images, and at least 8 (24 with no backbone)."""
+    """Steps a round. Default: one pass over the images, and at least 8 (24 from scratch)."""
     epochs: Positive | None = None
     """Passes over the images a round, in place of `steps`."""
     batch_size: Count = 4

@@ -13,10 +13,11 @@ from secure_fl.config.cohorts import Cohorts, check_cohorts, in_order
 from secure_fl.config.data import PreprocessingConfig
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.hashed import hashed_settings
-from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, TrainingConfig
+from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import Outputs, TaskName, outputs_of
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
+from secure_fl.merge.rules import MergeRule, rule_named
 
 SiteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
 
@@ -84,7 +85,7 @@ class StudyConfig(Section):
     """The cohorts by name, in place of `cohort_size`."""
     allow_peer_visibility: bool = False
     """Allows cohorts of 1 or 2, in which sites see each other's updates."""
-    merge: Literal["fca_smooth", "fca_binary", "average", "none"] = "fca_smooth"
+    merge: MergeName = "fca_smooth"
     """How accepted means enter a site's model; `none` trains alone."""
     fca: FcaConfig = FcaConfig()
     screening: Literal["guarded", "ntk", "none"] = "guarded"
@@ -123,6 +124,10 @@ class StudyConfig(Section):
     def cohort_members(self) -> Cohorts:
         size = len(self.sites) if self.cohort_size == "all" else self.cohort_size
         return self.cohorts or in_order(self.site_names, size)
+
+    @property
+    def merge_rule(self) -> MergeRule:
+        return rule_named(self.merge)
 
     @property
     def input_channels(self) -> int:

@@ -128,7 +128,7 @@ class Rounds:
         self._require_a_cohort()
         sums = self._train_and_sum(round_, repeat)
         cohorts = range(len(self._config.cohort_members))
-        skipped = () if self._config.merge == "none" else [c for c in cohorts if c not in sums]
+        skipped = [c for c in cohorts if c not in sums] if self._config.merge_rule.uploads else ()
         replies, decisions = self._merge(round_, sums)
         self._require_stored(sums, set(replies))
         accepted: Mapping[str, Mapping[int, bool]] = {}
@@ -149,9 +149,9 @@ class Rounds:
             if ticket.reply.capped:
                 continue
             self._listener(SiteProgress(ticket.party, "uploaded"))
-            if self._config.merge != "none":
+            if self._config.merge_rule.uploads:
                 additions.append(parties.tell_aggregator(add, [ticket.take()]))
-        if self._config.merge == "none":
+        if not self._config.merge_rule.uploads:
             return {}
         parties.settle(additions)
         summed = parties.ask_aggregator(steps.CloseRound(round=round_)).reply.cohorts
@@ -223,7 +223,9 @@ class Rounds:
     def _alone(self) -> bool:
         """Whether no sum is to be expected even if every site is there."""
         config = self._config
-        return config.merge == "none" or not self._parties.complete_cohorts(config.site_names)
+        return not config.merge_rule.uploads or not self._parties.complete_cohorts(
+            config.site_names
+        )
 
     def _require_a_cohort(self) -> None:
         parties = self._parties

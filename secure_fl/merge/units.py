@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from secure_fl.merge.ownership import NO_UNIT, Ownership
+
 _FORWARD = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-NO_UNIT = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,19 +23,10 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
-    """Numbers the units of a network, and says which one owns each shared weight."""
+class Units(Ownership):
+    """The units of a network, with the layers that they belong to."""
 
     layers: tuple[Layer, ...]
-    owner: NDArray[np.int32]
-    """For each position of the flat shared parameters, its unit or `NO_UNIT`."""
-
-    def __len__(self) -> int:
-        return self.layers[-1].units.stop if self.layers else 0
-
-    def spread(self, of_units: NDArray[np.generic], otherwise: float) -> NDArray[np.generic]:
-        """One value a unit becomes one a weight; weights outside any unit get `otherwise`."""
-        return np.append(of_units, np.array(otherwise, of_units.dtype))[self.owner]
 
     def activations(self, forward: Callable[[], Tensor]) -> NDArray[np.float32]:
         """(images, units): each unit's output during `forward`, averaged over positions.
@@ -78,7 +69,7 @@ def find_units(network: nn.Module, shared: dict[str, nn.Parameter]) -> Units:
             owners[id(module.bias)] = np.arange(start, start + count, dtype=np.int32)
         layers.append(Layer(name, module, slice(start, start + count)))
         start += count
-    return Units(tuple(layers), np.concatenate(list(owners.values())))
+    return Units(start, np.concatenate(list(owners.values())), tuple(layers))
 
 
 def _unit_of_weight(module: nn.Module) -> NDArray[np.int64]:

@@ -100,7 +100,7 @@ def find_head(calls: list[LayerUse], config: StudyConfig) -> LayerUse:
 
 
 def check_screening(head: LayerUse, calls: list[LayerUse], config: StudyConfig) -> None:
-    if config.screening == "none" or config.merge == "none":
+    if config.screening == "none" or not config.merge_rule.uploads:
         return
     if sum(call.name == head.name for call in calls) > 1:
         problem = "is used more than once in a pass"
@@ -115,7 +115,7 @@ def check_screening(head: LayerUse, calls: list[LayerUse], config: StudyConfig) 
 
 
 def check_fca(calls: list[LayerUse], local: Collection[str], config: StudyConfig) -> None:
-    if not config.merge.startswith("fca"):
+    if not config.merge_rule.uploads_moments:
         return
     units = [c for c in calls if c.layer.weight.requires_grad and f"{c.name}.weight" not in local]
     if not units:

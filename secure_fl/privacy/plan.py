@@ -113,9 +113,7 @@ def _check_size(dp: DpConfig, site: str, patients: int) -> None:
 def _rounds_with_moments(config: StudyConfig) -> int:
     if len(config.sites) == 1:
         return 0
-    if config.merge == "fca_binary":
-        return min(config.fca.warmup_rounds, config.rounds)
-    return config.rounds if config.merge == "fca_smooth" else 0
+    return config.merge_rule.rounds_with_moments(config.rounds, config.fca.warmup_rounds)
 
 
 def _moment_noise(dp: DpConfig, rounds: int) -> tuple[float, int]:

@@ -1,6 +1,7 @@
 """The host of a simulation, whose sites live in the output folder and may crash or be slow."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +31,10 @@ def simulated_host(
 
 def simulated_workshop(**changes: Any) -> "Workshop":
     """The workshop of a simulated site, with `changes` to its fields."""
+    from secure_fl.simulation.faulty_learner import FaultyLearner
     from secure_fl.site.workshop import Workshop
 
-    return Workshop(**changes)
+    return replace(Workshop(learner=FaultyLearner), **changes)
 
 
 class _SimulatedSites:

@@ -11,13 +11,24 @@ from secure_fl.evaluation.scores import FILE_NAME, Evaluation
 from secure_fl.export.bundle import write_bundle
 from secure_fl.export.card import model_card
 from secure_fl.export.model_files import write_model
+from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
 from secure_fl.tasks.table import task_of
+from secure_fl.training.learner import Learner
 
 EXAMPLES = "examples.png"
 
 
-def finish(
+def finish(learner: Learner, folder: Path) -> Evaluation:
+    """Evaluate on the test patients, and write the results and the model into `folder`."""
+    learner.write_records(folder)
+    config = with_decoder_named(learner.config)
+    return export_tested(
+        learner.network, config, learner.site, learner.data, folder, learner.epsilon()
+    )
+
+
+def export_tested(
     network: Network,
     config: StudyConfig,
     site: SiteConfig,

@@ -140,7 +140,7 @@ class Site:
             # Its peers could predict an untrained update, which would then hide nobody in the sum.
             return self._reply(), ()
         upload: Parcel = ()
-        if self._config.merge != "none" and session.can_upload:
+        if self._config.merge_rule.uploads and session.can_upload:
             with trainee.timed("encrypt"):
                 upload = tuple(session.upload(round_, trainee.learner.layout, trained.update))
         return self._reply(), upload

@@ -8,11 +8,8 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.data.site import load_site
 from secure_fl.evaluation.scores import Evaluation
+from secure_fl.site.finish import finish
 from secure_fl.training.learner import Learner
-
-
-def _finish(learner: Learner, folder: Path) -> Evaluation:
-    return learner.finish(folder)
 
 
 @dataclass(frozen=True)
@@ -23,5 +20,5 @@ class Workshop:
     """Reads the site's data. The path is the folder that keeps its split."""
     learner: Callable[..., Learner] = Learner
     """Called as `Learner` is."""
-    finish: Callable[[Learner, Path], Evaluation] = _finish
+    finish: Callable[[Learner, Path], Evaluation] = finish
     """Tests the model, and exports it into the folder."""

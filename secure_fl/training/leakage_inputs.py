@@ -53,7 +53,11 @@ def peers_saw(
     """
     index, members = next((i, m) for i, m in enumerate(config.cohort_members) if site.name in m)
     mates = next((source for source in sources if source.cohort == index), None)
-    if config.merge == "none" or len(config.sites) == 1 or (mates is None and len(members) > 1):
+    if (
+        not config.merge_rule.uploads
+        or len(config.sites) == 1
+        or (mates is None and len(members) > 1)
+    ):
         return earlier
     seen = np.zeros(len(sent), np.float32) if earlier is None else earlier.copy()
     seen[sent] = (

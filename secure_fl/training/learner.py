@@ -1,4 +1,4 @@
-"""Everything a site does with its model: train, check, merge, store and finish."""
+"""Everything a site does with its model: train, check, merge and store."""
 
 import hashlib
 import math
@@ -14,38 +14,39 @@ import torch
 from numpy.typing import NDArray
 
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.samples import SiteData
+from secure_fl.data.samples import SiteData, Split
 from secure_fl.errors import ConfigError
-from secure_fl.merge.rules import local_mask
+from secure_fl.merge.means import local_units
 from secure_fl.merge.scores import Moments
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
-from secure_fl.models.decoder import with_decoder_named
 from secure_fl.screening.screen import Behaviour, loss_change
-from secure_fl.simulation.faults import corrupted, fires, seeded
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.table import task_of
 from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
 from secure_fl.training.merging import Merger
+from secure_fl.training.moments import measure_moments
 from secure_fl.training.optimiser import Optimiser, balanced_batches, batches, steps_a_round
-from secure_fl.training.parameters import Parameters, flatten
+from secure_fl.training.parameters import Parameters
 from secure_fl.training.records import LearnerState, Merged, Trained
+from secure_fl.training.seeds import seeded
 from secure_fl.training.validate import observe, spread_over_patients
 from secure_fl.training.views import Batch, Views
 from secure_fl.update import Layout, Source, Update, Vector
 
 if TYPE_CHECKING:
-    from secure_fl.evaluation.evaluate import Evaluation
     from secure_fl.training.private import SitePrivacy
 
 _VALIDATION_IMAGES = 64
-_MOMENT_PATIENTS = 64
-_MOMENT_IMAGES = 4
 _FAR_WORSE = 4.0
 _SATURATIONS = 3
 
 
 class Learner:
-    """One site's model. Each round is `train`, then `merge`."""
+    """One site's model. Each round is `train`, then `merge`.
+
+    `salt` is mixed into batches, augmentation and dropout. A real site passes a secret, so that
+    nobody else can predict them. With `self_check` off, broken training is not rolled back.
+    """
 
     def __init__(
         self,
@@ -56,11 +57,13 @@ class Learner:
         device: str = "cpu",
         privacy: "SitePrivacy | None" = None,
         self_check: bool = True,
+        salt: int = 0,
     ) -> None:
         if config.dp_at(site.name) and privacy is None:
             raise ConfigError("dp: this command cannot train under DP. Remove `dp`.")
-        self._config, self._site, self._data = config, site, data
-        self._privacy, self._self_check = privacy, self_check
+        self.config, self.site, self.data = config, site, data
+        self._privacy, self._self_check, self._salt = privacy, self_check, salt
+        self.task = task_of(config, site)
         self._device = torch.device(device)
         self.network = build_network(config).to(self._device)
         self._parameters = Parameters(self.network)
@@ -69,14 +72,12 @@ class Learner:
         if dp := config.dp_at(site.name):
             training = training.model_copy(update={"learning_rate": dp.learning_rate})
         self._optimiser = Optimiser(self.network, training, config.rounds)
-        frozen = self._parameters.frozen_digest
         # Under DP, a patient's augmentation must not follow from their place among the others.
-        salt = secrets.randbits(63) if privacy else 0
-        self._train = Views(data.train, self.network, config, frozen, salt)
-        self._val = Views(data.val, self.network, config, frozen, 0)
+        self._train = self._views(data.train, secrets.randbits(63) if privacy else salt)
+        self._val = self._views(data.val, 0)
         self._val_indices = spread_over_patients(data.val, _VALIDATION_IMAGES)
         self._merger = Merger(config, self._units, self._observe if self._val_indices else None)
-        self._mask: NDArray[np.bool_] | None = None
+        self._local: NDArray[np.bool_] | None = None
         self._specificity = np.zeros(len(self._units))
         self._locality = np.ones(len(self._units))
         self._moments = np.zeros(self.layout.moments, np.float32)
@@ -84,10 +85,9 @@ class Learner:
         self._anchor: Vector | None = None
         self._upload = np.zeros(self.shared_parameters, np.float32)
         self._seen: Vector | None = None
-        self._flipped = False
         self._saturations = 0
         if privacy:
-            privacy.bind(self.network, image_losses)
+            privacy.bind(self.network, self.task.losses)
 
     @property
     def initial_digest(self) -> bytes:
@@ -104,12 +104,12 @@ class Learner:
     @property
     def layout(self) -> Layout:
         shapes = [(name, tuple(p.shape)) for name, p in self.network.shared().items()]
-        mask = b"" if self._mask is None else self._mask.tobytes()
-        scored = self._config.merge.startswith("fca") and self._mask is None
+        local = b"" if self._local is None else self._local.tobytes()
+        scored = self.config.merge_rule.uploads_moments and self._local is None
         return Layout(
             self.shared_parameters,
             Moments.length(len(self._units)) if scored else 0,
-            hashlib.sha256(repr(shapes).encode() + mask).digest(),
+            hashlib.sha256(repr(shapes).encode() + local).digest(),
         )
 
     def weights(self) -> Vector:
@@ -126,27 +126,27 @@ class Learner:
 
     def train(self, round_: int) -> Trained:
         """Train, check the result, and roll back if it is broken."""
-        fault = fires(self._config, self._site, round_)
-        if self._flipped != (fault == "label_flip"):
-            self._flipped, self._behaviour = not self._flipped, None
         before, loss_before = self._snapshot(), self._validation_loss()
         loss = self._fit(round_)
-        if fault == "nan":
-            self._parameters.write(self.weights() * np.float32("nan"))
         self._behaviour = None
         rollback = self._check(loss_before) if self._self_check else None
         if rollback:
             self._load(before)
         self._moments = self._measure(round_)
-        self._upload = self._outgoing(round_)[self._sent()]
+        self._upload = self.weights()[self._sent()]
         return Trained(Update(self._upload, self._moments), loss, self._validation_loss(), rollback)
 
+    def resume(self, update: Update) -> None:
+        """Take `update` as this round's upload, so that `merge` can follow `restore`."""
+        self._upload, self._moments = update.weights, update.moments
+
     def merge(self, round_: int, sources: Sequence[Source]) -> Merged:
+        """Screen the cohort means, and merge those that pass. There may be none."""
         sent = self._sent()
-        self._seen = peers_saw(self._config, self._site, self._seen, self._upload, sent, sources)
+        self._seen = peers_saw(self.config, self.site, self._seen, self._upload, sent, sources)
         own = Update(self.weights(), self._moments)
-        whole = [self._with_local_units(source, own.weights) for source in sources]
-        outcome = self._merger.merge(round_, own, self._current(), whole)
+        filled = [self._with_local_units(source, own.weights) for source in sources]
+        outcome = self._merger.merge(round_, own, self._current(), filled)
         self._parameters.write(outcome.weights)
         self._behaviour, self._locality = outcome.behaviour, outcome.locality
         if outcome.specificity is not None:
@@ -155,25 +155,25 @@ class Learner:
         return Merged(outcome.decisions, self._validation_loss(), score, outcome.temperature)
 
     def wants_vote(self, round_: int) -> bool:
-        config = self._config
-        undecided = config.merge == "fca_binary" and self._mask is None
+        config = self.config
+        undecided = config.merge_rule.votes and self._local is None
         return undecided and config.fca.warmup_rounds <= round_ < config.rounds
 
     def votes(self) -> NDArray[np.uint8]:
-        return (self._specificity > self._config.fca.specificity).astype(np.uint8)
+        return (self._specificity > self.config.fca.specificity).astype(np.uint8)
 
     def mask_from(self, totals: NDArray[np.int64], sites: int) -> NDArray[np.bool_]:
-        return local_mask(totals, sites, self._config.fca.max_local_share)
+        return local_units(totals, sites, self.config.fca.max_local_share)
 
-    def adopt(self, mask: NDArray[np.bool_]) -> None:
-        """Leave these units out of every later upload. All sites must adopt the same mask."""
-        self._mask = mask.copy()
+    def adopt(self, local: NDArray[np.bool_]) -> None:
+        """Leave these units out of every later upload. All sites must adopt the same ones."""
+        self._local = local.copy()
         self._moments = np.zeros(0, np.float32)
 
     def state(self) -> LearnerState:
         arrays = {name: tensor.cpu().numpy() for name, tensor in self._snapshot().items()}
         arrays |= {"specificity": self._specificity, "locality": self._locality}
-        optional = {"mask": self._mask, "seen": self._seen}
+        optional = {"mask": self._local, "seen": self._seen}
         arrays |= {name: array for name, array in optional.items() if array is not None}
         return LearnerState(arrays, {"saturations": self._saturations})
 
@@ -181,26 +181,29 @@ class Learner:
         arrays = state.arrays
         self._load({name: torch.tensor(array) for name, array in arrays.items() if "/" in name})
         self._specificity, self._locality = arrays["specificity"], arrays["locality"]
-        self._mask, self._seen = arrays.get("mask"), arrays.get("seen")
+        self._local, self._seen = arrays.get("mask"), arrays.get("seen")
         self._moments = np.zeros(self.layout.moments, np.float32)
         self._saturations = state.values["saturations"]
 
-    def finish(self, folder: Path) -> "Evaluation":
-        """Evaluate on the test patients, and write the results and the model into `folder`."""
-        from secure_fl.site.finish import finish
+    def epsilon(self) -> float | None:
+        """The privacy spent so far; None without DP."""
+        return self._privacy.epsilon() if self._privacy else None
+
+    def write_records(self, folder: Path) -> None:
+        """Write the picture of local units, and what a later measurement of leakage needs."""
         from secure_fl.training.picture import write_units
 
-        if self._config.merge.startswith("fca"):
-            local = self._locality if self._mask is None else self._mask.astype(np.float64)
-            write_units(self._units, local, self._site.name, folder)
-        keep_for_leakage(folder, self._parameters.changing, self._seen, self._data)
-        epsilon = self._privacy.epsilon() if self._privacy else None
-        config = with_decoder_named(self._config)
-        return finish(self.network, config, self._site, self._data, folder, epsilon)
+        if self.config.merge_rule.uploads_moments:
+            local = self._locality if self._local is None else self._local.astype(np.float64)
+            write_units(self._units, local, self.site.name, folder)
+        keep_for_leakage(folder, self._parameters.changing, self._seen, self.data)
+
+    def _views(self, split: Split, salt: int) -> Views:
+        return Views(split, self.network, self.config, self._parameters.frozen_digest, salt)
 
     def _fit(self, round_: int) -> float | None:
         """One round of steps. Under DP the training loss is not a DP output, so there is none."""
-        rng = seeded(self._config, self._site, round_, "training")
+        rng = seeded(self.config, self.site, round_, "training", self._salt)
         if self._privacy:
             rng = np.random.default_rng(secrets.randbits(128))
         self._optimiser.begin(round_)
@@ -208,7 +211,7 @@ class Learner:
         self._optimiser.anchor = self._parameters.unflatten(anchor)
 
         def fetch(indices: Sequence[int]) -> Batch:
-            return self._labelled(self._train.augmented(indices, rng))
+            return self._train.augmented(indices, rng)
 
         self.network.train()
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
@@ -222,22 +225,22 @@ class Learner:
         return loss if math.isfinite(loss) else None
 
     def _batches(self, rng: np.random.Generator) -> Iterator[list[int]]:
-        settings, images = self._config.training, len(self._data.train.samples)
+        settings, images = self.config.training, len(self.data.train.samples)
         steps = steps_a_round(settings, images, self.network)
-        if self._config.task == "classification" and settings.balance_classes:
-            return balanced_batches(self._labels, settings.batch_size, steps, rng)
+        if settings.balance_classes and self._strata is not None:
+            return balanced_batches(self._strata, settings.batch_size, steps, rng)
         return batches(images, settings.batch_size, steps, rng)
 
     @cached_property
-    def _labels(self) -> NDArray[np.int64]:
-        return np.array([int(sample.label) for sample in self._data.train.samples])
+    def _strata(self) -> NDArray[np.int64] | None:
+        return self.task.strata(self.data.train.samples)
 
     def _step(self, batch: Batch) -> torch.Tensor:
         cuda = self._device.type == "cuda"
-        mixed = cuda and self._config.training.mixed_precision and torch.cuda.is_bf16_supported()
+        mixed = cuda and self.config.training.mixed_precision and torch.cuda.is_bf16_supported()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=mixed):
             logits = self.network.decode(batch[0])
-        loss = image_losses(logits, batch[1]).mean()
+        loss = self.task.loss(logits, batch[1])
         self._optimiser.torch.zero_grad()
         loss.backward()
         self._optimiser.torch.step()
@@ -247,7 +250,7 @@ class Learner:
         """Why the trained model must not be kept, if it must not."""
         if not self._parameters.finite():
             return "non_finite"
-        bound = self._config.quantisation.weights
+        bound = self.config.quantisation.weights
         if np.abs(self.weights()[self._sent()]).max(initial=0) > bound:
             self._saturations += 1
             if self._saturations >= _SATURATIONS:
@@ -267,62 +270,28 @@ class Learner:
     def _measure(self, round_: int) -> Vector:
         if not self.layout.moments:
             return np.zeros(0, np.float32)
-        patients = self._data.train.patients
-        if self._privacy is None:
-            stride = math.ceil(len(patients) / _MOMENT_PATIENTS)
-            moments = Moments.of(self._activations(patients[::stride]))
-        elif noised := self._privacy.moments(round_, lambda: self._activations(patients)):
-            mean, std = noised.mean.astype(np.float64), noised.std.astype(np.float64)
-            moments = Moments(mean, std, math.sqrt(noised.mean_noise_variance))
-        else:
-            moments = Moments.unknown(len(self._units))
-        return moments.to_vector(self._config.quantisation.moments)
-
-    def _activations(self, patients: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        """(patients, units). A row depends on the model and on that patient's images alone."""
-        self.network.eval()
-        chosen = [p[:: math.ceil(len(p) / _MOMENT_IMAGES)] for p in patients]
-        rows = [
-            self._units.activations(lambda f=features: self.network.decode(f))  # type: ignore[misc]
-            for features, _ in self._train.plain([i for patient in chosen for i in patient])
-        ]
-        ends = np.cumsum([len(patient) for patient in chosen])[:-1]
-        return np.stack([own.mean(0) for own in np.split(np.concatenate(rows), ends)])
-
-    def _outgoing(self, round_: int) -> Vector:
-        weights, initial = self.weights(), self._parameters.initial
-        if self._site.fault is None:
-            return weights
-        faulty = corrupted(
-            initial + weights,
-            self._config,
-            self._site,
-            round_,
-            head=self._parameters.positions_of(self.network.head),
-            initialise=lambda seed: flatten(build_network(self._config, seed).shared().values()),
+        patients = self.data.train.patients
+        moments = measure_moments(
+            self.network, self._units, self._train, patients, self._privacy, round_
         )
-        bound = self._config.quantisation.weights
-        return weights if faulty is None else (faulty - initial).clip(-bound, bound)
+        return moments.to_vector(self.config.quantisation.moments)
 
     def _sent(self) -> NDArray[np.bool_]:
         """Which shared parameters are uploaded."""
-        mask = np.zeros(len(self._units), np.bool_) if self._mask is None else self._mask
-        return np.asarray(self._units.spread(mask, False) == 0)
+        local = np.zeros(len(self._units), np.bool_) if self._local is None else self._local
+        return np.asarray(self._units.spread(local, False) == 0)
 
     def _with_local_units(self, source: Source, own: Vector) -> Source:
-        if self._mask is None:
+        if self._local is None:
             return source
         weights = own.copy()
         weights[self._sent()] = source.mean.weights
         return replace(source, mean=Update(weights, source.mean.moments))
 
-    def _labelled(self, batch: Batch) -> Batch:
-        return (batch[0], (batch[1] + 1) % len(self._config.classes)) if self._flipped else batch
-
     def _observe(self, weights: Vector | None = None) -> Behaviour:
         if weights is not None:
             self._parameters.write(weights)
-        return observe(self.network, map(self._labelled, self._val.plain(self._val_indices)))
+        return observe(self.network, self.task, self._val.plain(self._val_indices))
 
     def _current(self) -> Behaviour | None:
         if self._behaviour is None and self._val_indices:

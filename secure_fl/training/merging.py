@@ -1,4 +1,4 @@
-"""Step 5 of a round: screen the cohort means, and merge those that pass."""
+"""The end of a round: screen the cohort means, and merge those that pass."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.merge.rules import average, locality, smooth, step_towards
-from secure_fl.merge.scores import Floats, Moments, scores, specificity
+from secure_fl.merge.means import step_towards
+from secure_fl.merge.rules import Offer
+from secure_fl.merge.scores import Floats
 from secure_fl.merge.units import Units
 from secure_fl.screening.screen import Behaviour, Verdict, guarded, loss_change, ntk
 from secure_fl.training.records import Decision
 from secure_fl.update import Source, Update, Vector
 
-# From plain averaging to nearly local.
-_TEMPERATURES = (1e6, 4.0, 0.25)
 # Sharing costs a little loss at once and repays it in later rounds, so the most global merge within
 # this share of the best loss wins. The share falls to nothing at `_PATIENT_UNTIL` of the study.
 _PATIENCE, _PATIENT_UNTIL = 0.25, 0.8
@@ -50,7 +49,7 @@ class Merger:
         self.screening_seconds += time.process_time() - started
         accepted = [s for s, verdict in zip(sources, verdicts, strict=True) if verdict.accepted]
         outcome = unmerged = Outcome(own.weights, behaviour, np.ones(len(self._units)))
-        if accepted and self._config.merge != "none":
+        if accepted and self._config.merge_rule.uploads:
             outcome = self._combine(round_, own, accepted)
         if self._clearly_worse(outcome.behaviour, behaviour):
             outcome = replace(unmerged, specificity=outcome.specificity)
@@ -81,27 +80,21 @@ class Merger:
         )
 
     def _combine(self, round_: int, own: Update, accepted: Sequence[Source]) -> Outcome:
-        updates = [own, *(source.mean for source in accepted)]
-        models = [update.weights for update in updates]
-        sites = [1, *(source.sites for source in accepted)]
-
-        def outcome(target: Vector, local: Floats, temperature: float | None = None) -> Outcome:
-            weights = step_towards(own.weights, target, self._config.gamma ** (round_ - 1))
-            return Outcome(weights, self._observe and self._observe(weights), local, temperature)
-
-        if not len(own.moments):
-            return outcome(average(models, sites), np.zeros(len(self._units)))
-        moments = [Moments.from_vector(update.moments) for update in updates]
         setting = self._config.fca.temperature
-        fixed = 1.0 if setting == "auto" else setting
-        if self._config.merge == "fca_binary":
-            warm = outcome(average(models, sites), np.zeros(len(self._units)))
-            return replace(warm, specificity=specificity(scores(moments, fixed)))
+        offer = Offer(
+            updates=[own, *(source.mean for source in accepted)],
+            sites=[1, *(source.sites for source in accepted)],
+            units=self._units,
+            temperature=None if setting == "auto" else setting,
+            validated=self._observe is not None,
+        )
         tried = []
-        for temperature in _TEMPERATURES if setting == "auto" and self._observe else (fixed,):
-            score = scores(moments, temperature)
-            target = smooth(models, sites, score, self._units)
-            tried.append(outcome(target, locality(score, sites), temperature))
+        for target in self._config.merge_rule.combine(offer):
+            weights = step_towards(own.weights, target.weights, self._config.gamma ** (round_ - 1))
+            behaviour = self._observe(weights) if self._observe else None
+            tried.append(
+                Outcome(weights, behaviour, target.locality, target.temperature, target.specificity)
+            )
         return self._most_global(round_, tried)
 
     def _most_global(self, round_: int, tried: Sequence[Outcome]) -> Outcome:

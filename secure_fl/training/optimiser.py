@@ -12,7 +12,7 @@ from secure_fl.config.learning import TrainingConfig
 from secure_fl.models.network import Network
 
 _FEWEST_STEPS = 8
-_FEWEST_STEPS_TRAINED_WHOLE = 24
+_FEWEST_STEPS_FROM_SCRATCH = 24
 _COOLDOWN_SHARE = 0.3
 
 
@@ -22,8 +22,8 @@ def steps_a_round(settings: TrainingConfig, images: int, network: Network) -> in
     steps = math.ceil((settings.epochs or 1) * images / settings.batch_size)
     if settings.epochs:
         return steps
-    whole = all(p.requires_grad for p in network.parameters())
-    return max(steps, _FEWEST_STEPS_TRAINED_WHOLE if whole else _FEWEST_STEPS)
+    from_scratch = all(p.requires_grad for p in network.parameters())
+    return max(steps, _FEWEST_STEPS_FROM_SCRATCH if from_scratch else _FEWEST_STEPS)
 
 
 def batches(images: int, size: int, steps: int, rng: np.random.Generator) -> Iterator[list[int]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from secure_fl.data.samples import Split
 from secure_fl.models.network import Network
 from secure_fl.screening.screen import Behaviour
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.base import Task
 from secure_fl.training.views import Batch
 
 _PIXELS_AN_IMAGE = 512
@@ -27,24 +27,24 @@ def _mixed(patient: Sequence[int]) -> list[int]:
 
 
 @torch.no_grad()
-def observe(network: Network, batches: Iterable[Batch]) -> Behaviour:
+def observe(network: Network, task: Task, batches: Iterable[Batch]) -> Behaviour:
     inputs: list[Tensor] = []
-    losses, scores, images, pixels = [], [], [], []
+    losses, tallies, images, pixels = [], [], [], []
     network.eval()
     with network.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         for features, labels in batches:
             logits = network.decode(features)
-            losses.append(image_losses(logits, labels))
-            scores.append(_scores(logits, labels))
+            losses.append(task.losses(logits, labels))
+            tallies.append(task.tally(logits, labels))
             rows = _rows(network.head, inputs[-1], len(labels))
             inputs.clear()
             images.append(rows.mean(1))
-            if logits.ndim > 2:
+            if task.outputs.per_pixel:
                 chosen = np.random.default_rng(0).permutation(rows.shape[1])[:_PIXELS_AN_IMAGE]
                 pixels.append(rows[:, torch.from_numpy(chosen)].flatten(0, 1))
     return Behaviour(
         loss=float(torch.cat(losses).mean()),
-        score=float(torch.cat(scores).mean()),
+        score=task.score(torch.cat(tallies)),
         image_rows=torch.cat(images).cpu().numpy(),
         pixel_rows=torch.cat(pixels).cpu().numpy() if pixels else None,
     )
@@ -54,16 +54,3 @@ def _rows(head: nn.Module, head_input: Tensor, images: int) -> Tensor:
     """(images, positions, features)."""
     last = head_input if isinstance(head, nn.Linear) else head_input.movedim(1, -1)
     return last.reshape(images, -1, last.shape[-1]).float()
-
-
-def _scores(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each image: right or wrong, or foreground Dice (1 for a class absent from both)."""
-    predicted = logits.max(1).indices
-    if logits.ndim == 2:
-        return (predicted == labels).float()
-    dice = []
-    for index in range(1, logits.shape[1]):
-        found, truth = (predicted == index).flatten(1), (labels == index).flatten(1)
-        total = found.sum(1) + truth.sum(1)
-        dice.append(torch.where(total > 0, 2 * (found & truth).sum(1) / total, 1.0))
-    return torch.stack(dice).mean(0)

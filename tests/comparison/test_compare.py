@@ -124,7 +124,7 @@ def test_pooled_takes_all_images_and_all_steps(final_weights, monkeypatch):
     assert not np.ptp(final_weights("pooled"), axis=0).any()
     config = study()
     images = sum(len(compare_module.load_site(config, site).train.samples) for site in config.sites)
-    assert (len(steps), len(steps[0]._data.train.samples)) == (3 * 2 * 3, images)
+    assert (len(steps), len(steps[0].data.train.samples)) == (3 * 2 * 3, images)
 
 
 def test_the_oracle_drops_the_whole_cohort_of_a_faulty_site(final_weights):
@@ -184,7 +184,7 @@ def test_tuning_never_scores_a_test_patient(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "secure_fl.comparison.trial.evaluate", lambda *a: splits.append(a[-1]) or evaluate(*a)
     )
-    monkeypatch.setattr(Learner, "finish", lambda *_: splits.append("test"))
+    monkeypatch.setattr("secure_fl.site.finish.evaluate", lambda *_: splits.append("test"))
     compare(study(rounds=1), tmp_path, methods=["fedavg", "study"], seeds=1, split="val")
     assert splits == ["val"] * 6
 

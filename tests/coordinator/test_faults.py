@@ -173,7 +173,7 @@ def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_pa
 
     class Watched(QuickLearner):
         def merge(self, round_, sources):
-            if self._site.name == "site-a":
+            if self.site.name == "site-a":
                 stored.append(Strikes.load((rig.site("site-a") / "strikes.json").read_bytes()))
             return super().merge(round_, sources)
 
@@ -252,7 +252,7 @@ def test_a_full_disk_at_any_write_stops_the_run_and_loses_nothing(tmp_path, monk
 def test_a_real_site_with_a_full_disk_silences_only_its_cohort(tmp_path):
     class Cramped(QuickLearner):
         def merge(self, round_, sources):
-            if (self._site.name, round_) == ("site-a", 1):
+            if (self.site.name, round_) == ("site-a", 1):
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().merge(round_, sources)
 

@@ -22,7 +22,7 @@ from secure_fl.export.predict import load_model
 from secure_fl.models.build import build_network
 from secure_fl.models.inference import logits_of
 from secure_fl.models.light_monai import monai
-from secure_fl.site.finish import finish
+from secure_fl.site.finish import export_tested
 from secure_fl.tasks.table import task_of
 from tests.data.files import LPS, manifest, paired, save, scene, series, study
 
@@ -42,7 +42,7 @@ def trained(config, folder, steps=40):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(network(images), labels.long()).backward()
         optimiser.step()
-    finish(network, config, config.sites[0], data, folder)
+    export_tested(network, config, config.sites[0], data, folder)
     return network, data
 
 
@@ -153,13 +153,13 @@ def test_the_model_folder_holds_a_card_and_no_path_or_patient(flat):
 
 def test_a_failed_export_leaves_the_earlier_model_whole(flat, tmp_path, monkeypatch):
     _, config, network, data = flat
-    finish(network, config, config.sites[0], data, tmp_path)
+    export_tested(network, config, config.sites[0], data, tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", lambda *_: open(tmp_path / "no" / "room", "w"))  # noqa: SIM115, PTH123
         with pytest.raises(OSError):
-            finish(network, config, config.sites[0], data, tmp_path)
+            export_tested(network, config, config.sites[0], data, tmp_path)
     assert load_model(tmp_path / "model").classes == config.classes
-    finish(network, config, config.sites[0], data, tmp_path)
+    export_tested(network, config, config.sites[0], data, tmp_path)
     assert sorted(p.name for p in tmp_path.iterdir()) == [
         "evaluation.json",
         "examples.png",

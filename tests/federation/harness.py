@@ -15,17 +15,18 @@ from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Notice, RoundFinished
 from secure_fl.federation.transport import Answer
 from secure_fl.protocol.wire import describe
+from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.hosts import simulated_host, simulated_workshop
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
+from secure_fl.site.finish import finish
 from secure_fl.site.opening import RealSites
 from secure_fl.storage.home import create_identity, site_home
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.policy import Policy, write_policy
-from secure_fl.training.learner import Learner
 
 
-class QuickLearner(Learner):
+class QuickLearner(FaultyLearner):
     """Exports nothing, and reports a hash of its whole state in place of a score."""
 
     def finish(self, folder):
@@ -34,9 +35,13 @@ class QuickLearner(Learner):
         return SimpleNamespace(summary=lambda: {"state": digest})
 
 
+def _finish(learner, folder):
+    return (type(learner).finish if hasattr(learner, "finish") else finish)(learner, folder)
+
+
 def host(out, simulated=True, learners=QuickLearner, own_process=False):
     """A host whose sites use `learners`, or with None their usual ones."""
-    workshop = learners and simulated_workshop(learner=learners)
+    workshop = learners and simulated_workshop(learner=learners, finish=_finish)
     if simulated:
         return simulated_host(out, workshop, own_process)
     return Host(RealSites(workshop), aggregator_in(out), own_process)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from secure_fl.merge.rules import average, local_mask, locality, smooth
+from secure_fl.merge.means import average, local_units, locality, smooth
 from secure_fl.merge.units import NO_UNIT, find_units
 
 
@@ -26,8 +26,8 @@ def test_smooth_keeps_local_units_and_averages_the_rest():
 
 def test_only_majority_units_become_local_up_to_the_share():
     votes = np.array([3, 4, 6, 0, 5, 4])
-    assert local_mask(votes, 6, 0.9).tolist() == [False, True, True, False, True, True]
-    assert local_mask(votes, 6, 0.5).tolist() == [False, True, True, False, True, False]
+    assert local_units(votes, 6, 0.9).tolist() == [False, True, True, False, True, True]
+    assert local_units(votes, 6, 0.5).tolist() == [False, True, True, False, True, False]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from secure_fl.errors import ConfigError
 from secure_fl.export.model_files import read_description, read_network
 from secure_fl.leakage.measure import attack_models
 from secure_fl.models.decoder import Decoder, ShallowDecoder, make_readout
+from secure_fl.site.finish import finish
 from secure_fl.training.leakage_inputs import read_inputs
 from secure_fl.training.learner import Learner
 from secure_fl.training.private import open_privacy
@@ -67,7 +68,7 @@ def test_a_model_with_the_decoder_that_dp_chose_is_exported_and_attacked(tmp_pat
             raise
         pytest.skip(f"the pretrained weights are unavailable: {error}")
     learner.train(1)
-    learner.finish(tmp_path)
+    finish(learner, tmp_path)
     loaded = read_network(tmp_path / "model", read_description(tmp_path / "model"))
     images = torch.tensor(np.stack([sample.image for sample in data.test.samples]))
     assert torch.allclose(loaded(images), learner.network.eval()(images), atol=1e-5)

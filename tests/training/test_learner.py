@@ -10,11 +10,12 @@ from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError
 from secure_fl.models.light_monai import monai
 from secure_fl.simulation.faults import fires
-from secure_fl.tasks.loss import image_losses
+from secure_fl.simulation.faulty_learner import FaultyLearner
+from secure_fl.tasks.table import task_of
 from secure_fl.training import learner
 from secure_fl.training.augment import augment
-from secure_fl.training.learner import Learner
 from secure_fl.update import Source, Update
+from tests.studies import tiny_study
 
 TINY = {"backbone": "unet", "arguments": {"channels": [8, 8], "strides": [2], "num_res_units": 1}}
 
@@ -31,7 +32,7 @@ def learners(faults=(None,), training=(), **settings):
         allow_peer_visibility=True,
         **settings,
     )
-    return [Learner(config, site, load_site(config, site)) for site in config.sites]
+    return [FaultyLearner(config, site, load_site(config, site)) for site in config.sites]
 
 
 def play(sites, round_):
@@ -52,7 +53,8 @@ def test_loss_is_monais_dice_plus_cross_entropy_on_each_image():
     logits, labels = torch.randn(3, 4, 5, 6), torch.randint(4, (3, 5, 6))
     reference = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)
     expected = [reference(x[None], y[None, None]) for x, y in zip(logits, labels, strict=True)]
-    torch.testing.assert_close(image_losses(logits, labels), torch.stack(expected))
+    task = task_of(tiny_study(classes=list("abcd")))
+    torch.testing.assert_close(task.losses(logits, labels), torch.stack(expected))
 
 
 @pytest.mark.parametrize("shape", [(20, 32), (12, 20, 16)])
@@ -166,7 +168,7 @@ def test_the_proximal_term_holds_training_near_the_last_merged_model():
 
 def test_a_fault_fires_from_its_start_round_with_its_probability():
     (site,) = learners([{"kind": "dynamic", "start_round": 11, "probability": 0.3}])
-    kinds = [fires(site._config, site._site, round_) for round_ in range(1, 511)]
+    kinds = [fires(site.config, site.site, round_) for round_ in range(1, 511)]
     assert set(kinds[:10]) == {None}
     assert set(kinds) == {None, "noise", "sign_flip", "random"}
     assert 120 < sum(kind is not None for kind in kinds) < 180
