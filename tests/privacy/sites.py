@@ -7,7 +7,7 @@ from torch import nn
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.samples import Sample, SiteData, Split
 from secure_fl.models.network import Network
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.table import task_of
 from secure_fl.training.private import open_privacy
 
 TINY_UNET = {
@@ -83,7 +83,7 @@ class Site:
         self.data = site_data(config, images_each)
         self.privacy = open_privacy(config, config.sites[0], self.data, folder, cap=cap, **options)
         self.network = network or Layers(nn.Conv2d(1, 2, 1))
-        self.privacy.bind(self.network, image_losses)
+        self.privacy.bind(self.network, task_of(config).losses)
         self.optimiser = torch.optim.SGD(self.network.trainable().values(), lr=0.0)
         self.optimiser.register_step_pre_hook(lambda *_: self.note_step())
         self.gradients, self.draws, self._fetched = [], [], []

@@ -10,7 +10,7 @@ from secure_fl.errors import ConfigError
 from secure_fl.models.build import build_network
 from secure_fl.privacy.step import clipped_sum
 from secure_fl.privacy.validation import validated_gradients
-from secure_fl.tasks.loss import image_losses
+from secure_fl.tasks.table import task_of
 from secure_fl.training.private import random_batch
 from tests.models.studies import tiny_models
 from tests.privacy.sites import Layers, fetcher, split, study
@@ -63,6 +63,11 @@ class Codebook(nn.Module):
 
 def conv(**options):
     return nn.Conv2d(2, 2, 3, **{"padding": 1, **options})
+
+
+def image_losses(logits, labels):
+    task = "segmentation" if labels.ndim > 1 else "classification"
+    return task_of(study(task=task)).losses(logits, labels)
 
 
 def check(network, config=None, loss=image_losses):
