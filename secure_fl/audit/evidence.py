@@ -14,8 +14,7 @@ from secure_fl.config.dp import DpConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.events import Pinned
 from secure_fl.files.records import StorageError
-from secure_fl.privacy.ledger import LedgerError, read_ledger
-from secure_fl.privacy.ledger import Record as Ledger
+from secure_fl.privacy.ledger import LedgerError, LedgerRecord, read_ledger
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
 from secure_fl.storage.journal import HEAD, JOURNAL
 from secure_fl.storage.run_state import (
@@ -37,7 +36,7 @@ Scope = Literal["simulation", "site", "aggregator"]
 @dataclass(frozen=True)
 class SiteEvidence:
     log: Log
-    ledger: Ledger | None = None
+    ledger: LedgerRecord | None = None
     ledger_problem: str | None = None
     synthetic: bool = False
     folder: Path | None = None

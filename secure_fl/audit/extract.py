@@ -16,7 +16,7 @@ from secure_fl.files.records import (
     parse_record,
     read_bytes,
 )
-from secure_fl.privacy.ledger import Record as Ledger
+from secure_fl.privacy.ledger import LedgerRecord
 from secure_fl.storage.journal import HEAD, JOURNAL
 
 _LABEL = "extract/v1"
@@ -28,7 +28,7 @@ class Extract(Versioned):
     site: SiteName
     key: str
     synthetic: bool
-    ledger: Ledger | None
+    ledger: LedgerRecord | None
     leakage: dict[str, JsonValue] | None
     """Only if the site chose to add it: it counts patients, and is not a DP output."""
     head: str

@@ -10,8 +10,7 @@ from secure_fl.federation.dp_events import DpPlan, Spent
 from secure_fl.federation.events import Capped, RoundMerged, Sent
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import Release, epsilon
-from secure_fl.privacy.ledger import Entry
-from secure_fl.privacy.ledger import Record as Ledger
+from secure_fl.privacy.ledger import Entry, LedgerRecord
 
 # Each point costs the accountant a run.
 _MOST_POINTS = 30
@@ -61,7 +60,7 @@ def _rounds_trained(log: Log) -> set[int]:
     return uploaded | {line.round for line in log.all(RoundMerged)}
 
 
-def _rounds_charged(ledger: Ledger, run: str) -> set[int]:
+def _rounds_charged(ledger: LedgerRecord, run: str) -> set[int]:
     return {e.round for e in ledger.entries if e.run == run and e.release.kind == "gradients"}
 
 

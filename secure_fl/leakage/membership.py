@@ -35,7 +35,7 @@ class Estimate(Section):
     high: Fraction
 
 
-class Rate(Section):
+class AttackRate(Section):
     """The attack at the threshold that wrongly names at most `target` of the test patients."""
 
     target: Fraction
@@ -51,7 +51,7 @@ class Attack(Section):
     p_value: Fraction | None = None
     roc: tuple[tuple[Fraction, Fraction], ...] = ()
     """False-positive and true-positive rates."""
-    low_fpr: tuple[Rate, ...] = ()
+    low_fpr: tuple[AttackRate, ...] = ()
     """Only rates that there are enough test patients to measure."""
 
     @property
@@ -151,9 +151,11 @@ def _roc(members: Floats, others: Floats) -> tuple[tuple[float, float], ...]:
     return ((0.0, 0.0), *points)
 
 
-def _rate(members: Floats, others: Floats, target: float) -> Rate:
+def _rate(members: Floats, others: Floats, target: float) -> AttackRate:
     threshold = np.sort(others)[::-1][int(target * len(others))]
-    return Rate(target=target, fpr=_share(others > threshold), tpr=_share(members > threshold))
+    return AttackRate(
+        target=target, fpr=_share(others > threshold), tpr=_share(members > threshold)
+    )
 
 
 def _share(hits: NDArray[np.bool_]) -> Estimate:

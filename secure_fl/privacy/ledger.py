@@ -12,9 +12,8 @@ from pydantic import Field
 
 from secure_fl.config.base import Count
 from secure_fl.errors import RunError
-from secure_fl.files import records
 from secure_fl.files.atomic import write_atomically
-from secure_fl.files.records import Versioned, read_record
+from secure_fl.files.records import Record, Versioned, read_record
 from secure_fl.files.versions import Format
 from secure_fl.privacy.accounting import Release
 
@@ -31,7 +30,7 @@ class LedgerError(RunError):
 _FORMAT = Format(error=LedgerError, remedy=_RESTORE)
 
 
-class Entry(records.Record):
+class Entry(Record):
     """One charge. Holds no count of patients or images."""
 
     run: str
@@ -51,7 +50,7 @@ class Mark(Versioned):
     digest: str
 
 
-class Record(Versioned):
+class LedgerRecord(Versioned):
     """The content of a ledger."""
 
     FORMAT = _FORMAT
@@ -76,7 +75,7 @@ class Record(Versioned):
         return self.mark(mark.entries).digest == mark.digest and mark.entries <= len(self.entries)
 
 
-def read_ledger(folder: Path, witness: Path | None = None) -> Record | None:
+def read_ledger(folder: Path, witness: Path | None = None) -> LedgerRecord | None:
     """Read the ledger in `folder` and check it against its marks. None if there never was one."""
     path = folder / LEDGER_FILE
     # Marks are written last, so read them first: a live run may be charging.
@@ -85,7 +84,7 @@ def read_ledger(folder: Path, witness: Path | None = None) -> Record | None:
         if marks:
             raise LedgerError(f"{path} is lost, though {next(iter(marks))} records it. {_RESTORE}")
         return None
-    record = read_record(path, Record)
+    record = read_record(path, LedgerRecord)
     for mark_path, mark in marks.items():
         if not record.extends(mark):
             raise LedgerError(f"{path} is older than {mark_path}, or was edited. {_RESTORE}")
@@ -123,10 +122,10 @@ class Ledger:
                 f"{self._folder / LEDGER_FILE} belongs to {record.site}, not {site}. "
                 "Give each site its own folder"
             )
-        self._write(record or Record(site=site, id=secrets.token_hex(16)))
+        self._write(record or LedgerRecord(site=site, id=secrets.token_hex(16)))
 
     @property
-    def record(self) -> Record:
+    def record(self) -> LedgerRecord:
         return self._record
 
     def require(self, mark: Mark) -> None:
@@ -150,7 +149,7 @@ class Ledger:
     def close(self) -> None:
         self._lock.release(force=True)
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: LedgerRecord) -> None:
         _replace(self._folder / LEDGER_FILE, record)
         self._record = record
         for path in _mark_paths(self._folder, self._witness):

@@ -5,7 +5,7 @@ import pytest
 from secure_fl.files.records import StorageError, Versioned, parse_record
 from secure_fl.files.versions import Format
 from secure_fl.privacy.accounting import Release
-from secure_fl.privacy.ledger import Entry, Record
+from secure_fl.privacy.ledger import Entry, LedgerRecord
 
 
 def rename(fields):
@@ -46,12 +46,12 @@ def test_a_ledgers_hash_outlasts_a_new_version_and_a_new_field():
     class LaterEntry(Entry):
         note: str = ""
 
-    class LaterRecord(Record):
+    class LaterRecord(LedgerRecord):
         FORMAT = Format(2)
         version: int = 2
         entries: tuple[LaterEntry, ...] = ()
 
     release = Release(kind="gradients", noise_multiplier=1, sample_rate=0.5, count=4)
     entry = Entry(run="r", round=1, time="t", delta=1e-5, release=release)
-    record = Record(site="a", id="0", entries=(entry,))
+    record = LedgerRecord(site="a", id="0", entries=(entry,))
     assert parse_record(record.model_dump_json(), LaterRecord, "file").mark() == record.mark()
