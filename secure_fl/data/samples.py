@@ -1,7 +1,7 @@
 """A site's data as training sees it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,3 +62,5 @@ class SiteData:
     test: Split
     identified: bool = True
     """False if the data names no patients, so that each image was taken to be one."""
+    keep_split: Callable[[], None] = field(default=lambda: None, kw_only=True)
+    """Stores the split in the site's folder, if `read_site` left that undone."""

@@ -32,6 +32,13 @@ def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
     `folder` is the site's long-lived folder, where the split is kept. A `DataError` may name
     files and patients.
     """
+    data = read_site(config, site, folder)
+    data.keep_split()
+    return data
+
+
+def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
+    """As `load_site`, but store nothing until `keep_split`, since the study may yet be refused."""
     cache = Cache(folder)
     survey = survey_site(config, site, read_kept(folder), cache.add)
     if problems := survey.findings.problems:
@@ -39,7 +46,16 @@ def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
         if more := problems[_PROBLEMS_SHOWN:]:
             lines.append(f"and {len(more)} more. `secure-fl check` lists them all")
         raise DataError("\n  ".join(lines))
-    if folder is not None:
+
+    def keep_split() -> None:
+        if folder is None:
+            return
+        now = read_kept(folder).patients
+        if any(now.get(patient, side) != side for patient, side in survey.sides.items()):
+            raise DataError(
+                f"{folder}: another run has split these patients meanwhile. Start again"
+            )
         keep(folder, survey.patients, survey.sides)
+
     train, val, test = (_split(survey, side, cache) for side in SIDES)
-    return SiteData(train, val, test, survey.identified)
+    return SiteData(train, val, test, survey.identified, keep_split=keep_split)
