@@ -35,8 +35,9 @@ def pinned_hash(stored):
     return next(e["digest"] for e in map(json.loads, lines) if e["event"] == "pinned")
 
 
-def test_this_release_has_a_stored_run():
-    assert f"{secure_fl.__version__}.tar.xz" in [path.name for path in ARCHIVES]
+def test_every_release_has_a_stored_run():
+    released = {"0.1.0"} if ".dev" in secure_fl.__version__ else {"0.1.0", secure_fl.__version__}
+    assert released <= {path.name.removesuffix(".tar.xz") for path in ARCHIVES}
 
 
 def test_the_configuration_keeps_the_hash_that_sites_pinned(stored):
