@@ -48,7 +48,7 @@ def histories(evidence: Evidence) -> tuple[CohortHistory, ...]:
             for site, judged in accepted.items():
                 for cohort, bit in judged.items():
                     bits[cohort, pinned.members(cohort)][line.round][site] = bit
-            for cohort in silent if pinned.config.merge != "none" else ():
+            for cohort in silent if pinned.config.merge_rule.uploads else ():
                 skipped[cohort, pinned.members(cohort)].add(line.round)
     keys = {*bits, *skipped}
     return tuple(

@@ -116,5 +116,5 @@ def _common(log: Log) -> _Told:
         if sums.skipped:
             yield sums, "skipped", f"No sum of cohort {listed(sums.skipped)}{cause}."
     for merged in log.all(RoundMerged):
-        if merged.skipped and log.pinned.config.merge != "none":
+        if merged.skipped and log.pinned.config.merge_rule.uploads:
             yield merged, "skipped", f"No sum of cohort {listed(merged.skipped)}."

@@ -122,7 +122,7 @@ def _uploads(
         if (total := planned[name]) and site.source != "none"
     ]
     if pairs:
-        shrinks = config.merge == "fca_binary"
+        shrinks = config.merge_rule.votes
         expected, actual = (span(map(size, sorted(side))) for side in zip(*pairs, strict=True))
         differs = any(sent > total for total, sent in pairs) if shrinks else expected != actual
         yield _row("Updates from a site", "at most " * shrinks + expected, actual, differs)

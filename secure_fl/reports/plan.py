@@ -86,7 +86,7 @@ def plan(config: StudyConfig, out: Path) -> StudyPlan:
 
 
 def _plan(config: StudyConfig) -> StudyPlan:
-    exchanged = config.cohort_members if config.merge != "none" and len(config.sites) > 1 else ()
+    exchanged = config.cohort_members if config.merge_rule.uploads and len(config.sites) > 1 else ()
     exposures = tuple(disclosure.exposure(*each) for each in enumerate(exchanged))
     warnings, budgets, traffic = list(cautions(config, exposures)), tuple(_budgets(config)), None
     try:
@@ -115,8 +115,8 @@ def _plan(config: StudyConfig) -> StudyPlan:
 
 
 def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
-    unsent = set() if config.merge == "fca_binary" else {"vote", "mask"}
-    if config.merge == "none":
+    unsent = set() if config.merge_rule.votes else {"vote", "mask"}
+    if not config.merge_rule.uploads:
         unsent |= {"upload", "decision"}
     return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)
 
@@ -156,7 +156,7 @@ def _traffic(config: StudyConfig) -> PlannedTraffic:
     network = build_network(config)
     weights = sum(parameter.numel() for parameter in network.shared().values())
     units = len(find_units(network, network.shared()))
-    moments = Moments.length(units) if config.merge.startswith("fca") else 0
+    moments = Moments.length(units) if config.merge_rule.uploads_moments else 0
     return PlannedTraffic(
         shared_parameters=weights,
         upload_bytes={s: upload_bytes(config, s, weights, moments) for s in config.site_names},
