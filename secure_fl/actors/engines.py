@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import psutil
-
 from secure_fl.actors.connect import connect_privately, connect_to_cluster, is_connected
 from secure_fl.actors.nodes import await_release, living_nodes
 from secure_fl.actors.placement import (
@@ -16,7 +14,7 @@ from secure_fl.actors.placement import (
     place_on_one_machine,
     site_resource,
 )
-from secure_fl.actors.private import NodeSpec, private_ray
+from secure_fl.actors.private import NodeSpec, object_store_bytes, private_ray
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.run import refuse_simulation_settings, run
@@ -28,8 +26,6 @@ from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.simulate import simulate
 from secure_fl.site.opening import RealSites
 from secure_fl.storage.summary import Summary
-
-LARGEST_OBJECT_STORE = 2**33
 
 
 def simulate_study(
@@ -66,7 +62,7 @@ def run_study(
 def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path) -> Transport:
     node = NodeSpec(
         resources={site_resource(name): 1 for name in config.site_names},
-        object_store_bytes=min(LARGEST_OBJECT_STORE, psutil.virtual_memory().available // 4),
+        object_store_bytes=object_store_bytes(),
     )
     stack.enter_context(connect_privately(stack.enter_context(private_ray([node]))))
     placements = place_on_one_machine(config, living_nodes()[0])

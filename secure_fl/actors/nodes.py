@@ -17,6 +17,14 @@ def living_nodes() -> list[NodeResources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def this_node() -> NodeResources:
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    resources: NodeResources = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == here)
+    return resources
+
+
 def await_release(placements: Sequence[WorkerSpec], listener: Listener) -> None:
     """Wait briefly for the resources that the workers need. Raise if another job keeps them."""
     deadline = time.monotonic() + RELEASE_SECONDS
@@ -34,11 +42,17 @@ def await_release(placements: Sequence[WorkerSpec], listener: Listener) -> None:
 
 def taken_resources(placements: Sequence[WorkerSpec]) -> list[str]:
     """Name each resource of which less is free right now than the workers need."""
+    import ray
     from ray._private.state import available_resources_per_node, total_resources_per_node
 
+    driver = ray.get_runtime_context().get_node_id()
     free, taken = available_resources_per_node(), []
     for node, total in total_resources_per_node().items():
-        here = [each for each in placements if each.resources.keys() & total.keys()]
+        here = [
+            each
+            for each in placements
+            if (node == driver if each.beside_driver else each.resources.keys() & total.keys())
+        ]
         needed = {name: 1.0 for each in here for name in each.resources}
         sites = ", ".join(party for each in here for party in each.parties)
         needed |= {"CPU": sum(each.cpus for each in here), "GPU": sum(each.gpus for each in here)}

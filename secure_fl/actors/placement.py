@@ -6,7 +6,7 @@ found and reported here, before any actor starts.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.study import StudyConfig
@@ -29,14 +29,18 @@ class WorkerSpec:
     cpus: int = 0
     """Cores reserved. With none, a worker shares the node's."""
     gpus: float = 0.0
+    beside_driver: bool = False
+    """Whether it must run on the driver's node, because they use the same folder."""
 
     @property
     def resources(self) -> dict[str, float]:
+        if self.beside_driver:
+            return {}
         # All of it, so that a replacement cannot start while the old worker holds the locks.
-        return {site_resource(name): 1.0 for name in self.parties if name != AGGREGATOR}
+        return {site_resource(name): 1.0 for name in self.parties}
 
 
-AGGREGATOR_PLACEMENT = WorkerSpec((AGGREGATOR,), threads=1)
+AGGREGATOR_PLACEMENT = WorkerSpec((AGGREGATOR,), threads=1, beside_driver=True)
 
 
 def site_resource(name: str) -> str:
@@ -55,6 +59,21 @@ def place_on_cluster(config: StudyConfig, nodes: Sequence[NodeResources]) -> lis
     if problems:
         raise ConfigError("\n  ".join(["the cluster cannot run this study:", *problems]))
     return [*placements, AGGREGATOR_PLACEMENT]
+
+
+def place_beside_driver(
+    config: StudyConfig, name: str, node: NodeResources, nodes: Sequence[NodeResources]
+) -> WorkerSpec:
+    """Give one site a worker on `node`, where `join` runs and where the site's home is."""
+    resource, here = site_resource(name), {name: _asked(config, name)}
+    if not _holds(node, name) and any(_holds(other, name) for other in nodes):
+        raise ConfigError(
+            f"site {name}: another node has the resource {resource!r}, and `join` must run on the "
+            f"site's own. Submit it with --entrypoint-resources='{{\"{resource}\": 1}}'."
+        )
+    if problems := _shortfalls(here, node):
+        raise ConfigError("\n  ".join(["this node cannot run the study:", *problems]))
+    return replace(_share(name, here, node), beside_driver=True)
 
 
 def place_on_one_machine(config: StudyConfig, node: NodeResources) -> list[WorkerSpec]:

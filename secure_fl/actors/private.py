@@ -23,9 +23,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, cast
 
+import psutil
+
 from secure_fl.actors.head import PRIVATE_FOLDER_VARIABLE, end_session
 from secure_fl.errors import RunError
 
+LARGEST_OBJECT_STORE = 2**33
 START_SECONDS = 600
 STOP_SECONDS = 60
 # Ray's sockets lie about 70 characters below its folder, and a socket's path holds 103.
@@ -60,7 +63,7 @@ class PrivateRay:
 def private_ray(nodes: Sequence[NodeSpec], *, jobs: bool = False) -> Iterator[PrivateRay]:
     """Run Ray while the context is open. `jobs` adds the server that `ray job submit` needs."""
     if os.name != "posix":
-        raise RunError("a simulation on Ray needs Linux or macOS. On Windows, use WSL.")
+        raise RunError("a private Ray needs Linux or macOS. Use WSL, or `engine: in_process`.")
     with contextlib.ExitStack() as stack:
         folder = _make_folder()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -76,6 +79,11 @@ def private_ray(nodes: Sequence[NodeSpec], *, jobs: bool = False) -> Iterator[Pr
         stack.callback(_stop, head)
         answer = _await_answer(head)
         yield PrivateRay(answer["address"], answer["jobs_url"], _switches(folder), head.pid)
+
+
+def object_store_bytes() -> int:
+    """A size for the object store of a private Ray that carries real updates."""
+    return min(LARGEST_OBJECT_STORE, psutil.virtual_memory().available // 4)
 
 
 def environment_with(switches: Mapping[str, str]) -> dict[str, str]:
@@ -156,7 +164,7 @@ def _await_answer(head: "subprocess.Popen[bytes]") -> dict[str, str]:
     if "error" in answer:
         raise RunError(
             f"Ray could not start on this machine ({answer['error']}). "
-            "To simulate without Ray, add `--set engine=in_process`."
+            "To do without Ray, add `--set engine=in_process`."
         )
     return answer
 

@@ -11,7 +11,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from secure_fl.actors.placement import WorkerSpec
-from secure_fl.actors.worker import AggregatorWorker, Hosting, SiteWorker
+from secure_fl.actors.worker import AggregatorWorker, SiteWorker
+from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.transport import AGGREGATOR, Answer, CallId, Handle
 
 CLOSE_SECONDS = 5.0
@@ -94,11 +95,10 @@ class RayTransport:
                     ray.kill(actor)
 
     def _start(self, placement: WorkerSpec) -> Any:
-        actor_class, strategy = self._site_class, "DEFAULT"
-        if AGGREGATOR in placement.parties:
-            # It writes into the driver's output folder.
+        is_aggregator, strategy = AGGREGATOR in placement.parties, "DEFAULT"
+        actor_class = self._aggregator_class if is_aggregator else self._site_class
+        if placement.beside_driver:
             here = ray.get_runtime_context().get_node_id()
-            actor_class = self._aggregator_class
             strategy = NodeAffinitySchedulingStrategy(here, soft=False)
         variables = {**self._variables, "OMP_NUM_THREADS": str(placement.threads)}
         return actor_class.options(

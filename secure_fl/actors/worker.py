@@ -1,26 +1,15 @@
 """The Ray actors. Each passes calls on to a `Host`, and knows nothing of the protocol."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fl.federation.transport import Parcel
+from secure_fl.federation.hosting import Hosting
 
 # Ray writes arrays straight into its object store, where it would first copy `bytes` into a pickle.
 StoredParcel = list[NDArray[np.uint8]]
-
-
-class Hosting(Protocol):
-    """What a worker needs of `federation.host.Host`."""
-
-    def call(self, party: str, request: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
-        """Pass a request to `party`, and return its reply and its protocol messages."""
-
-    def close(self) -> None:
-        """Free the parties' files and locks."""
 
 
 class Worker:

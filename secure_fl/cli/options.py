@@ -1,7 +1,10 @@
 """Options that several commands share."""
 
 import argparse
+import os
 from pathlib import Path
+
+from secure_fl.errors import ConfigError
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -22,3 +25,22 @@ def add_study_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", action="store_true", help="go on from the last stored round in DIR"
     )
+
+
+def require_uploaded(config: Path) -> None:
+    """In a Ray job, say why a study file is missing from the uploaded folder."""
+    if _in_an_upload() and not config.is_absolute() and not config.exists():
+        raise ConfigError(
+            f"{config} is not in the folder that was uploaded. Check the name, or let it in with "
+            f"the line `!/{config.parts[0]}` in .rayignore."
+        )
+
+
+def lasting_folder(config: Path, out: Path) -> Path:
+    """In a Ray job, move a relative --out to the home folder, since Ray deletes its upload."""
+    require_uploaded(config)
+    return Path.home() / out if _in_an_upload() else out
+
+
+def _in_an_upload() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "working_dir_files" in Path.cwd().parts

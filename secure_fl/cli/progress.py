@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secure_fl.errors import InputError, RunStopped
-from secure_fl.federation.lines import Lines, count, describe_start, mean
+from secure_fl.federation.lines import Lines, count, describe_start, duration, mean
 from secure_fl.federation.progress import (
     Event,
     Listener,
@@ -191,10 +191,3 @@ def _metric(site: SiteSummary, key: str) -> float | None:
 
 def _figure(value: float | None, digits: int = 3) -> str | None:
     return None if value is None else f"{value:.{digits}f}"
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60:02d} min"
-    return f"{minutes} min {rest:02d} s" if minutes else f"{rest} s"

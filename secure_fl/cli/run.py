@@ -1,11 +1,9 @@
 """`secure-fl run`."""
 
 import argparse
-import os
 from pathlib import Path
 
-from secure_fl.cli.options import add_study_options
-from secure_fl.errors import ConfigError
+from secure_fl.cli.options import add_study_options, lasting_folder
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -27,22 +25,10 @@ def _run(args: argparse.Namespace) -> int:
     from secure_fl.cli.progress import print_summary, watching
     from secure_fl.config.load import load_config
 
-    out: Path = args.out
-    if _in_an_upload():
-        if not args.config.is_absolute() and not args.config.exists():
-            raise ConfigError(
-                f"{args.config} is not in the folder that was uploaded. Check the name, or let it "
-                f"in with the line `!/{args.config.parts[0]}` in .rayignore."
-            )
-        # Ray deletes the uploaded folder when it pleases, and the run would go with it.
-        out = Path.home() / out
+    out = lasting_folder(args.config, args.out)
     config = load_config(args.config, args.overrides)
     with watching(out) as listener:
         summary = api.run(config, out=out, resume=args.resume, progress=listener)
     print_summary(summary)
     print(f"The driver's record is in {out.absolute()}. Each site's model is on its own node.")
     return 0
-
-
-def _in_an_upload() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "working_dir_files" in Path.cwd().parts

@@ -54,7 +54,7 @@ def _furnish(config: StudyConfig, homes: Path) -> None:
     roster = {site: _public_key(homes / site) for site in config.site_names}
     for site in config.sites:
         comment = "Made for this simulation, and made again at each resume."
-        write_policy(homes / site.name, _permissive_policy(config, site, roster), comment)
+        write_policy(homes / site.name, permissive_policy(config, site, roster), comment)
 
 
 def _public_key(home: Path) -> str:
@@ -64,7 +64,7 @@ def _public_key(home: Path) -> str:
     return create_identity(home)
 
 
-def _permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, str]) -> Policy:
+def permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, str]) -> Policy:
     """Allows exactly this study, and shares metrics."""
     dp, model = config.dp_at(site.name), config.model
     return Policy(

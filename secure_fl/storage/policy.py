@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
@@ -118,6 +118,15 @@ def load_policy(folder: Path) -> Policy:
     except (RuntimeError, ValueError):
         raise PolicyError(f"{path}: data: its `~` names no user. Give the whole path.") from None
     return policy.model_copy(update={"data": str(data)})
+
+
+def read_policy_draft(folder: Path) -> dict[str, Any]:
+    """Return the keys that are set in a policy, which may still be incomplete."""
+    tree = read_tree(folder / POLICY, PolicyError, "keygen")
+    fields = dict(Reading(Policy, lenient=True).convert(tree, Policy))
+    if str(fields.get("data")).casefold() in ("null", "~", "none", ""):
+        fields.pop("data", None)
+    return fields
 
 
 def _read(path: Path) -> Policy:
