@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from secure_fl.audit.disclosure import Exposure, unhidden
 from secure_fl.audit.words import EVERY_SITE, count, listed, whom
 from secure_fl.config.dp import DpConfig
-from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.simulation_only import simulation_settings
 
@@ -19,8 +18,8 @@ Cautions = Iterator[tuple[str, str]]
 
 def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
     """Yield the warnings about a study that has yet to run, those on privacy first."""
-    names = config.site_names
-    yield from privacy_cautions(exposures, {name: config.dp_at(name) for name in names}, names)
+    settings = {site.name: config.dp_at(site.name) for site in config.sites if site.trains}
+    yield from privacy_cautions(exposures, settings, config.site_names)
     if idle := [name for each in exposures for name in _slow_learners(config, each.sites)]:
         yield (
             "uneven_settings",
@@ -29,11 +28,12 @@ def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
         )
     if exposures:
         yield from _robustness(config)
-    if config.model.backbone not in BACKBONES:
+    if config.code:
         yield (
             "model_code",
-            f"Every site will run the study's own code, {listed([config.model.backbone])}, beside "
-            "its data. The hash covers that name, not the code. Review it before allowing it.",
+            f"Every site will run the study's own code, {listed(config.code)}, beside "
+            "its data. The hash covers the names, not the code. Review it, and pin its content "
+            "in the site's policy.",
         )
     if keys := simulation_settings(config):
         yield (
@@ -95,8 +95,8 @@ def _slow_learners(config: StudyConfig, cohort: Sequence[str]) -> Iterator[str]:
 
 
 def _robustness(config: StudyConfig) -> Cautions:
-    cohorts, sites = config.cohort_members, len(config.sites)
-    largest = max(map(len, cohorts))
+    cohorts = config.summed_cohorts
+    largest, sites = max(map(len, cohorts)), sum(map(len, cohorts))
     if config.screening == "none":
         yield "no_screening", "Screening is off, so sites merge whatever a faulty site sends."
     if len(cohorts) == 1:

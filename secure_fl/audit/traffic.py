@@ -15,7 +15,7 @@ KEY_BYTES = 250_000
 
 def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> int:
     """What `site` sends in a round."""
-    if not config.merge_rule.uploads:
+    if not (config.merge_rule.uploads and config.site(site).trains):
         return 0
     members = next(cohort for cohort in config.cohort_members if site in cohort)
     return _message_bytes(site, len(members), weights, moments)
@@ -23,7 +23,7 @@ def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> 
 
 def download_bytes(config: StudyConfig, weights: int, moments: int) -> int:
     """What every site receives in a round: each cohort's sum."""
-    cohorts = config.cohort_members if config.merge_rule.uploads else ()
+    cohorts = config.summed_cohorts if config.merge_rule.uploads else ()
     return sum(_message_bytes("", len(members), weights, moments) for members in cohorts)
 
 

@@ -50,6 +50,7 @@ def _show_site(site: "SiteCheck") -> None:
 def _run(args: argparse.Namespace) -> int:
     from secure_fl import api
     from secure_fl.config.load import load_config
+    from secure_fl.storage.pins import pinned
 
     config = load_config(args.config, args.overrides)
     check = api.check(
@@ -62,6 +63,7 @@ def _run(args: argparse.Namespace) -> int:
     print("study")
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
     _show("model", [config.model.backbone + " (not tried)" * args.data_only])
+    _show("code", map(pinned, config.code))
     _show("warning", check.study_warnings)
     _show("PROBLEM", check.study_problems)
     if count := len(check.problems):

@@ -28,7 +28,12 @@ from secure_fl.federation.progress import (
 )
 from secure_fl.storage.summary import SiteSummary, Summary
 
-HEADLINES = {"dice": "test Dice", "accuracy": "test accuracy", "balanced_accuracy": "balanced"}
+HEADLINES = {
+    "dice": "test Dice",
+    "accuracy": "test accuracy",
+    "balanced_accuracy": "balanced",
+    "auc": "AUC",
+}
 STYLES = {"absent": "red", "capped": "yellow", "finished": "green", "merged": "green"}
 RESTING = ("absent", "capped", "finished")
 

@@ -125,7 +125,17 @@ GROUPS = {
 }  # fmt: skip
 
 # Methods can be paired only if they see the same data and the same seeds.
-_COMMON = ("task", "classes", "image_size", "channels", "preprocessing", "sites", "seed")
+_COMMON = (
+    "task",
+    "classes",
+    "regions",
+    "evaluation",
+    "image_size",
+    "channels",
+    "preprocessing",
+    "sites",
+    "seed",
+)
 _OF_MERGING = ("cohort_size", "cohorts", "fca", "guard", "gamma")
 
 

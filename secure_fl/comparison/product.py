@@ -11,7 +11,7 @@ from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import RunError
-from secure_fl.evaluation.scores import Evaluation
+from secure_fl.evaluation.scores import Untested
 from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
 from secure_fl.federation.site_log import PROBLEM
 from secure_fl.simulation.faulty_learner import FaultyLearner
@@ -22,20 +22,6 @@ from secure_fl.storage.run_state import SITES
 from secure_fl.training.learner import Learner
 from secure_fl.training.records import Merged
 from secure_fl.update import Source, Update
-
-
-class _Withheld(Evaluation):
-    """Stands in for a site's closing evaluation, so that tuning never touches test patients."""
-
-    @property
-    def score(self) -> float:
-        return float("nan")
-
-    def summary(self) -> dict[str, Any]:
-        return {}
-
-    def by_class(self) -> dict[str, dict[str, Any]]:
-        return {}
 
 
 class _Watched(FaultyLearner):
@@ -80,7 +66,8 @@ def run_encrypted(trial: Trial) -> None:
         return learners[site.name]
 
     workshop = simulated_workshop(
-        finish=lambda *_: _Withheld(trial.config.classes),
+        # Nothing is tested at the end, so that tuning never touches test patients.
+        finish=lambda *_: Untested(trial.config.classes),
         learner=make,
         load=lambda _, site, __: trial.data[site.name],
     )
@@ -115,7 +102,7 @@ def run_clear(trial: Trial, *, oracle: bool = False) -> None:
     config = trial.config
     sites = trial.honest if oracle else config.sites
     learners = {site.name: trial.learner(site) for site in sites}
-    cohorts = config.cohort_members if config.merge_rule.uploads else ()
+    cohorts = config.summed_cohorts if config.merge_rule.uploads else ()
 
     def exchange(round_: int, updates: Mapping[str, Update]) -> None:
         for name, learner in learners.items():

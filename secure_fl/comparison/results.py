@@ -25,9 +25,10 @@ class Settings(Versioned):
 
 
 class SiteScore(Record):
-    """Dice for segmentation; for classification, counts by true class and then by predicted."""
+    """Dice, the mean AUC of findings, or counts by true class and then by predicted class."""
 
     dice: float | None = None
+    auc: float | None = None
     confusion: tuple[tuple[int, ...], ...] | None = None
 
 

@@ -85,9 +85,9 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def _points(scores: Sequence[SiteScore]) -> float:
-    """Mean Dice over sites, or the balanced accuracy of their predictions taken together."""
-    if dice := [score.dice for score in scores if score.dice is not None]:
-        return 100 * float(np.mean(dice))
+    """Mean Dice or AUC over sites, or the balanced accuracy of their predictions taken together."""
+    if own := [value for s in scores for value in (s.dice, s.auc) if value is not None]:
+        return 100 * float(np.mean(own))
     confusion = np.array([score.confusion for score in scores]).sum(axis=0)
     present = confusion.sum(axis=1) > 0
     return 100 * float(np.mean(confusion.diagonal()[present] / confusion.sum(axis=1)[present]))

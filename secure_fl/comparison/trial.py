@@ -12,7 +12,8 @@ from secure_fl.comparison.results import SiteScore, SplitName, Tally
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData, Split
 from secure_fl.evaluation.evaluate import evaluate
-from secure_fl.evaluation.scores import ClassificationEvaluation
+from secure_fl.evaluation.images import ClassificationEvaluation, MultilabelEvaluation
+from secure_fl.evaluation.scores import Untested
 from secure_fl.simulation.faults import fires
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.tasks.table import task_of
@@ -92,6 +93,11 @@ class Trial:
             return
         task = task_of(self.config, self.config.site(name))
         found = evaluate(learner.network, task, self.data[name], self.split)
+        if isinstance(found, Untested):
+            return
+        if isinstance(found, MultilabelEvaluation):
+            self.scores[name] = SiteScore(auc=found.score)
+            return
         if not isinstance(found, ClassificationEvaluation):
             self.scores[name] = SiteScore(dice=found.score)
             return

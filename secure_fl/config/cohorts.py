@@ -19,7 +19,16 @@ def in_order(names: Sequence[str], size: int) -> Cohorts:
     return tuple(tuple(islice(remaining, least + (i < larger))) for i in range(count))
 
 
-def check_cohorts(key: str, cohorts: Cohorts, names: Sequence[str], visible: bool) -> None:
+def apart(cohorts: Cohorts, testers: Sequence[str]) -> Cohorts:
+    """Take the sites that only test out of their cohorts, and give each its own at the end."""
+    mixed = (cohort for cohort in cohorts if not cohort or set(cohort) - set(testers))
+    rest = tuple(tuple(name for name in cohort if name not in testers) for cohort in mixed)
+    return rest + tuple((name,) for name in testers)
+
+
+def check_cohorts(
+    key: str, cohorts: Cohorts, names: Sequence[str], visible: bool, testers: Sequence[str] = ()
+) -> None:
     """Raise `ValueError` unless the cohorts partition the sites and hide them as promised."""
     if len(names) > LARGEST_STUDY:
         raise ValueError(
@@ -33,7 +42,7 @@ def check_cohorts(key: str, cohorts: Cohorts, names: Sequence[str], visible: boo
         raise ValueError(
             f"{key}: {wrong[0]!r} is in {listed.count(wrong[0])} cohorts. Put each site in one"
         )
-    sizes = [len(cohort) for cohort in cohorts]
+    sizes = [len(cohort) for cohort in cohorts[: len(cohorts) - len(testers)]]
     if min(sizes) < 1 or max(sizes) > LARGEST_COHORT:
         raise ValueError(f"{key}: a cohort holds 1 to {LARGEST_COHORT} sites. Regroup the sites")
     if min(sizes) < SMALLEST_HIDING_COHORT and len(names) > 1 and not visible:
@@ -41,4 +50,5 @@ def check_cohorts(key: str, cohorts: Cohorts, names: Sequence[str], visible: boo
             f"{key}: in a cohort of {min(sizes)}, another site can work out a site's update from "
             f"the sum. Use cohorts of {SMALLEST_HIDING_COHORT} or more sites, or set "
             "`allow_peer_visibility: true` if the sites accept that"
+            + (". A `test_only` site sends nothing, so it does not count" if testers else "")
         )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, WrapValidator, model_validator
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+from secure_fl.config.code import Factories, Factory
 from secure_fl.merge.rules import RULES
 
 if TYPE_CHECKING:
@@ -60,6 +61,12 @@ class TrainingConfig(Section):
     proximal: NonNegative = 0.0
     """FedProx's mu: the pull towards the last merged model."""
     augmentation: AugmentationConfig = AugmentationConfig()
+    loss: Factory | None = None
+    """Your own loss, or one of MONAI's. Default: cross-entropy, and for masks soft Dice too."""
+    transforms: Factories = ()
+    """Your own random changes to training images, or MONAI's. They follow `augmentation`."""
+    metrics: Factories = ()
+    """Further metrics for the test patients, your own or MONAI's."""
     mixed_precision: bool = True
     """Use bfloat16 on a CUDA device that has it. Never used under DP."""
     cache_megabytes: Annotated[int, Field(ge=0)] = 256

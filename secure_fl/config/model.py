@@ -6,17 +6,21 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from secure_fl.config.base import Count, Section
+from secure_fl.config.code import CODE_NAME
 
 BACKBONES = ("resnet18", "unet", "segresnet", "dinov2", "sam")
+BUNDLE = "bundle"
 
 
 class ModelConfig(Section):
     """The network that every site starts from."""
 
     backbone: str = "resnet18"
-    """`resnet18`, `unet`, `segresnet`, `dinov2`, `sam`, or your own `package.module:factory`."""
+    """`resnet18`, `unet`, `segresnet`, `dinov2`, `sam`, your own `package.module:factory`, or
+    `bundle` for the network of the MONAI bundle that `weights` names."""
     weights: str | None = None
-    """Pretrained weights: a hub name, a folder or a safetensors file. Default: the usual ones."""
+    """Pretrained weights: a hub name, a folder, a MONAI bundle, or a safetensors or `.pt` file.
+    Default: the usual ones."""
     adapter: Literal["bottleneck", "sam_med2d"] = "bottleneck"
     """The design of the adapters in a frozen backbone."""
     adapter_width: Count | None = None
@@ -50,15 +54,17 @@ class ModelConfig(Section):
     @field_validator("backbone")
     @classmethod
     def _is_a_backbone(cls, value: str) -> str:
-        if value not in BACKBONES and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
+        if value not in (*BACKBONES, BUNDLE) and not re.fullmatch(CODE_NAME, value):
             raise ValueError(
-                f"{value!r} is not a backbone. Choose one of {', '.join(BACKBONES)}, or name "
-                "your own as `package.module:factory`"
+                f"{value!r} is not a backbone. Choose one of {', '.join(BACKBONES)}, {BUNDLE}, or "
+                "name your own as `package.module:factory`"
             )
         return value
 
     @model_validator(mode="after")
     def _no_idle_setting(self) -> Self:
+        if self.backbone == BUNDLE and self.weights is None:
+            raise ValueError("`backbone: bundle` needs the bundle's folder. Name it in `weights`")
         own = self.backbone not in BACKBONES
         monai = self.backbone in ("unet", "segresnet")
         adapted = not own and (self.weights is not None or not monai)

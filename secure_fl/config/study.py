@@ -9,13 +9,21 @@ from pydantic import Field, field_validator, model_validator
 
 from secure_fl.config.base import Count, Section
 from secure_fl.config.cluster import ResourcesConfig
-from secure_fl.config.cohorts import Cohorts, check_cohorts, in_order
+from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
 from secure_fl.config.data import PreprocessingConfig
 from secure_fl.config.dp import DpConfig
+from secure_fl.config.evaluation import EvaluationConfig
 from secure_fl.config.hashed import hashed_settings
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
-from secure_fl.config.outputs import Outputs, TaskName, outputs_of
+from secure_fl.config.outputs import (
+    Outputs,
+    Regions,
+    TaskName,
+    check_annotates,
+    check_regions,
+    outputs_of,
+)
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 from secure_fl.merge.rules import MergeRule, rule_named
 
@@ -33,6 +41,12 @@ class SiteConfig(Section):
     """`2/3` takes the second third of the patients."""
     label_map: dict[int | str, str] | None = None
     """This site's mask values or class labels, each with its name in `classes`."""
+    ignore_values: tuple[int | str, ...] = ()
+    """Mask values, or cells of a finding's column, that count in no loss and no score."""
+    annotates: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The only classes or regions that this site labels. It learns the others from its peers."""
+    role: Literal["train_and_test", "train_only", "test_only"] = "train_and_test"
+    """`train_only` keeps no patients back. `test_only` sends no update, and tests on them all."""
     dp: DpConfig | None = None
     """Replaces the study's `dp` at this site."""
     resources: ResourcesConfig | None = None
@@ -41,6 +55,19 @@ class SiteConfig(Section):
     """Simulation only: a change to all of this site's images."""
     fault: Fault | None = None
     """Simulation only: a malfunction. A bare kind fires in every round."""
+
+    @property
+    def trains(self) -> bool:
+        return self.role != "test_only"
+
+    @property
+    def tests(self) -> bool:
+        return self.role != "train_only"
+
+    @field_validator("ignore_values", "annotates", mode="before")
+    @classmethod
+    def _one_value(cls, value: object) -> object:
+        return (value,) if isinstance(value, int | str) else value
 
     @field_validator("fault", mode="before")
     @classmethod
@@ -64,9 +91,11 @@ class StudyConfig(Section):
     version: Literal[1, 2] = 1
     """Which defaults apply. Write 2 in a new study; 1 keeps those of release 0.1.0."""
     task: TaskName = "segmentation"
-    """What the model predicts."""
+    """What the model predicts: a mask, one class an image, or any number of classes an image."""
     classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=255)]
     """Class names; for segmentation the first is the background."""
+    regions: Regions | None = None
+    """Segmentation outputs that may overlap, each a list of classes: `{whole: [rim, core]}`."""
     image_size: Annotated[tuple[Count, ...], Field(min_length=2, max_length=3)]
     """The network's input: height and width, or three axes."""
     channels: Count | None = None
@@ -74,6 +103,7 @@ class StudyConfig(Section):
     preprocessing: PreprocessingConfig = PreprocessingConfig()
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
     sites: Annotated[tuple[SiteConfig, ...], Field(min_length=1)]
     rounds: Count = 20
     """Rounds of training and merging."""
@@ -109,12 +139,52 @@ class StudyConfig(Section):
             folded = [name.casefold() for name in names]
             if twice := [name for name in names if folded.count(name.casefold()) > 1]:
                 raise ValueError(f"{key}: {twice[0]!r} is listed twice. Give each its own name")
+        self._check_labels()
+        self._check_roles()
         self.preprocessing.check(self.outputs.per_pixel, self.image_size, self.input_channels)
         if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
             raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
         key = "cohorts" if self.cohorts else "cohort_size"
-        check_cohorts(key, self.cohort_members, self.site_names, self.allow_peer_visibility)
+        check_cohorts(
+            key, self.cohort_members, self.site_names, self.allow_peer_visibility, self.testers
+        )
         return self
+
+    def _check_labels(self) -> None:
+        if self.regions:
+            check_regions(self.task, self.classes, self.regions)
+        outputs = self.outputs
+        for index, site in enumerate(self.sites):
+            if site.annotates:
+                check_annotates(f"sites[{index}].annotates", outputs, site.annotates)
+            if site.ignore_values and outputs.exclusive and not outputs.per_pixel:
+                raise ValueError(
+                    f"sites[{index}].ignore_values: in classification nothing would be left of "
+                    "such an image. Remove those images from the site's data"
+                )
+        if self.evaluation.slices_as_volume and not (
+            outputs.per_pixel and len(self.image_size) == 2
+        ):
+            raise ValueError("evaluation.slices_as_volume: is for 2D segmentation. Remove it")
+
+    def _check_roles(self) -> None:
+        if len(self.testers) == len(self.sites):
+            raise ValueError(
+                "sites: all are `test_only`. Let one train, or use `secure-fl predict`"
+            )
+        keeps_local = self.model.local or self.model.shared is not None
+        obstacles = {
+            "has no use for its own `dp` or a `fault`. Remove that": any(
+                site.dp or site.fault for site in self.sites if not site.trains
+            ),
+            f"gets no model under `merge: {self.merge}`, where sites keep weights to themselves. "
+            "Use `fca_smooth` or `average`": self.merge_rule.votes or not self.merge_rule.uploads,
+            "cannot train the parameters that `model.local` or `model.shared` keep at each site. "
+            "Share them all": keeps_local,
+        }
+        for text, applies in obstacles.items():
+            if applies and self.testers:
+                raise ValueError(f"sites: a `test_only` site {text}")
 
     @property
     def site_names(self) -> tuple[str, ...]:
@@ -122,8 +192,30 @@ class StudyConfig(Section):
 
     @property
     def cohort_members(self) -> Cohorts:
-        size = len(self.sites) if self.cohort_size == "all" else self.cohort_size
-        return self.cohorts or in_order(self.site_names, size)
+        """A site that only tests hides nobody, so it forms a cohort of its own, after the rest."""
+        testers = self.testers
+        trainers = [name for name in self.site_names if name not in testers]
+        size = len(trainers) if self.cohort_size == "all" else self.cohort_size
+        return apart(self.cohorts or in_order(trainers, size), testers)
+
+    @property
+    def summed_cohorts(self) -> Cohorts:
+        """The cohorts that upload. They come first, so their positions are their numbers."""
+        cohorts = self.cohort_members
+        return cohorts[: len(cohorts) - len(self.testers)]
+
+    @property
+    def testers(self) -> tuple[str, ...]:
+        """The sites that only test."""
+        return tuple(site.name for site in self.sites if not site.trains)
+
+    @property
+    def code(self) -> tuple[str, ...]:
+        """Every `package.module:factory` that the study has sites run."""
+        training = self.training
+        factories = filter(None, (training.loss, *training.transforms, *training.metrics))
+        names = (self.model.backbone, *(each.factory for each in factories))
+        return tuple(dict.fromkeys(name for name in names if ":" in name))
 
     @property
     def merge_rule(self) -> MergeRule:
@@ -135,13 +227,14 @@ class StudyConfig(Section):
 
     @property
     def outputs(self) -> Outputs:
-        return outputs_of(self.task, self.classes)
+        return outputs_of(self.task, self.classes, self.regions)
 
     def site(self, name: str) -> SiteConfig:
         return self.sites[self.site_names.index(name)]
 
     def dp_at(self, name: str) -> DpConfig | None:
-        return self.site(name).dp or self.dp
+        site = self.site(name)
+        return (site.dp or self.dp) if site.trains else None
 
     def agreed(self) -> dict[str, Any]:
         """Return the settings that shape results and privacy, which the hash covers."""

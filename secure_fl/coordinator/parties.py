@@ -62,7 +62,7 @@ class Parties:
     def complete_cohorts(self, sites: Iterable[str]) -> list[int]:
         """The cohorts whose members are all among `sites`, and all have privacy budget left."""
         there = set(sites) - self.capped
-        return [c for c, cohort in enumerate(self._config.cohort_members) if there >= set(cohort)]
+        return [c for c, cohort in enumerate(self._config.summed_cohorts) if there >= set(cohort)]
 
     def absences(self) -> str:
         """A sentence for each absent site, saying why."""

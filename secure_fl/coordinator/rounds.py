@@ -127,7 +127,7 @@ class Rounds:
         self._adopt_local_units(round_)
         self._require_a_cohort()
         sums = self._train_and_sum(round_, repeat)
-        cohorts = range(len(self._config.cohort_members))
+        cohorts = range(len(self._config.summed_cohorts))
         skipped = [c for c in cohorts if c not in sums] if self._config.merge_rule.uploads else ()
         replies, decisions = self._merge(round_, sums)
         self._require_stored(sums, set(replies))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from secure_fl.config.base import Count, Section
 from secure_fl.config.data import PreprocessingConfig
-from secure_fl.config.outputs import Outputs, TaskName, outputs_of
+from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.resample import pad, resize, resize_labels, strongest, unpad
 from secure_fl.data.samples import Grid
@@ -30,12 +30,14 @@ class Recipe(Section):
     channels: Count
     preprocessing: PreprocessingConfig
     shift: Shift | None = None
+    regions: Regions | None = None
 
     @classmethod
     def of(cls, config: StudyConfig, site: SiteConfig | None = None) -> Self:
         return cls(
             task=config.task,
             classes=config.classes,
+            regions=config.regions,
             image_size=config.image_size,
             channels=config.input_channels,
             preprocessing=config.preprocessing,
@@ -48,7 +50,7 @@ class Recipe(Section):
 
     @property
     def outputs(self) -> Outputs:
-        return outputs_of(self.task, self.classes)
+        return outputs_of(self.task, self.classes, self.regions)
 
 
 def grid_of(scan: Scan, recipe: Recipe) -> Grid:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+IGNORED = 255
+"""In a label: a pixel or a finding that is left out of every loss and score."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample:
@@ -14,7 +17,7 @@ class Sample:
     image: NDArray[np.float32]
     """(channels, *axes). The axes equal `image_size`, or in patch training are at least that."""
     label: NDArray[np.uint8]
-    """Class indices: one a pixel for segmentation, a 0-d array for classification."""
+    """A mask of class indices; one index, as a 0-d array; or for `multilabel` 1 or 0 a class."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
         raise DataError("\n  ".join(lines))
 
     def keep_split() -> None:
-        if folder is None:
+        # A site that only tests binds no patient to a side: nothing learns from them.
+        if folder is None or not site.trains:
             return
         now = read_kept(folder).patients
         if any(now.get(patient, side) != side for patient, side in survey.sides.items()):
@@ -58,4 +59,6 @@ def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
         keep(folder, survey.patients, survey.sides)
 
     train, val, test = (_split(survey, side, cache) for side in SIDES)
-    return SiteData(train, val, test, survey.identified, keep_split=keep_split)
+    return SiteData(
+        train, val, test if site.tests else Split((), ()), survey.identified, keep_split=keep_split
+    )

@@ -87,7 +87,7 @@ def _choices(patient: Patient, absent: Sequence[Side]) -> tuple[Side, ...]:
     return ("train", *absent) if patient.side == "train" else (patient.side,)
 
 
-def _earlier(patient: Patient, kept: KeptSplit) -> set[Side]:
+def earlier_sides(patient: Patient, kept: KeptSplit) -> set[Side]:
     sides = {kept.images[digest] for digest in patient.digests if digest in kept.images}
     return sides | ({kept.patients[patient.key]} if patient.key in kept.patients else set())
 
@@ -100,16 +100,18 @@ def _neediest(choices: Sequence[Side], counts: Counter[Side], left: int) -> Side
     return max(choices, key=lambda side: SHARES[side] * total - counts[side])
 
 
-def deal(patients: Sequence[Patient], kept: KeptSplit, findings: Findings) -> dict[str, Side]:
+def deal(
+    patients: Sequence[Patient], kept: KeptSplit, findings: Findings, *, fill: bool = True
+) -> dict[str, Side]:
     """Give each patient a side: their earlier one, else the data's, else the one most short."""
     asked = {patient.side for patient in patients}
-    absent = [side for side in SIDES[1:] if side not in asked]
+    absent = [side for side in SIDES[1:] if fill and side not in asked]
     if absent and "train" in asked:
         findings.warnings.append(f"no patient is in {some(absent)}; some are drawn from train")
     sides: dict[str, Side] = {}
     free = []
     for patient in _in_order(patients):
-        choices, earlier = _choices(patient, absent), _earlier(patient, kept)
+        choices, earlier = _choices(patient, absent), earlier_sides(patient, kept)
         if len(earlier) > 1 or not earlier <= set(choices):
             findings.problems.append(
                 f"patient {patient.key!r}: was in {' and '.join(sorted(earlier))} in an earlier "

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.config.text import fold_id
-from secure_fl.data.cases import SIDES, Case, Findings, Listing, Side, some
+from secure_fl.data.cases import Case, Findings, Listing, Side, some
 from secure_fl.data.formats import grid_difference, read_channels, read_scan
 from secure_fl.data.labels import Labels, UnknownValues, is_colour, show
 from secure_fl.data.layouts import list_cases
 from secure_fl.data.phantom import PREFIX, Phantoms
 from secure_fl.data.prepare import Recipe, prepare_image, prepare_mask
+from secure_fl.data.roles import deal_by_role, needed_sides
 from secure_fl.data.samples import Origin, Sample
 from secure_fl.data.scan import CT_NOTE, Scan, Unusable
-from secure_fl.data.split import KeptSplit, Patient, deal, take_part
+from secure_fl.data.split import KeptSplit, Patient, take_part
 from secure_fl.errors import ConfigError, DataError
 
 Label = NDArray[np.uint8]
@@ -223,16 +224,17 @@ def _find_duplicates(entries: Sequence[UsableCase], findings: Findings) -> None:
         findings.problems.append(f"{cause}. Remove one, so that no image counts twice")
 
 
-def _judge_split(survey: Survey, classes: Sequence[str]) -> None:
+def _judge_split(survey: Survey, site: SiteConfig, classes: Sequence[str]) -> None:
     counts = Counter(survey.sides.values())
-    if empty := [side for side in SIDES if not counts[side]]:
+    if empty := [side for side in needed_sides(site) if not counts[side]]:
         survey.findings.problems.append(
-            f"{len(survey.sides)} patient(s) leave {some(empty)} empty. A site needs at least one "
-            "patient in each of train, val and test: add patients, or correct the patient ids"
+            f"{len(survey.sides)} patient(s) leave {some(empty)} empty. Add patients, correct "
+            "the patient ids, or give a small site `role: train_only` or `role: test_only`"
         )
         return
     trained = {c for e in survey.entries if survey.sides[e.key] == "train" for c in e.classes}
-    if absent := [name for index, name in enumerate(classes) if index not in trained]:
+    absent = [name for index, name in enumerate(classes) if index not in trained]
+    if absent and site.trains and not site.annotates:
         survey.findings.warnings.append(f"no usable training image shows {some(absent)}")
 
 
@@ -301,7 +303,7 @@ def survey_site(
         for p in patients
         if p.key in chosen
     ]
-    survey.sides = deal(survey.patients, kept, findings)
+    survey.sides = deal_by_role(site, survey.patients, kept, findings)
     if listing.cases or not findings.problems:
-        _judge_split(survey, config.classes)
+        _judge_split(survey, site, config.classes)
     return survey

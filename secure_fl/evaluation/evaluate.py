@@ -1,30 +1,52 @@
 """Scoring a network on a site's own patients, on the grid of their original files."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import singledispatch
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import nn
 
-from secure_fl.data.samples import Grid, Origin, SiteData, Split
-from secure_fl.evaluation.metrics import dice_of, hd95, overlaps
-from secure_fl.evaluation.scores import (
+from secure_fl.data.samples import IGNORED, Grid, Origin, SiteData, Split
+from secure_fl.evaluation.images import (
     ClassificationEvaluation,
-    Evaluation,
+    FindingsScore,
     ImageScore,
-    Outcome,
-    PatientScore,
-    SegmentationEvaluation,
+    MultilabelEvaluation,
 )
-from secure_fl.tasks.base import Floats, Task
+from secure_fl.evaluation.masks import MaskPair, SegmentationEvaluation, in_volumes, score_patient
+from secure_fl.evaluation.scores import Evaluation, Untested
+from secure_fl.tasks.base import Floats, Label, Task
 from secure_fl.tasks.classification import Classification
-from secure_fl.tasks.segmentation import Segmentation
+from secure_fl.tasks.multilabel import Multilabel
+from secure_fl.tasks.segmentation import MaskTask
+
+if TYPE_CHECKING:
+    from secure_fl.tasks.own_metrics import OwnMetrics
 
 __all__ = ["Evaluation", "evaluate", "score_predictions"]
 
-Labels = NDArray[np.uint8]
+
+def evaluate(
+    network: nn.Module, task: Task, data: SiteData, split: Literal["val", "test"]
+) -> Evaluation:
+    """Score the network on one split. Writes nothing, and leaves the network as it was."""
+    chosen = data.val if split == "val" else data.test
+    images = (chosen.samples[i].image for own in chosen.patients for i in own)
+    return score_predictions(task, chosen, task.probabilities(network, images))
+
+
+def score_predictions(task: Task, split: Split, outputs: Iterator[Floats]) -> Evaluation:
+    """`outputs` holds each sample's probabilities, in the order of `split.patients`."""
+    if not split.patients:
+        return Untested(task.classes)
+    if not task.config.training.metrics:
+        return _score(task, split, outputs, None)
+    from secure_fl.tasks.own_metrics import OwnMetrics
+
+    own = OwnMetrics(task)
+    evaluation = _score(task, split, outputs, own)
+    return replace(evaluation, extra=own.results(), extra_failures=own.failures)
 
 
 def _origins(split: Split) -> Sequence[Origin]:
@@ -38,65 +60,71 @@ def _origins(split: Split) -> Sequence[Origin]:
     ]
 
 
-def _outcome(predicted: int, true: int) -> Outcome:
-    if true:
-        return "found" if predicted else "missed"
-    return "false_alarm" if predicted else "both_empty"
-
-
-def score_patient(
-    images: Sequence[Origin], predictions: Iterator[Labels], classes: int, in_mm: bool
-) -> PatientScore:
-    """Dice over all of a patient's pixels; HD95 as the mean over the images that show anything."""
-    counts, distances = [], []
-    for origin, predicted in zip(images, predictions, strict=True):
-        if origin.mask is None:
-            raise ValueError("segmentation is scored against masks")
-        truth = origin.mask()
-        spacing = (origin.grid.spacing if in_mm else None) or (1.0,) * truth.ndim
-        counts.append(overlaps(predicted, truth, classes))
-        distances.append([hd95(predicted == c, truth == c, spacing) for c in range(1, classes)])
-    total, showing = np.sum(counts, axis=0), np.any(counts, axis=2).sum(axis=0)
-    return PatientScore(
-        images[0].patient,
-        [origin.name for origin in images],
-        dice_of(total).tolist(),
-        (np.sum(distances, axis=0) / np.maximum(showing, 1)).tolist(),
-        [_outcome(predicted, true) for _, predicted, true in total],
-    )
+def _images(
+    split: Split, outputs: Iterator[Floats], own: "OwnMetrics | None"
+) -> Iterator[tuple[Origin, Label, list[float]]]:
+    origins, order = _origins(split), [i for patient in split.patients for i in patient]
+    for position, probabilities in zip(order, outputs, strict=True):
+        label = split.samples[position].label
+        if own:
+            own.add_image(probabilities, label)
+        yield origins[position], label, probabilities.tolist()
 
 
 @singledispatch
-def score_predictions(task: Task, split: Split, outputs: Iterator[Floats]) -> Evaluation:
-    """`outputs` holds each sample's probabilities, in the order of `split.patients`."""
+def _score(
+    task: Task, split: Split, outputs: Iterator[Floats], own: "OwnMetrics | None"
+) -> Evaluation:
     raise NotImplementedError(type(task).__name__)
 
 
-@score_predictions.register
-def _classes(task: Classification, split: Split, outputs: Iterator[Floats]) -> Evaluation:
-    origins, order = _origins(split), [i for own in split.patients for i in own]
+@_score.register(Classification)
+def _classes(
+    task: Classification, split: Split, outputs: Iterator[Floats], own: "OwnMetrics | None"
+) -> Evaluation:
     images = (
-        ImageScore(origins[i].patient, origins[i].name, int(split.samples[i].label), p.tolist())
-        for i, p in zip(order, outputs, strict=True)
+        ImageScore(origin.patient, origin.name, int(label), probabilities)
+        for origin, label, probabilities in _images(split, outputs, own)
     )
     return ClassificationEvaluation(task.classes, tuple(images))
 
 
-@score_predictions.register
-def _masks(task: Segmentation, split: Split, outputs: Iterator[Floats]) -> Evaluation:
+@_score.register(Multilabel)
+def _findings(
+    task: Multilabel, split: Split, outputs: Iterator[Floats], own: "OwnMetrics | None"
+) -> Evaluation:
+    def known(label: Label) -> list[int | None]:
+        values = enumerate(label.tolist())
+        return [v if v != IGNORED and i in task.annotated else None for i, v in values]
+
+    images = (
+        FindingsScore(origin.patient, origin.name, known(label), probabilities)
+        for origin, label, probabilities in _images(split, outputs, own)
+    )
+    findings = tuple(task.classes[index] for index in task.annotated)
+    return MultilabelEvaluation(task.classes, findings, tuple(images))
+
+
+@_score.register(MaskTask)
+def _masks(
+    task: MaskTask, split: Split, outputs: Iterator[Floats], own: "OwnMetrics | None"
+) -> Evaluation:
     origins = _origins(split)
     in_mm = all(origin.grid.spacing for origin in origins)
+
+    def pair_of(origin: Origin) -> tuple[Origin, MaskPair]:
+        if origin.mask is None:
+            raise ValueError("segmentation is scored against masks")
+        predicted, truth = task.decide(next(outputs), origin.grid), origin.mask()
+        if own:
+            own.add_mask(predicted, truth)
+        spacing = (origin.grid.spacing if in_mm else None) or (1.0,) * truth.ndim
+        return origin, MaskPair(predicted, truth, spacing)
+
     scores = []
-    for own in split.patients:
-        labels = (task.decide(next(outputs), origins[i].grid) for i in own)
-        scores.append(score_patient([origins[i] for i in own], labels, len(task.classes), in_mm))
-    return SegmentationEvaluation(task.classes, "mm" if in_mm else "pixels", tuple(scores))
-
-
-def evaluate(
-    network: nn.Module, task: Task, data: SiteData, split: Literal["val", "test"]
-) -> Evaluation:
-    """Score the network on one split. Writes nothing, and leaves the network as it was."""
-    chosen = data.val if split == "val" else data.test
-    images = (chosen.samples[i].image for own in chosen.patients for i in own)
-    return score_predictions(task, chosen, task.probabilities(network, images))
+    for patient in split.patients:
+        images = [origins[position] for position in patient]
+        pairs = in_volumes(map(pair_of, images), task.config.evaluation)
+        scores.append(score_patient(images, pairs, task.structures))
+    unit: Literal["mm", "pixels"] = "mm" if in_mm else "pixels"
+    return SegmentationEvaluation(task.classes, tuple(task.structures), unit, tuple(scores))

@@ -2,35 +2,42 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, spatial, stats
 
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
+from secure_fl.tasks.measures import Figures, Flags
+
 Rows = NDArray[np.intp]
 Interval = tuple[float, float]
 
 RESAMPLES = 1000
 
 
-def overlaps(predicted: NDArray[Any], truth: NDArray[Any], classes: int) -> NDArray[np.int64]:
-    """For each foreground class, the pixels in both, in the prediction and in the truth."""
-    pairs = ((predicted == index, truth == index) for index in range(1, classes))
-    return np.array([list(map(np.count_nonzero, (p & t, p, t))) for p, t in pairs], dtype=np.int64)
+def overlap(predicted: Flags, truth: Flags) -> tuple[int, ...]:
+    """Count the pixels in both masks, in the prediction and in the truth."""
+    return tuple(int(np.count_nonzero(mask)) for mask in (predicted & truth, predicted, truth))
 
 
-def dice_of(counts: NDArray[np.int64]) -> Floats:
-    """Dice from `overlaps`. A structure that is rightly left out scores 1."""
-    total = counts[:, 1] + counts[:, 2]
-    return np.where(total > 0, 2 * counts[:, 0] / np.maximum(total, 1), 1.0)
+def lesions(predicted: Flags, truth: Flags) -> tuple[int, int, int, int]:
+    """Count the true lesions, those found, the predicted lesions, and the false ones among those.
+
+    A lesion is a connected part of a mask; touching at a corner connects. It is found, or is not
+    false, if it shares a pixel with the other mask.
+    """
+    if not (predicted.any() or truth.any()):
+        return 0, 0, 0, 0
+    predicted, truth = _cropped(predicted, truth)
+    corners = np.ones((3,) * truth.ndim)
+    (ours, claimed), (theirs, true) = (ndimage.label(mask, corners) for mask in (predicted, truth))
+    confirmed, found = (len(np.unique(parts[predicted & truth])) for parts in (ours, theirs))
+    return true, found, claimed, claimed - confirmed
 
 
-def dice(predicted: NDArray[Any], truth: NDArray[Any], classes: int) -> float:
-    """Mean Dice over the foreground classes of two label arrays."""
-    return float(dice_of(overlaps(predicted, truth, classes)).mean())
+def _cropped(predicted: Flags, truth: Flags) -> tuple[Flags, Flags]:
+    (box,) = ndimage.find_objects((predicted | truth).view(np.uint8))
+    return predicted[box], truth[box]
 
 
 def hd95(predicted: Flags, truth: Flags, spacing: Sequence[float]) -> float:
@@ -41,37 +48,15 @@ def hd95(predicted: Flags, truth: Flags, spacing: Sequence[float]) -> float:
     if not (predicted.any() and truth.any()):
         one_sided = predicted.any() or truth.any()
         return float(np.linalg.norm(np.multiply(truth.shape, spacing))) if one_sided else 0.0
-    (box,) = ndimage.find_objects((predicted | truth).view(np.uint8))
     ours, theirs = (
         np.argwhere(mask ^ ndimage.binary_erosion(mask)) * np.asarray(spacing)
-        for mask in (predicted[box], truth[box])
+        for mask in _cropped(predicted, truth)
     )
     directed = (spatial.KDTree(b).query(a)[0] for a, b in ((ours, theirs), (theirs, ours)))
     return max(float(np.percentile(distances, 95)) for distances in directed)
 
 
-def ratio(part: NDArray[Any], total: NDArray[Any]) -> Floats:
-    """NaN where the total is zero."""
-    return np.asarray(part / np.where(total > 0, total, np.nan), dtype=np.float64)
-
-
-def mean_of_defined(values: Floats, axis: int = -1) -> Floats:
-    """The mean of the values that are not NaN; NaN if there is none."""
-    return ratio(np.nansum(values, axis=axis), np.isfinite(values).sum(axis=axis))
-
-
-def auc(positive: Flags, negative: Flags, probabilities: Floats) -> Floats:
-    """For each column, the chance that a positive row outranks a negative one. Ties count half.
-
-    This is Mann and Whitney's U, as a share. It is NaN for a column that lacks either kind.
-    """
-    ranks = stats.rankdata(np.where(positive | negative, probabilities, np.inf), axis=0)
-    count = positive.sum(axis=0)
-    wins = (ranks * positive).sum(axis=0) - count * (count + 1) / 2
-    return ratio(wins, count * negative.sum(axis=0))
-
-
-def bootstrap(statistic: Callable[[Rows], Floats], patients: Rows) -> Floats:
+def bootstrap(statistic: Callable[[Rows], Figures], patients: Rows) -> Figures:
     """The low and the high ends of 95% percentile intervals over resampled patients.
 
     `patients` numbers each row's patient from 0. `statistic` takes the rows of one resample, and
@@ -82,7 +67,7 @@ def bootstrap(statistic: Callable[[Rows], Floats], patients: Rows) -> Floats:
     if count < 2:
         return np.full((2, *shape), np.nan)
 
-    def of_patients(drawn: Rows) -> Floats:
+    def of_patients(drawn: Rows) -> Figures:
         return statistic(rows.repeat(np.bincount(drawn, minlength=count)[patients])).ravel()
 
     with warnings.catch_warnings():

@@ -1,13 +1,16 @@
 """The files that make an exported model's folder a MONAI bundle."""
 
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from secure_fl.export.model_files import Description, plain_state
+from secure_fl.data.prepare import Recipe
+from secure_fl.export.model_files import Description, plain_state, stored
+from secure_fl.models.inference import OVERLAP
 from secure_fl.models.network import Network
 
 _SCHEMA = (
@@ -29,11 +32,37 @@ _INFERENCE = {
     "network_def": "$@model.network",
     "network": "$@network_def.to(@device)",
     "checkpoint": "$@bundle_root + '/models/model.pt'",
-    "run": [
-        "$@network.load_state_dict(torch.load(@checkpoint, weights_only=True))",
-        "$@model.predict_files(@datalist, @output_dir)",
-    ],
+    "dataset": {"_target_": "Dataset", "data": "@datalist"},
+    "evaluator": {
+        "_target_": "secure_fl.export.evaluator.Evaluator",
+        "model": "@model",
+        "network": "@network",
+        "checkpoint": "@checkpoint",
+        "dataset": "@dataset",
+        "inferer": "@inferer",
+        "output_dir": "@output_dir",
+    },
+    "run": ["$@evaluator.run()"],
 }
+
+# MONAI runs text that begins with `$`, and looks up what follows `@` or `%`.
+_LIVE = re.compile(r"^(?=[$@%])|(?<=[@%])(?=#|::)")
+_AS_JSON_ESCAPES = {ord(sign): f"\\u{ord(sign):04x}" for sign in "$@%"}
+
+
+def _as_text(name: str) -> str:
+    return _LIVE.sub(" ", name)
+
+
+def _inferer(recipe: Recipe) -> dict[str, Any]:
+    if not recipe.preprocessing.patches:
+        return {"_target_": "SimpleInferer"}
+    return {
+        "_target_": "SlidingWindowInferer",
+        "roi_size": list(recipe.image_size),
+        "overlap": OVERLAP,
+        "mode": "gaussian",
+    }
 
 
 def _tensor(
@@ -42,12 +71,13 @@ def _tensor(
     return {
         "type": kind,
         "format": form,
+        "modality": "n/a",
         "num_channels": len(names),
         "spatial_shape": shape,
         "dtype": "float32",
         "value_range": [0, 1] if kind == "image" else [],
         "is_patch_data": patch,
-        "channel_def": {str(index): name for index, name in enumerate(names)},
+        "channel_def": {str(index): _as_text(name) for index, name in enumerate(names)},
     }
 
 
@@ -59,6 +89,8 @@ def _metadata(description: Description) -> dict[str, Any]:
         list(recipe.outputs.names),
         list(recipe.outputs.shape(recipe.image_size)[1:]),
     )
+    # The bundle specification's words for outputs that exclude each other, and that do not.
+    form = "labels" if recipe.outputs.exclusive else "classes"
     return {
         "schema": _SCHEMA,
         "version": "1.0.0",
@@ -69,13 +101,13 @@ def _metadata(description: Description) -> dict[str, Any]:
         "required_packages_version": {"secure-fl": description.written_by},
         "name": f"secure-fl model of {description.site}",
         "task": f"{recipe.dims}D {recipe.task}",
-        "description": f"Tells apart: {', '.join(recipe.classes)}. README.md is the model card.",
+        "description": _as_text(f"Finds: {', '.join(names)}. README.md is the model card."),
         "authors": description.site,
         "copyright": f"The site {description.site}",
         "intended_use": "Research. Not a medical device.",
         "network_data_format": {
             "inputs": {"image": _tensor("image", "magnitude", channels, size, patch)},
-            "outputs": {"pred": _tensor("logits", recipe.task, names, output_size, patch)},
+            "outputs": {"pred": _tensor("logits", form, names, output_size, patch)},
         },
     }
 
@@ -83,9 +115,10 @@ def _metadata(description: Description) -> dict[str, Any]:
 def write_bundle(network: Network, description: Description, folder: Path) -> None:
     for name in ("configs", "models"):
         (folder / name).mkdir()
-    inference = {**_INFERENCE, "description": description.model_dump_json()}
+    text = stored(description).translate(_AS_JSON_ESCAPES)
+    inference = {**_INFERENCE, "inferer": _inferer(description.recipe), "description": text}
     for name, content in (("metadata", _metadata(description)), ("inference", inference)):
         (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
-    # MONAI asks for torch's format. The file holds only tensors, and secure-fl never reads it.
+    # MONAI asks for torch's format. The file holds only tensors.
     with (folder / "models" / "model.pt").open("wb") as file:
         torch.save(plain_state(network), file)

@@ -1,28 +1,18 @@
 """The model card: what a person needs to know before using an exported model."""
 
-from typing import Any, Protocol
-
 from secure_fl import __version__
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.phantom import PREFIX
 from secure_fl.data.prepare import PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.data.scan import by
-
-
-class Scores(Protocol):
-    """What the card needs of an evaluation."""
-
-    def summary(self) -> dict[str, Any]: ...
-
-    def by_class(self) -> dict[str, dict[str, Any]]: ...
-
+from secure_fl.export.card_results import Scores, as_text, results_section
 
 _TEMPLATE = """\
 # Model card: {site}
 
 A {dims}D {task} model that secure-fl {version} trained for the site `{site}`. It is for research:
-it is not a medical device, and it was tested only on this site's patients.
+it is not a medical device, and it was tested on no other site's patients.
 
     secure-fl predict THIS_FOLDER IMAGE... --out DIR
 
@@ -30,7 +20,7 @@ it is not a medical device, and it was tested only on this site's patients.
 
 | | |
 |---|---|
-| Classes | {classes} |
+{outputs}
 | Backbone | `{backbone}`{licence} |
 | Input | {channels} channel(s); {fit} |
 | Intensity | {intensity} |
@@ -38,8 +28,6 @@ it is not a medical device, and it was tested only on this site's patients.
 | Data | {data} |
 
 ## Results on the test patients
-
-Brackets hold 95% intervals. Training and screening never saw these patients.
 
 {results}
 
@@ -49,39 +37,16 @@ Brackets hold 95% intervals. Training and screening never saw these patients.
 
 ## Limits
 
-- The model is tailored to this site. Measure it again before using it on another scanner,
-  protocol or population.
-- Few test patients make for wide and unreliable intervals.
 {limits}"""
 
 
-def _figure(scores: dict[str, Any], name: str, digits: int = 3) -> str:
-    if scores.get(name) is None:
-        return "-"
-    interval = scores[f"{name}_interval"]
-    bounds = f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
-    return f"{scores[name]:.{digits}f}{bounds}"
-
-
-def _results(evaluation: Scores) -> str:
-    summary, classes = evaluation.summary(), evaluation.by_class()
-    if "dice" in summary:
-        head = f"| Class | Dice | HD95 ({summary['hd95_unit']}) | Missed | False alarms |\n"
-        rows = [
-            f"| {name} | {_figure(s, 'dice')} | {_figure(s, 'hd95', 1)} "
-            f"| {s.get('missed', '')} | {s.get('false_alarm', '')} |"
-            for name, s in [*classes.items(), ("**mean**", summary)]
-        ]
-        return head + "|---|---|---|---|---|\n" + "\n".join(rows)
-    head = (
-        f"Accuracy {_figure(summary, 'accuracy')}, balanced accuracy "
-        f"{_figure(summary, 'balanced_accuracy')}, AUC {_figure(summary, 'auc')}.\n\n"
-        "| Class | Images | Recall | AUC |\n|---|---|---|---|\n"
+def _outputs(config: StudyConfig) -> str:
+    classes = ", ".join(f"{index} {as_text(name)}" for index, name in enumerate(config.classes))
+    regions = "; ".join(
+        f"{as_text(name)} is {' and '.join(map(as_text, members))}"
+        for name, members in (config.regions or {}).items()
     )
-    return head + "\n".join(
-        f"| {name} | {s['images']} | {_figure(s, 'recall')} | {_figure(s, 'auc')} |"
-        for name, s in classes.items()
-    )
+    return f"| Classes | {classes} |" + (f"\n| Regions | {regions} |" if regions else "")
 
 
 def _fit(config: StudyConfig) -> str:
@@ -100,6 +65,11 @@ def _intensity(config: StudyConfig) -> str:
 
 
 def _privacy(config: StudyConfig, site: SiteConfig, epsilon: float | None) -> str:
+    if not site.trains:
+        return (
+            "This site only tested: none of its patients shaped the weights. They may reveal "
+            "information about the patients of any site that trained without differential privacy."
+        )
     dp = config.dp_at(site.name)
     if dp is None:
         return (
@@ -114,8 +84,15 @@ def _privacy(config: StudyConfig, site: SiteConfig, epsilon: float | None) -> st
     )
 
 
-def _limits(site: SiteConfig) -> str:
+def _limits(config: StudyConfig, site: SiteConfig) -> str:
+    outputs = config.outputs
+    unscored = sorted(set(outputs.annotated(None)) - set(outputs.annotated(site.annotates)))
+    unlabelled = ", ".join(as_text(outputs.names[index]) for index in unscored)
     limits = {
+        "The model is tailored to this site.": site.trains,
+        "Measure it again before using it on another scanner, protocol or population.": True,
+        "Few test patients make for wide and unreliable intervals.": site.tests,
+        f"Learnt only from other sites, and not tested here: {unlabelled}.": unscored,
         "The images were synthetic, so the results say nothing about real ones.": (
             site.data.startswith(PREFIX)
         ),
@@ -140,7 +117,7 @@ def model_card(
         dims=len(config.image_size),
         task=config.task,
         version=__version__,
-        classes=", ".join(f"{index} {name}" for index, name in enumerate(config.classes)),
+        outputs=_outputs(config),
         backbone=config.model.backbone,
         licence="; any pretrained weights in it keep their own licence" if pretrained else "",
         channels=config.input_channels,
@@ -150,7 +127,7 @@ def model_card(
         f"`{config.merge}`, screening `{config.screening}`",
         data=f"{train} training, {val} validation and {test} test patients at this site"
         + ("" if data.identified else "; it had no patient ids, so file names stood in"),
-        results=_results(evaluation),
+        results=results_section(evaluation),
         privacy=_privacy(config, site, epsilon),
-        limits=_limits(site),
+        limits=_limits(config, site),
     )

@@ -1,6 +1,9 @@
 """An exported model on disk: `model.json` and `weights.safetensors`."""
 
 import hashlib
+import json
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from secure_fl import __version__
 from secure_fl.config.base import Count
-from secure_fl.config.model import ModelConfig
+from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.prepare import Recipe
 from secure_fl.errors import InputError
@@ -23,12 +26,24 @@ from secure_fl.models.network import Network
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 
+# The keys of each section in format 1. Any other is written only when it is not at its default.
+_FORMAT_1: dict[tuple[str, ...], str] = {
+    (): "version written_by site recipe files_an_image model network weights_sha256",
+    ("recipe",): "task classes image_size channels preprocessing shift",
+    ("recipe", "preprocessing"): "intensity window fit spacing",
+    ("model",): (
+        "backbone weights adapter adapter_width adapter_blocks decoder width arguments head frozen "
+        "local shared"
+    ),
+}
+
 
 class Description(Versioned):
     """What `model.json` holds. Nothing in it comes from a patient."""
 
-    FORMAT = Format(error=InputError, remedy="Copy the model again")
+    FORMAT = Format(2, error=InputError, remedy="Copy the model again")
 
+    version: int = FORMAT.version
     written_by: str
     site: str
     recipe: Recipe
@@ -78,8 +93,24 @@ def write_model(
         network=describe_network(network),
         weights_sha256=_sha256(folder / WEIGHTS),
     )
-    (folder / DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", "utf-8")
+    (folder / DESCRIPTION).write_text(stored(description, indent=1) + "\n", "utf-8")
     return description
+
+
+def stored(description: Description, indent: int | None = None) -> str:
+    """The JSON of a description: in format 1, which release 0.1.0 reads, if it needs no more."""
+    fields = description.model_dump(mode="json")
+    changed = description.model_dump(mode="json", exclude_defaults=True)
+    later = description.recipe.task == "multilabel" or description.model.backbone == BUNDLE
+    for path, keys in _FORMAT_1.items():
+        section, set_here = (reduce(getitem, path, each) for each in (fields, changed))
+        for key in section.keys() - keys.split():
+            if key in set_here:
+                later = True
+            else:
+                del section[key]
+    fields["version"] = Description.FORMAT.version if later else 1
+    return json.dumps(fields, indent=indent)
 
 
 def read_description(folder: Path) -> Description:

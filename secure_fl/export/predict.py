@@ -1,13 +1,13 @@
 """Using an exported model. Needs neither Ray nor TenSEAL."""
 
-import csv
+import copy
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,12 +34,12 @@ from secure_fl.export.model_files import (
     read_description,
     read_network,
 )
+from secure_fl.export.results import TABLE, decided, write_table
+from secure_fl.models.inference import Inferer
 from secure_fl.tasks.table import task_of
 
 StrPath = str | os.PathLike[str]
 Floats = NDArray[np.float32]
-
-TABLE = "predictions.csv"
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ class Model:
         self.classes = description.recipe.classes
         self.image_size = description.recipe.image_size
         self.outputs = description.recipe.outputs
+        """`names` says what each of the network's outputs stands for: a class, or a region."""
         self._recipe = description.recipe
+        self._inferer: Inferer | None = None
         self._task = task_of(description.as_study())
         self._files_an_image = description.files_an_image
 
@@ -124,6 +126,12 @@ class Model:
         """Called by a MONAI bundle's configuration, which goes on to load the weights."""
         parsed = parse_description(description, "configs/inference.json")
         return cls(bare_network(parsed), parsed)
+
+    def run_by(self, inferer: Inferer) -> Self:
+        """The same model, run through one of MONAI's inferers. A bundle calls this too."""
+        other = copy.copy(self)
+        other._inferer = inferer
+        return other
 
     def preprocess(self, *files: StrPath) -> Floats:
         """One image as the network takes it: (channels, *axes), from 0 to 1."""
@@ -157,8 +165,7 @@ class Model:
             except DataError as error:
                 failures.append(str(error))
         if tables and rows:
-            with tables[0].open("w", newline="", encoding="utf-8", errors="replace") as file:
-                csv.writer(file).writerows([["image", "class", *self.classes], *rows])
+            write_table(tables[0], self.outputs, rows)
         if failures:
             done = f"{len(failures)} of {len(jobs)} images could not be used"
             raise DataError("\n  ".join([done + "; the rest are done:" * bool(rows), *failures]))
@@ -174,7 +181,7 @@ class Model:
 
     def _run(self, files: Sequence[Path]) -> tuple[Floats, Grid]:
         image, grid = self._prepare(files)
-        (output,) = self._task.probabilities(self.network, [image])
+        (output,) = self._task.probabilities(self.network, [image], self._inferer)
         return output, grid
 
     def _jobs(self, inputs: Iterable[Path]) -> list[_Job]:
@@ -196,21 +203,19 @@ class Model:
             jobs.append(_Job(files, found[start][1] / name))
         return _told_apart(jobs)
 
-    def _write(self, job: _Job, target: Path) -> list[str]:
+    def _write(self, job: _Job, target: Path) -> dict[str, Any]:
         """Write one result atomically, and return its row of the table."""
         output, grid = self._run(job.files)
         drafts = target.parent / f".draft-{os.getpid()}"
         drafts.mkdir(parents=True, exist_ok=True)
-        draft, row = drafts / target.name, []
+        draft, row = drafts / target.name, {}
         try:
             if self.outputs.per_pixel:
                 write_labels(job.files[0], self._task.decide(output, grid), draft)
             else:
-                best = self.classes[int(self._task.decide(output))]
-                chances = dict(zip(self.classes, output.tolist(), strict=True))
-                result = {"version": 1, "class": best, "probabilities": chances}
+                result = decided(self.outputs, self._task.decide(output), output)
                 draft.write_text(json.dumps(result, indent=1) + "\n")
-                row = [str(job.files[0]), best, *(f"{chance:.6g}" for chance in output)]
+                row = {"image": str(job.files[0]), **result}
             _move_into_place(draft, target)
         finally:
             shutil.rmtree(drafts, ignore_errors=True)

@@ -114,7 +114,9 @@ MEANINGS: dict[Code, Meaning] = {
     "policy_delta_cap": _policy("`dp.delta` is above its cap", "delta_cap"),
     "policy_patients": _policy("it needs patient ids for DP", "each_image_is_a_patient"),
     "policy_configurations": _policy("it has not approved this configuration", "configurations"),
-    "policy_model_code": _policy("it does not allow this `model.backbone`", "model_code"),
+    "policy_model_code": _policy(
+        "it does not list all the code that the study names, or that code has changed", "model_code"
+    ),
     "policy_model_weights": _policy("it does not allow these `model.weights`", "model_weights"),
 }
 

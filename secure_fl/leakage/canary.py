@@ -89,7 +89,7 @@ class _Probed(Network):
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         logits = outputs[:, :-1].reshape(
-            len(labels), *self._task.outputs.shape(self._task.image_size)
+            len(labels), -1, *self._task.outputs.shape(self._task.image_size)
         )
         return self._task.losses(logits, labels) + outputs[:, -1]
 

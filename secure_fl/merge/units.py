@@ -62,6 +62,8 @@ def find_units(network: nn.Module, shared: dict[str, nn.Parameter]) -> Units:
     for name, module in network.named_modules():
         if not isinstance(module, _FORWARD + _TRANSPOSED) or id(module.weight) not in owners:
             continue
+        if name in getattr(network, "folded", ()):
+            continue
         of_weight = _unit_of_weight(module)
         count = int(of_weight.max()) + 1
         owners[id(module.weight)] = (start + of_weight).astype(np.int32).ravel()

@@ -52,7 +52,7 @@ def _seeded(config: StudyConfig, seed: int, description: Mapping[str, Any] | Non
         if config.model.backbone not in BACKBONES:
             from secure_fl.models.own import build_own
 
-            return build_own(config, pretrained=description is None)
+            return build_own(config, description)
         network = _built_in(config, description)
     network.kept_local = partition(network, config)
     return network

@@ -1,70 +1,105 @@
-"""Calling the user's `package.module:factory`."""
+"""Calling the user's `package.module:factory`, which builds a model, loss, transform or metric."""
 
 import importlib
 import inspect
 import sys
 import sysconfig
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
+from secure_fl.config.code import Factory, search_working_folder
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 
 
-def call_factory(config: StudyConfig) -> nn.Module:
-    name = config.model.backbone
-    factory = _import(name)
-    if not _builds_modules(factory):
+@dataclass(frozen=True)
+class Kind:
+    """What the factories of one setting build."""
+
+    key: str
+    noun: str
+    base: type
+    """An installed class must derive from this, and an installed function promise to return it."""
+    base_name: str
+
+
+def build(
+    kind: Kind, setting: Factory, config: StudyConfig, offered: Mapping[str, object] | None = None
+) -> Any:
+    """Call the factory. Of `offered` and the study's sizes it gets those that it has a name for."""
+    name = setting.factory
+    factory = _import(kind, name)
+    if not _may_be_called(factory, kind.base):
         raise ConfigError(
-            f"model.backbone: {name} is not known to build a model. Name a torch module's class, "
-            "a function of your own, or an installed function annotated `-> torch.nn.Module`"
+            f"{kind.key}: {name} is not known to build {kind.noun}. Name a subclass of "
+            f"{kind.base_name}, code in the working folder, or an installed function annotated "
+            f"`-> {kind.base_name}`"
         )
     try:
-        module = factory(**_offered(factory, config) | config.model.arguments)
+        built = factory(
+            **taken_by(factory, {**sizes(config), **(offered or {})}) | setting.arguments
+        )
     except Exception as error:
         raise ConfigError(
-            f"model.backbone: {name} raised {type(error).__name__}: {error}. Correct it, or what "
-            "`model.arguments` passes to it"
+            f"{kind.key}: {name} raised {type(error).__name__}: {error}. It must return "
+            f"{kind.noun}. Correct it, or the `arguments` that it is given"
         ) from error
-    if not isinstance(module, nn.Module):
+    if not callable(built):
         raise ConfigError(
-            f"model.backbone: {name} returned a {type(module).__name__}. Return a torch.nn.Module"
+            f"{kind.key}: {name} returned a {type(built).__name__}. Return a {kind.base_name}"
         )
-    return module
+    return built
 
 
-def _import(name: str) -> Any:
+def sizes(config: StudyConfig) -> dict[str, object]:
+    """The study's sizes, under the argument names that MONAI and timm use."""
+    return {
+        "spatial_dims": len(config.image_size),
+        "in_channels": config.input_channels,
+        "out_channels": len(config.outputs),
+        "num_classes": len(config.outputs),
+        "image_size": config.image_size,
+        "task": config.task,
+    }
+
+
+def taken_by(factory: Callable[..., object], offered: Mapping[str, Any]) -> dict[str, Any]:
+    taken = inspect.signature(factory).parameters
+    return {name: value for name, value in offered.items() if name in taken}
+
+
+def _import(kind: Kind, name: str) -> Any:
     module, _, attribute = name.partition(":")
-    # A console script, unlike `python`, does not look in the working folder. It goes last, so
-    # that nothing there can shadow a library.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    importlib.invalidate_caches()
+    search_working_folder()
     try:
         return reduce(getattr, attribute.split("."), importlib.import_module(module))
     except Exception as error:
         raise ConfigError(
-            f"model.backbone: {name} cannot be imported ({type(error).__name__}: {error}). "
+            f"{kind.key}: {name} cannot be imported ({type(error).__name__}: {error}). "
             "Check the name; install its package at every site, or put it in the working folder"
         ) from error
 
 
-def _builds_modules(factory: object) -> bool:
+def _may_be_called(factory: object, base: type) -> bool:
     """Whether a configuration may call it: `os:system` must not be a way to run commands."""
     if inspect.isclass(factory):
-        return issubclass(factory, nn.Module)
+        return issubclass(factory, base) or _is_the_users(factory)
     if not inspect.isroutine(factory):
         return False
     with suppress(NameError, TypeError):
         returned = typing.get_type_hints(factory).get("return")
-        if inspect.isclass(returned) and issubclass(returned, nn.Module):
+        if inspect.isclass(returned) and issubclass(returned, base):
             return True
+    return _is_the_users(factory)
+
+
+def _is_the_users(factory: object) -> bool:
+    """Whether it is defined outside Python's own library and the installed packages."""
     home = inspect.getmodule(factory)
     if home is None or home.__name__.partition(".")[0] in sys.stdlib_module_names:
         return False
@@ -74,17 +109,3 @@ def _builds_modules(factory: object) -> bool:
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     ours = home.__name__.partition(".")[0] == "secure_fl"
     return not (installed or ours or path.is_relative_to(sysconfig.get_path("stdlib")))
-
-
-def _offered(factory: Callable[..., object], config: StudyConfig) -> dict[str, Any]:
-    """The study's sizes, for those of MONAI's and timm's argument names that the factory has."""
-    facts = {
-        "spatial_dims": len(config.image_size),
-        "in_channels": config.input_channels,
-        "out_channels": len(config.outputs),
-        "num_classes": len(config.outputs),
-        "image_size": config.image_size,
-        "task": config.task,
-    }
-    taken = inspect.signature(factory).parameters
-    return {name: value for name, value in facts.items() if name in taken}

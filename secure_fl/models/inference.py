@@ -1,6 +1,6 @@
 """Running a network on whole preprocessed images."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
 
@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+Inferer = Callable[[Tensor, nn.Module], Tensor]
+"""Runs a network on a batch, as MONAI's inferers do."""
 
 OVERLAP = 0.5
 _VALUES_A_BATCH = 2**18
@@ -25,8 +28,12 @@ def _evaluating(network: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _logits(network: nn.Module, images: Tensor, window: tuple[int, ...]) -> Tensor:
+def _logits(
+    network: nn.Module, images: Tensor, window: tuple[int, ...], inferer: Inferer | None
+) -> Tensor:
     device = next(network.parameters()).device
+    if inferer:
+        return inferer(images.to(device), network).cpu()
     if images.shape[2:] == window:
         logits: Tensor = network(images.to(device)).cpu()
         return logits
@@ -46,10 +53,14 @@ def _batches(images: Iterable[NDArray[np.float32]]) -> Iterator[Sequence[NDArray
 
 
 def logits_of(
-    network: nn.Module, images: Iterable[NDArray[np.float32]], window: tuple[int, ...]
+    network: nn.Module,
+    images: Iterable[NDArray[np.float32]],
+    window: tuple[int, ...],
+    inferer: Inferer | None = None,
 ) -> Iterator[Tensor]:
     """Yield the images' logits in batches. An image larger than `window` gets a sliding window."""
     for batch in _batches(images):
+        stacked = torch.from_numpy(np.stack(batch))
         with _evaluating(network):
-            logits = _logits(network, torch.from_numpy(np.stack(batch)), window)
+            logits = _logits(network, stacked, window, inferer)
         yield logits

@@ -17,6 +17,8 @@ class Network(nn.Module, ABC):
 
     kept_local: frozenset[str] = frozenset()
     """Names of trainable parameters that never leave the site."""
+    folded: frozenset[str] = frozenset()
+    """Names of layers whose rows are windows or tokens, not images. FCA averages them plainly."""
 
     @property
     @abstractmethod
@@ -29,7 +31,10 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def decode(self, features: Features) -> Tensor:
-        """Logits: (images, classes, *image_size) or (images, classes)."""
+        """Logits: (images, outputs, *image_size) or (images, outputs).
+
+        In training with deep supervision, a dimension of heads follows that of the images.
+        """
 
     def forward(self, images: Tensor) -> Tensor:
         return self.decode(self.encode(images))

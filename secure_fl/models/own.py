@@ -1,18 +1,31 @@
-"""The user's own torch module, as a `Network`."""
+"""The user's own torch module, or the network of a MONAI bundle, as a `Network`."""
 
+from collections.abc import Mapping
 from itertools import takewhile
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from secure_fl.config.code import Factory
+from secure_fl.config.model import BUNDLE
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
-from secure_fl.models.factory import call_factory
+from secure_fl.models.factory import Kind, build
 from secure_fl.models.network import Features, Network
 from secure_fl.models.partition import partition
-from secure_fl.models.trial import check_fca, check_screening, find_head, try_out
-from secure_fl.models.weights import fill, read_tensors
+from secure_fl.models.trial import (
+    check_fca,
+    check_screening,
+    check_testers,
+    find_head,
+    stack_heads,
+    try_out,
+    try_training,
+)
+from secure_fl.models.weights import fill, read_tensors, unwrapped, without_old_head
+
+_KIND = Kind("model.backbone", "a model", nn.Module, "torch.nn.Module")
 
 
 class OwnNetwork(Network):
@@ -23,6 +36,7 @@ class OwnNetwork(Network):
         self.module = module
         self._head = head
         self._cached = cached
+        self.architecture: Mapping[str, Any] = {}
 
     @property
     def head(self) -> nn.Module:
@@ -48,29 +62,52 @@ class OwnNetwork(Network):
         x = features[0].clone()
         for child in self._children()[self._cached :] if self._cached else [self.module]:
             x = child(x)
-        if not isinstance(x, Tensor):
-            raise ConfigError(
-                f"model.backbone: the model returns a {type(x).__name__} in training. "
-                "Turn off auxiliary outputs and deep supervision"
-            )
-        return x
+        return stack_heads(x)
 
 
-def build_own(config: StudyConfig, pretrained: bool = True) -> Network:
-    """With `pretrained` off `model.weights` is not read, for saved weights to go in."""
-    module = call_factory(config)
-    calls = try_out(module, config)
+def build_own(config: StudyConfig, description: Mapping[str, Any] | None) -> Network:
+    """With a `description`, `model.weights` is not read, for saved weights to go in."""
+    module, architecture = _module(config, description)
+    uses = try_out(module, config)
     local = partition(module, config)
-    if pretrained and (weights := config.model.weights):
-        trainable = [name for name, p in module.named_parameters() if p.requires_grad]
-        remedy = "Save this model's `state_dict()`; only trainable parameters may be left out"
-        fill(module, read_tensors(weights), weights, remedy, optional=trainable)
-    head = find_head(calls, config)
-    check_screening(head, calls, config)
-    check_fca(calls, local, config)
+    head = find_head(uses, config)
+    if description is None and (weights := config.model.weights):
+        _load(module, weights, head.name)
+    try_training(module, config)
+    check_screening(head, uses, config)
+    check_fca(uses, local, config)
+    check_testers(module, config)
     network = OwnNetwork(module, head.name, _frozen_prefix(module, config))
+    network.architecture = architecture
     network.kept_local = frozenset(f"module.{name}" for name in local)
+    network.folded = frozenset(f"module.{use.name}" for use in uses if not use.by_image)
     return network.train()
+
+
+def _module(
+    config: StudyConfig, description: Mapping[str, Any] | None
+) -> tuple[nn.Module, Mapping[str, Any]]:
+    model = config.model
+    if model.backbone == BUNDLE:
+        from secure_fl.models.bundles import build_architecture, read_architecture
+
+        architecture = read_architecture(config) if description is None else description
+        return build_architecture(architecture), architecture
+    module = build(_KIND, Factory(factory=model.backbone, arguments=model.arguments), config)
+    if not isinstance(module, nn.Module):
+        raise ConfigError(
+            f"model.backbone: {model.backbone} returned a {type(module).__name__}. Return a "
+            "torch.nn.Module"
+        )
+    return module, {}
+
+
+def _load(module: nn.Module, weights: str, head: str) -> None:
+    named = module.named_parameters(remove_duplicate=False)
+    trainable = [name for name, parameter in named if parameter.requires_grad]
+    tensors = without_old_head(unwrapped(read_tensors(weights), module), module, head, trainable)
+    remedy = "Save this model's `state_dict()`; only trainable parameters may be left out"
+    fill(module, tensors, weights, remedy, optional=trainable)
 
 
 def _frozen_prefix(module: nn.Module, config: StudyConfig) -> int:

@@ -1,10 +1,11 @@
 """A trial of the user's model on made-up images, to learn its layers and refuse it early."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
 
 from secure_fl.config.study import StudyConfig
@@ -32,16 +33,16 @@ def try_out(module: nn.Module, config: StudyConfig) -> list[LayerUse]:
     Two batch sizes tell the image from any other dimension that happens to be as long.
     """
     single, double = (_trace(module, config, images) for images in (1, 2))
-    folded = {call.name for call in single if not call.by_image}
+    folded = {use.name for use in single if not use.by_image}
     return [LayerUse(c.name, c.layer, c.by_image and c.name not in folded) for c in double]
 
 
 def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[LayerUse]:
-    calls: list[LayerUse] = []
+    uses: list[LayerUse] = []
     names = {m: name for name, m in module.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
 
     def record(layer: nn.Linear | _ConvNd, inputs: object, output: Tensor) -> None:
-        calls.append(LayerUse(names[layer], layer, output.ndim > 1 and len(output) == images))
+        uses.append(LayerUse(names[layer], layer, output.ndim > 1 and len(output) == images))
 
     hooks = [layer.register_forward_hook(record) for layer in names]
     shape = (images, config.input_channels, *config.image_size)
@@ -57,7 +58,7 @@ def _trace(module: nn.Module, config: StudyConfig, images: int) -> list[LayerUse
         for hook in hooks:
             hook.remove()
     _check_logits(output, config, images)
-    return calls
+    return uses
 
 
 def _check_logits(output: object, config: StudyConfig, images: int) -> None:
@@ -68,41 +69,72 @@ def _check_logits(output: object, config: StudyConfig, images: int) -> None:
         found = f"the shape {list(output.shape)}"
     elif not output.isfinite().all():
         found = "values that are not finite"
-    elif output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-4:
+    elif len(config.outputs) > 1 and output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-4:
         found = "probabilities"
     else:
         return
     raise ConfigError(
         f"model.backbone: {config.model.backbone} returns {found}. Return one tensor of logits, "
-        f"without a softmax, of shape {wanted}: images, then one entry for each of `classes`"
+        f"without a softmax, of shape {wanted}: images, then one entry for each class or region"
     )
 
 
-def find_head(calls: list[LayerUse], config: StudyConfig) -> LayerUse:
+def stack_heads(output: Tensor | Sequence[Tensor]) -> Tensor:
+    """Turn the list that deep supervision gives into (images, heads, outputs, *axes)."""
+    if isinstance(output, Tensor):
+        return output
+    size = output[0].shape[2:]
+    heads = [head if head.shape[2:] == size else F.interpolate(head, size) for head in output]
+    return torch.stack(heads, dim=1)
+
+
+def try_training(module: nn.Module, config: StudyConfig) -> None:
+    """Raise unless the output in training mode is logits too, of one head or of several."""
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    wanted = config.outputs.shape(config.image_size)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            images = torch.rand(2, config.input_channels, *config.image_size)
+            shape = stack_heads(module.train()(images)).shape
+        found = None if wanted in (shape[1:], shape[2:]) else f"gives the shape {list(shape)}"
+    except Exception as error:
+        found = f"gives nothing that can be used ({type(error).__name__}: {error})"
+    finally:
+        module.eval()
+        for buffer, value in buffers:
+            buffer.copy_(value)
+    if found:
+        raise ConfigError(
+            f"model.backbone: in training mode, {config.model.backbone} {found}. Return logits, "
+            "or for deep supervision a list of them with the final one first"
+        )
+
+
+def find_head(uses: list[LayerUse], config: StudyConfig) -> LayerUse:
     """The layer that `model.head` names, or else the last one with an output for each class."""
     named = config.model.head
     if named is not None:
-        found = [call for call in calls if call.name == named]
+        found = [use for use in uses if use.name == named]
         problem = f"{named!r} is not a linear or convolutional layer that the model uses"
     else:
-        found = [call for call in calls[-1:] if call.outputs == len(config.outputs)]
-        found = found or (calls[-1:] if config.screening == "none" else [])
+        found = [use for use in uses[-1:] if use.outputs == len(config.outputs)]
+        found = found or (uses[-1:] if config.screening == "none" else [])
         problem = "the last layer does not have one output for each class, so it is not the head"
-    if not calls:
+    if not uses:
         raise ConfigError(
             f"model.backbone: {config.model.backbone} calls no linear or convolutional module, so "
             "it has no head. End it with one; a TorchScript model hides its layers"
         )
     if not found:
-        last = ", ".join(call.name for call in calls[-3:])
+        last = ", ".join(use.name for use in uses[-3:])
         raise ConfigError(f"model.head: {problem}. Name the layer; the last ones used are {last}")
     return found[-1]
 
 
-def check_screening(head: LayerUse, calls: list[LayerUse], config: StudyConfig) -> None:
+def check_screening(head: LayerUse, uses: list[LayerUse], config: StudyConfig) -> None:
     if config.screening == "none" or not config.merge_rule.uploads:
         return
-    if sum(call.name == head.name for call in calls) > 1:
+    if sum(use.name == head.name for use in uses) > 1:
         problem = "is used more than once in a pass"
     elif not head.by_image:
         problem = "does not have the image as dimension 0 of its input"
@@ -114,18 +146,22 @@ def check_screening(head: LayerUse, calls: list[LayerUse], config: StudyConfig) 
     )
 
 
-def check_fca(calls: list[LayerUse], local: Collection[str], config: StudyConfig) -> None:
+def check_fca(uses: list[LayerUse], local: Collection[str], config: StudyConfig) -> None:
     if not config.merge_rule.uploads_moments:
         return
-    units = [c for c in calls if c.layer.weight.requires_grad and f"{c.name}.weight" not in local]
-    if not units:
+    shared = [c for c in uses if c.layer.weight.requires_grad and f"{c.name}.weight" not in local]
+    if not any(use.by_image for use in shared):
         raise ConfigError(
-            "merge: FCA weighs the outputs of linear and convolutional layers, but the model "
-            "shares none. Share one, or set `merge: average`"
+            "merge: FCA weighs the outputs of linear and convolutional layers that have the image "
+            "as dimension 0, but the model shares none. Share one, or set `merge: average`"
         )
-    if folded := list(dict.fromkeys(call.name for call in units if not call.by_image)):
-        raise ConfigError(
-            f"merge: FCA pools activations by patient, but dimension 0 is not the image at "
-            f"{', '.join(folded[:3])}. Keep images first (`batch_first=True`), put those layers "
-            "in `model.frozen`, or set `merge: average`"
-        )
+
+
+def check_testers(module: nn.Module, config: StudyConfig) -> None:
+    for name, layer in module.named_modules() if config.testers else ():
+        own = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
+        if getattr(layer, "track_running_stats", False) and (any(own) or not own):
+            raise ConfigError(
+                f"model: {name} learns statistics that stay at each site, so a `test_only` site "
+                "would have none. Freeze it with `model.frozen`, or use group or instance norm"
+            )

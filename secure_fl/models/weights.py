@@ -1,6 +1,7 @@
-"""Finding and reading pretrained weights. Only safetensors: loading a pickle can run code."""
+"""Finding and reading pretrained weights. No file is read in a way that could run code."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -10,13 +11,12 @@ from torch import Tensor, nn
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
+from secure_fl.models.checkpoints import read_checkpoint
 
 WEIGHTS_FILE = "model.safetensors"
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ts")
-_CONVERT = (
-    "Pickled weights are never loaded, because they can run code. If you trust them, convert "
-    "them: `safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors')`"
-)
+_CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ts", ".tar")
+_BUNDLE_WEIGHTS = "models/model.pt"
+_LONGEST_PREFIX = 3
 
 
 def require_photographic(config: StudyConfig) -> None:
@@ -38,7 +38,7 @@ def find(weights: str, name: str) -> Path | None:
             f"model.weights: {weights} is a file. Give the folder that holds it and {name}"
         )
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights)
-    if not is_hub_name or place.suffix in (*_PICKLES, ".safetensors"):
+    if not is_hub_name or place.suffix in (*_CHECKPOINTS, ".safetensors"):
         raise ConfigError(
             f"model.weights: {weights} does not exist. Give a path, or a hub name: `owner/model`"
         )
@@ -66,11 +66,16 @@ def _from_hub(repository: str, name: str) -> Path | None:
 
 
 def weights_file(weights: str) -> Path:
-    """The safetensors file that a file's path, a folder or a hub name stands for."""
+    """The file that a file's path, a folder, a MONAI bundle or a hub name stands for."""
     place = Path(weights).expanduser()
-    path = place if place.is_file() else find(weights, WEIGHTS_FILE)
+    if place.is_file():
+        return place
+    path = find(weights, WEIGHTS_FILE) or find(weights, _BUNDLE_WEIGHTS)
     if path is None:
-        raise ConfigError(f"model.weights: {weights} holds no {WEIGHTS_FILE}. {_CONVERT}")
+        raise ConfigError(
+            f"model.weights: {weights} holds neither {WEIGHTS_FILE} nor {_BUNDLE_WEIGHTS}. Name "
+            "the file with the weights"
+        )
     return path
 
 
@@ -79,11 +84,55 @@ def read_tensors(weights: str) -> dict[str, Tensor]:
     try:
         tensors = load_file(path)
     except SafetensorError:
-        remedy = _CONVERT if path.suffix in _PICKLES else "It may be cut short: copy it again"
-        raise ConfigError(f"model.weights: {path} is not a safetensors file. {remedy}") from None
+        if path.suffix.lower() not in _CHECKPOINTS:
+            raise ConfigError(
+                f"model.weights: {path} is not a safetensors file. It may be cut short: copy it "
+                "again. If it is a torch checkpoint, end its name with .pt"
+            ) from None
+        tensors = read_checkpoint(path)
     if all(name.startswith("module.") for name in tensors):  # Saved from DataParallel.
         tensors = {name.removeprefix("module."): t for name, t in tensors.items()}
     return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def unwrapped(tensors: Mapping[str, Tensor], module: nn.Module) -> Mapping[str, Tensor]:
+    """The tensors under the module's own names, if they were saved from a wrapper around it."""
+    expected = module.state_dict().keys()
+    if expected & tensors.keys():
+        return tensors
+    prefixes = Counter(
+        name.removesuffix(rest)
+        for name in tensors
+        for depth in range(1, _LONGEST_PREFIX + 1)
+        if (rest := name.split(".", depth)[-1]) in expected and name.count(".") >= depth
+    ).most_common(2)
+    # With two copies, such as a student and a teacher, which one is meant is not known.
+    if not prefixes or (len(prefixes) == 2 and prefixes[0][1] == prefixes[1][1]):
+        return tensors
+    prefix = prefixes[0][0]
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def without_old_head(
+    tensors: Mapping[str, Tensor], module: nn.Module, head: str, trainable: Collection[str]
+) -> Mapping[str, Tensor]:
+    """Keep the module's fresh values for what differs only in the number of classes."""
+    expected, weight = module.state_dict(), f"{head}.weight".lstrip(".")
+    fixed = {name for name, _ in module.named_parameters(remove_duplicate=False)} - set(trainable)
+
+    def differences(name: str) -> set[tuple[int, int]]:
+        if name not in expected or name not in tensors or tensors[name].ndim != expected[name].ndim:
+            return set()
+        sizes = zip(tensors[name].shape, expected[name].shape, strict=True)
+        return {(old, new) for old, new in sizes if old != new}
+
+    layer = module.get_submodule(head)
+    classes = getattr(layer, "out_features", None) or layer.out_channels
+    change = differences(weight)
+    if [new for _, new in change] != [classes]:
+        return tensors
+    renewed = {name for name in expected if name not in fixed and differences(name) == change}
+    return {name: expected[name] if name in renewed else t for name, t in tensors.items()}
 
 
 def fill(
@@ -94,7 +143,7 @@ def fill(
     optional: Collection[str] = (),
 ) -> None:
     """Load `tensors`, which must match the module name for name; `optional` ones may be absent."""
-    expected = module.state_dict()
+    expected, tensors = module.state_dict(), unwrapped(tensors, module)
     problems = [f"{name} is not in the model" for name in tensors if name not in expected]
     for name, wanted in expected.items():
         if name not in tensors:

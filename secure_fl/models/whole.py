@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from secure_fl.config.outputs import Outputs
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.ladder import Ladder, crop, monai_network, unroll
@@ -31,14 +32,18 @@ class _Whole(Network):
 
 
 class _Segmenter(_Whole):
-    def __init__(self, ladder: Ladder, channels: int, classes: int) -> None:
+    def __init__(self, ladder: Ladder, channels: int, outputs: Outputs) -> None:
         super().__init__(ladder)
         convolution = nn.Conv2d if len(ladder.multiple) == 2 else nn.Conv3d
         # Each channel by itself: under one common scale, a small structure never stands out.
         self.norm = nn.GroupNorm(channels, channels)
-        self.output = convolution(channels, classes, 1)
+        self.output = convolution(channels, len(outputs), 1)
         with torch.no_grad():
-            self.output.get_parameter("bias").zero_()[0] = _BACKGROUND_ODDS
+            bias = self.output.get_parameter("bias")
+            if outputs.has_background:
+                bias.zero_()[0] = _BACKGROUND_ODDS
+            else:
+                bias.fill_(-_BACKGROUND_ODDS)
 
     @property
     def head(self) -> nn.Module:
@@ -86,7 +91,7 @@ def build_whole(config: StudyConfig) -> Network:
         ) from None
     if not config.outputs.per_pixel:
         return _Classifier(ladder, falling[-1], len(config.outputs))
-    return _Segmenter(ladder, out, len(config.outputs))
+    return _Segmenter(ladder, out, config.outputs)
 
 
 def _defaults(config: StudyConfig) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def plan(config: StudyConfig, out: Path) -> StudyPlan:
 
 
 def _plan(config: StudyConfig) -> StudyPlan:
-    exchanged = config.cohort_members if config.merge_rule.uploads and len(config.sites) > 1 else ()
+    exchanged = config.summed_cohorts if config.merge_rule.uploads and len(config.sites) > 1 else ()
     exposures = tuple(disclosure.exposure(*each) for each in enumerate(exchanged))
     warnings, budgets, traffic = list(cautions(config, exposures)), tuple(_budgets(config)), None
     try:

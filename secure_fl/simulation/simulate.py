@@ -4,7 +4,6 @@ import os
 import time
 from pathlib import Path
 
-from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.coordinator.run import Clock, Engine, conduct
 from secure_fl.errors import ConfigError
@@ -72,13 +71,13 @@ def permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, s
         data=site.data if site.data.startswith("phantom:") else str(Path(site.data).absolute()),
         roster=roster,
         cohorts=config.cohort_members,
-        smallest_cohort=min(map(len, config.cohort_members)),
+        smallest_cohort=min(map(len, config.summed_cohorts)),
         require_dp=dp is not None,
         epsilon_cap=dp.epsilon if dp else None,
         delta_cap=dp.delta if dp else 1e-5,
         each_image_is_a_patient=dp is not None and dp.each_image_is_a_patient,
         configurations=(config.digest().hex(),),
-        model_code=() if model.backbone in BACKBONES else (model.backbone,),
+        model_code=config.code,
         model_weights=(model.weights,) if model.weights else (),
         share_metrics=True,
     )

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError
 from secure_fl.federation.codes import Code, Refusal
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.storage.home import load_identity
+from secure_fl.storage.pins import not_allowed
 from secure_fl.storage.policy import Policy, PolicyError, load_policy
 
 
@@ -38,17 +38,19 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
     """For each term of the policy, by its code, whether the job breaks it."""
     dp, model, cap = config.dp_at(name), config.model, policy.epsilon_cap
     cohort = next(members for members in config.cohort_members if name in members)
+    # A site that only tests sends no update, so there is nothing to hide or to spend.
+    trains = config.site(name).trains
     return {
-        "policy_smallest_cohort": len(cohort) < policy.smallest_cohort,
+        "policy_smallest_cohort": trains and len(cohort) < policy.smallest_cohort,
         "policy_roster": list(map(set, config.cohort_members)) != list(map(set, policy.cohorts)),
         # Training without DP spends without limit, so a cap forbids it too.
-        "policy_require_dp": dp is None and (policy.require_dp or cap is not None),
+        "policy_require_dp": trains and dp is None and (policy.require_dp or cap is not None),
         "policy_epsilon_cap": dp is not None and cap is not None and dp.epsilon > cap,
         "policy_delta_cap": dp is not None and dp.delta > policy.delta_cap,
         "policy_patients": (
             dp is not None and dp.each_image_is_a_patient and not policy.each_image_is_a_patient
         ),
-        "policy_model_code": model.backbone not in (*BACKBONES, *policy.model_code),
+        "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
         "policy_model_weights": model.weights not in (None, *policy.model_weights),
         "policy_configurations": (
             bool(policy.configurations) and config.digest().hex() not in policy.configurations

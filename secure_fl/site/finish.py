@@ -45,13 +45,14 @@ def export_tested(
     draft = folder / ".model.draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    files = min((origin.files for origin in data.test.origins), default=1)
+    files = min((origin.files for origin in data.test.origins or data.train.origins), default=1)
     write_bundle(network, write_model(network, config, site, files, draft), draft)
     (draft / "README.md").write_text(model_card(config, site, data, evaluation, epsilon), "utf-8")
-    draw_examples(network, task_of(config, site), data.test, folder / EXAMPLES)
-    (draft / FILE_NAME).touch(mode=0o600)
-    (draft / FILE_NAME).write_text(evaluation.to_json(), "utf-8")
-    (draft / FILE_NAME).replace(folder / FILE_NAME)
+    if data.test.patients:
+        draw_examples(network, task_of(config, site), data.test, folder / EXAMPLES)
+        (draft / FILE_NAME).touch(mode=0o600)
+        (draft / FILE_NAME).write_text(evaluation.to_json(), "utf-8")
+        (draft / FILE_NAME).replace(folder / FILE_NAME)
     _swap(draft, folder / "model")
     return evaluation
 

@@ -140,7 +140,11 @@ class Site:
             # Its peers could predict an untrained update, which would then hide nobody in the sum.
             return self._reply(), ()
         upload: Parcel = ()
-        if self._config.merge_rule.uploads and session.can_upload:
+        if (
+            self._config.merge_rule.uploads
+            and session.can_upload
+            and self._config.site(self._name).trains
+        ):
             with trainee.timed("encrypt"):
                 upload = tuple(session.upload(round_, trainee.learner.layout, trained.update))
         return self._reply(), upload
@@ -153,7 +157,7 @@ class Site:
         sources = [each for each in opened if isinstance(each, Source)]
         metrics = trainee.merge(round_, sources, [v for v in opened if isinstance(v, Verdict)])
         accepted = {verdict.cohort: verdict.accepted for verdict in metrics.decisions}
-        skipped = tuple(c for c in range(len(self._roster.cohorts)) if c not in cohorts)
+        skipped = tuple(c for c in range(len(self._config.summed_cohorts)) if c not in cohorts)
         self.journal.record(events.RoundMerged(round=round_, accepted=accepted, skipped=skipped))
         shared = Metrics(
             loss=metrics.loss,

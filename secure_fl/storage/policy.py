@@ -49,7 +49,8 @@ each_image_is_a_patient: false
 # Approved configurations, by the hash that `secure-fl plan` prints. Empty allows any,
 # even one whose settings keep this site's cohort-mates from learning, and so from hiding it.
 configurations: []
-# Allowed `package.module:factory` models. The built-in backbones are always allowed.
+# The `package.module:factory` models, losses, transforms and metrics that may run here.
+# `secure-fl check` prints each with a hash, which allows it only while its content is the same.
 model_code: []
 # Allowed values of `model.weights`, besides each backbone's usual ones.
 model_weights: []

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from secure_fl.config.learning import AugmentationConfig
-from secure_fl.data.samples import Sample
+from secure_fl.data.samples import IGNORED, Sample
 
 _FOREGROUND_SHARE = 0.5
 
@@ -20,8 +20,9 @@ def crop(sample: Sample, size: Sequence[int], rng: np.random.Generator) -> tuple
     axes = np.array(image.shape[1:])
     if tuple(axes) != tuple(size):
         centre = rng.integers(axes)
-        if label.ndim > 1 and rng.random() < _FOREGROUND_SHARE and label.any():
-            centre = np.array(np.unravel_index(rng.choice(np.flatnonzero(label)), label.shape))
+        shown = (label != 0) & (label != IGNORED)
+        if label.ndim > 1 and rng.random() < _FOREGROUND_SHARE and shown.any():
+            centre = np.array(np.unravel_index(rng.choice(np.flatnonzero(shown)), label.shape))
         start = np.clip(centre - np.array(size) // 2, 0, axes - size)
         window = tuple(slice(a, a + n) for a, n in zip(start, size, strict=True))
         image, label = image[(slice(None), *window)], label[window] if label.ndim > 1 else label

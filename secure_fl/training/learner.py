@@ -21,7 +21,9 @@ from secure_fl.merge.scores import Moments
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
 from secure_fl.screening.screen import Behaviour, loss_change
+from secure_fl.tasks.own_code import vet_own_code
 from secure_fl.tasks.table import task_of
+from secure_fl.training.following import follow
 from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
 from secure_fl.training.merging import Merger
 from secure_fl.training.moments import measure_moments
@@ -64,6 +66,7 @@ class Learner:
         self.config, self.site, self.data = config, site, data
         self._privacy, self._self_check, self._salt = privacy, self_check, salt
         self.task = task_of(config, site)
+        self.warnings = vet_own_code(self.task)
         self._device = torch.device(device)
         self.network = build_network(config).to(self._device)
         self._parameters = Parameters(self.network)
@@ -126,6 +129,8 @@ class Learner:
 
     def train(self, round_: int) -> Trained:
         """Train, check the result, and roll back if it is broken."""
+        if not self.site.trains:
+            return Trained(Update(self._upload, self._moments), None, None, None)
         before, loss_before = self._snapshot(), self._validation_loss()
         loss = self._fit(round_)
         self._behaviour = None
@@ -142,6 +147,10 @@ class Learner:
 
     def merge(self, round_: int, sources: Sequence[Source]) -> Merged:
         """Screen the cohort means, and merge those that pass. There may be none."""
+        if not self.site.trains:
+            weights, merged = follow(self.weights(), sources)
+            self.assign(weights)
+            return merged
         sent = self._sent()
         self._seen = peers_saw(self.config, self.site, self._seen, self._upload, sent, sources)
         own = Update(self.weights(), self._moments)
@@ -193,7 +202,7 @@ class Learner:
         """Write the picture of local units, and what a later measurement of leakage needs."""
         from secure_fl.training.picture import write_units
 
-        if self.config.merge_rule.uploads_moments:
+        if self.config.merge_rule.uploads_moments and self.site.trains:
             local = self._locality if self._local is None else self._local.astype(np.float64)
             write_units(self._units, local, self.site.name, folder)
         keep_for_leakage(folder, self._parameters.changing, self._seen, self.data)

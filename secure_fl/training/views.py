@@ -1,7 +1,8 @@
 """A split's images as network input: cropped, augmented, and through the frozen stage once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -39,7 +40,16 @@ class Views:
         self._split, self._network, self._config, self._salt = split, network, config, salt
         self._device = next(network.parameters()).device
         settings = config.training.augmentation
-        made_with = (frozen, salt, settings, config.image_size, config.model, self._device)
+        transforms = config.training.transforms
+        made_with = (
+            frozen,
+            salt,
+            settings,
+            transforms,
+            config.image_size,
+            config.model,
+            self._device,
+        )
         if split not in _CACHES or _CACHES[split].made_with != made_with:
             _CACHES[split] = _Cache(made_with)
         self._cache = _CACHES[split]
@@ -57,6 +67,12 @@ class Views:
             return self._batch([(i, int(rng.integers(1, 2**62))) for i in indices], keep=False)
         return self._batch([(i, int(rng.integers(limit))) for i in indices], keep=True)
 
+    @cached_property
+    def _transforms(self) -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+        from secure_fl.tasks.own_transforms import OwnTransforms
+
+        return OwnTransforms(self._config)
+
     def _batch(self, keys: Sequence[_Key], *, keep: bool) -> Batch:
         found = {key: self._cache.entries.get(key) or self._encode(key, keep) for key in keys}
         features, labels = zip(*(found[key] for key in keys), strict=True)
@@ -70,6 +86,8 @@ class Views:
         image, label = crop(self._split.samples[index], self._config.image_size, rng)
         if view != _PLAIN:
             image, label = augment(image, label, self._config.training.augmentation, rng)
+            if self._config.training.transforms:
+                image, label = self._transforms(image, label, int(rng.integers(2**63)))
         with torch.no_grad():
             entry = self._network.encode(image[None].to(self._device)), label.to(self._device)
         size = sum(x.nbytes for x in (*entry[0], label))

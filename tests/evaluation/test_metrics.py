@@ -7,7 +7,8 @@ from scipy import stats
 from secure_fl.data.samples import Grid, Origin, Sample, Split
 from secure_fl.evaluation import metrics
 from secure_fl.evaluation.evaluate import score_predictions
-from secure_fl.evaluation.scores import ClassificationEvaluation, ImageScore
+from secure_fl.evaluation.images import ClassificationEvaluation, ImageScore
+from secure_fl.tasks.measures import auc
 from secure_fl.tasks.table import task_of
 from tests.data.files import study
 
@@ -66,7 +67,8 @@ def test_dice_and_hd95_agree_with_monai(spacing):
         *tensors, True, percentile=95, spacing=spacing
     )
     assert metrics.hd95(a, b, spacing) == pytest.approx(float(distance), rel=1e-5)
-    assert metrics.dice(a, b, 2) == pytest.approx(float(monai.metrics.compute_dice(*tensors)))
+    both, *each = metrics.overlap(a, b)
+    assert 2 * both / sum(each) == pytest.approx(float(monai.metrics.compute_dice(*tensors)))
 
 
 def test_auc_counts_ties_as_mann_and_whitney_do():
@@ -75,7 +77,7 @@ def test_auc_counts_ties_as_mann_and_whitney_do():
     ours, others = probabilities[truth == 1, 1], probabilities[truth != 1, 1]
     expected = stats.mannwhitneyu(ours, others).statistic / (len(ours) * len(others))
     own = truth[:, None] == np.arange(3)
-    assert metrics.auc(own, ~own, probabilities)[1] == pytest.approx(expected)
+    assert auc(own, ~own, probabilities)[1] == pytest.approx(expected)
 
 
 def test_intervals_match_references_and_repeated_images_do_not_narrow_them():

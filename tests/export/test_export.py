@@ -212,8 +212,8 @@ def test_a_model_folder_that_is_wrong_damaged_or_newer_exits_2(flat, tmp_path, c
     (model / "weights.safetensors").write_bytes(b"cut")
     assert "weights.safetensors: is missing, damaged" in message(model)
     (model / "model.json").write_text('{"version": 1}')
-    assert "model.json: is damaged" in message(model)
-    (model / "model.json").write_text('{"version": 2}')
+    assert "model.json is damaged" in message(model)
+    (model / "model.json").write_text('{"version": 99}')
     assert "newer" in message(model)
 
 

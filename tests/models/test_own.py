@@ -102,11 +102,9 @@ def test_an_output_that_is_not_logits_is_refused(quirk, cause):
     [
         ("wide", "model.head: .*embed, classify", {"model": {"head": "classify"}}),
         ("twice", "classify is used more than once", {"screening": "none"}),
-        ("tokens_first", "not the image at embed", {"merge": "average"}),
-        ("tokens_first", "not the image at embed", {"model": {"frozen": "embed"}}),
     ],
 )
-def test_what_fca_or_screening_cannot_use_is_refused_and_the_remedy_works(quirk, cause, remedy):
+def test_what_screening_cannot_use_is_refused_and_the_remedy_works(quirk, cause, remedy):
     with pytest.raises(ConfigError, match=cause):
         build_network(tokens(quirk))
     config = tokens(quirk, **remedy)

@@ -66,13 +66,6 @@ def test_resnet18_loads_from_a_folder_whatever_its_classifier(tmp_path):
     assert torch.equal(network.stages[0][0].weight, state["conv1.weight"])
 
 
-def test_a_pickle_is_refused_with_the_way_to_convert_it(tmp_path):
-    torch.save({"w": torch.zeros(1)}, tmp_path / "pytorch_model.bin")
-    for weights in (tmp_path, tmp_path / "pytorch_model.bin"):
-        with pytest.raises(ConfigError, match=r"never loaded.*save_file"):
-            build_network(study({"backbone": "resnet18", "weights": str(weights)}))
-
-
 def _drop_a_tensor(folder):
     tensors = load_file(folder / "model.safetensors")
     del tensors["layernorm.weight"]
