@@ -79,7 +79,7 @@ def _gaps(facts: Facts, evidence: Evidence) -> Cautions:
 
 def _settings(facts: Facts, evidence: Evidence) -> Cautions:
     known = [name for name in facts.sites if name in evidence.roster]
-    testers = {name for log in evidence.logs if log.pinned for name in log.pinned.config.testers}
+    testers = evidence.lead.pinned.config.testers if evidence.lead else ()
     settings = {name: evidence.promise(name) for name in known if name not in testers}
     return privacy_cautions(facts.exposures, settings, facts.sites)
 
