@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from secure_fl.config.base import Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
-from secure_fl.config.data import PreprocessingConfig
+from secure_fl.config.data import PreprocessingConfig, check_channel_names
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.evaluation import EvaluationConfig
 from secure_fl.config.hashed import hashed_settings
@@ -99,7 +99,10 @@ class StudyConfig(Section):
     image_size: Annotated[tuple[Count, ...], Field(min_length=2, max_length=3)]
     """The network's input: height and width, or three axes."""
     channels: Count | None = None
-    """Channels of the network's input. Default: 3 in 2D (grey is repeated), 1 in 3D."""
+    """Channels of the network's input. Default: as many as `channel_names`, if it lists several;
+    else 3 in 2D (grey is repeated) and 1 in 3D."""
+    channel_names: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """What each channel shows, in order: `[CT, PET]`. Sites and `predict` match files to them."""
     preprocessing: PreprocessingConfig = PreprocessingConfig()
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
@@ -142,6 +145,9 @@ class StudyConfig(Section):
         self._check_labels()
         self._check_roles()
         self.preprocessing.check(self.outputs.per_pixel, self.image_size, self.input_channels)
+        if names := self.channel_names:
+            windows = len(self.preprocessing.windows)
+            check_channel_names(names, self.input_channels, len(self.image_size), windows)
         if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
             raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
         key = "cohorts" if self.cohorts else "cohort_size"
@@ -223,7 +229,9 @@ class StudyConfig(Section):
 
     @property
     def input_channels(self) -> int:
-        return self.channels or (3 if len(self.image_size) == 2 else 1)
+        listed = max(len(self.channel_names or ()), 1)
+        listed = listed if listed > 1 else len(self.preprocessing.windows)
+        return self.channels or (3 if listed == 1 and len(self.image_size) == 2 else listed)
 
     @property
     def outputs(self) -> Outputs:

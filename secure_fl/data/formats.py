@@ -7,28 +7,30 @@ correct reading needs (polarity, orientation tags, palettes), and cost seconds t
 import importlib
 import re
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fl.data.scan import Scan, Unusable, by, check_size
+from secure_fl.data.align import difference, is_same_grid
+from secure_fl.data.scan import Scan, Unusable, in_memory
 
 FAMILIES = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "pictures"),
     **dict.fromkeys((".tif", ".tiff"), "tiff"),
     **dict.fromkeys((".nii", ".nii.gz"), "nifti"),
     **dict.fromkeys((".nrrd", ".nhdr"), "nrrd"),
+    **dict.fromkeys((".mha", ".mhd"), "metaimage"),
     **dict.fromkeys((".dcm", ".dicom", ".ima"), "dicom"),
 }
 # Lossy formats cannot hold class numbers, and a detached header is two files.
-_WRITTEN_AS = {".jpg": ".png", ".jpeg": ".png", ".bmp": ".png", ".nhdr": ".nrrd"}
-_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"}
-GRID_TOLERANCE = 0.05
-"""How far apart two grids may lie, in pixels. Headers round their numbers."""
+_WRITTEN_AS = {".jpg": ".png", ".jpeg": ".png", ".bmp": ".png", ".nhdr": ".nrrd", ".mhd": ".mha"}
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"}
+# Indexes of an export: the standard's, and the one that Philips puts beside each series.
+_INDEXES = {"dicomdir", "dirfile"}
 
 
 class _Family(Protocol):
@@ -37,7 +39,9 @@ class _Family(Protocol):
 
 
 def is_hidden(path: Path) -> bool:
-    return path.name.startswith((".", "~$", "$")) or path.name.casefold() in _SYSTEM_FILES
+    return (
+        path.name.startswith((".", "~$", "$")) or path.name.casefold() in _SYSTEM_FILES | _INDEXES
+    )
 
 
 def suffix_of(path: Path) -> str:
@@ -95,66 +99,43 @@ def _family(path: Path) -> _Family:
         raise Unusable("is not a regular file. Correct the path")
     name = "dicom" if path.is_dir() or is_dicom(path) else FAMILIES.get(suffix_of(path))
     if name is None:
-        raise Unusable("is not PNG, JPEG, BMP, TIFF, NIfTI, NRRD or DICOM. Convert it to one")
+        raise Unusable("is not PNG, JPEG, BMP, TIFF, NIfTI, NRRD, MetaImage or DICOM. Convert it")
     # A study of PNG files need not wait for the other libraries to load.
     return cast(_Family, importlib.import_module(f"secure_fl.data.{name}"))
 
 
-def read_scan(path: Path, dims: int, mask: bool = False) -> Scan:
-    """Read a file, or a folder that holds a DICOM series. Raises only `Unusable`."""
+@contextmanager
+def reading(
+    failure: str = "is damaged or cut short ({}). Copy or export it again",
+) -> Iterator[None]:
+    """Turn whatever a library raises into `Unusable`. `failure` has a place for the cause."""
     try:
-        family = _family(path)
         # A library's warning may quote the path, and would be printed outside the site's log.
-        with warnings.catch_warnings(action="ignore"):
-            scan = family.read(path, dims, mask)
+        with in_memory(), warnings.catch_warnings(action="ignore"):
+            yield
     except Unusable:
         raise
     except PermissionError:
         raise Unusable("may not be read. Give this user permission") from None
     except Exception as error:  # Decoders raise all kinds on damaged files.
         cause = " ".join(str(error).split())[:160] or type(error).__name__
-        raise Unusable(f"is damaged or cut short ({cause}). Copy or export it again") from None
+        raise Unusable(failure.format(cause)) from None
+
+
+def read_scan(path: Path, dims: int, mask: bool = False) -> Scan:
+    """Read a file, or a folder that holds a DICOM series. Raises only `Unusable`."""
+    with reading():
+        scan = _family(path).read(path, dims, mask)
     if scan.array.dtype.kind not in "buif":
         raise Unusable(f"holds values of type {scan.array.dtype}. Save it as real numbers")
     return scan
 
 
-def _corners(scan: Scan, affine: NDArray[np.float64]) -> NDArray[Any]:
-    ends = np.meshgrid(*([0, size] for size in scan.shape), [1])
-    return affine @ np.reshape(ends, (len(ends), -1))
-
-
 def grid_difference(scan: Scan, other: Scan) -> str | None:
     """Say how the grid of `other` differs from that of `scan`. Returns None if they match."""
-    if scan.shape != other.shape:
-        return f"is {by(other.shape)}, but the image is {by(scan.shape)}"
-    if scan.affine is None or other.affine is None:
-        return None
-    apart = np.linalg.norm(_corners(scan, scan.affine) - _corners(scan, other.affine), axis=0).max()
-    if apart <= GRID_TOLERANCE * np.linalg.norm(scan.affine[:, :-1], axis=0).min():
-        return None
-    return f"has another affine than the image, and lies up to {apart:.3g} mm from it"
-
-
-def read_channels(paths: Sequence[Path], dims: int) -> Scan:
-    """Read one image, from a single file or from a file for each channel."""
-    first = read_scan(paths[0], dims)
-    arrays = [first.array]
-    for path in paths[1:]:
-        try:
-            scan = read_scan(path, dims)
-            if difference := grid_difference(first, scan):
-                raise Unusable(f"{difference}. Register the channels to one grid")
-        except Unusable as error:
-            raise Unusable(f"its channel {path.name} {error}") from None
-        arrays.append(scan.array)
-        check_size((sum(map(len, arrays)), *first.shape))
-    if len(arrays) == 1:
-        return first
-    array = np.concatenate(arrays)
-    return replace(
-        first, array=array, colour=False, eight_bit=first.eight_bit and array.itemsize == 1
-    )
+    grids = other.geometry, scan.geometry
+    with reading():
+        return None if is_same_grid(*grids) else difference(*grids)
 
 
 def result_name(source: Path) -> str:

@@ -6,18 +6,25 @@ import numpy as np
 from nibabel import orientations
 from numpy.typing import NDArray
 
-from secure_fl.data.scan import Scan, Unusable, wrong_axes
+from secure_fl.data.scan import Scan, Uneven, Unusable, wrong_axes
 
 Affine = NDArray[np.float64]
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-MILLIMETRES = {
-    **dict.fromkeys(("m", "meter"), 1000.0),
-    "cm": 10.0,
-    "mm": 1.0,
-    **dict.fromkeys(("um", "micron", "microns", "\u00b5m", "\\u00B5m"), 1e-3),
-    "nm": 1e-6,
+_PREFIXES = {
+    **dict.fromkeys(("c", "centi"), 10.0),
+    **dict.fromkeys(("m", "milli"), 1.0),
+    # ImageJ writes the micro sign as an escape. The Greek letter looks the same.
+    **dict.fromkeys(("u", "micro", "\u00b5", "\u03bc", "\\u00b5", "\\u03bc"), 1e-3),
+    **dict.fromkeys(("n", "nano"), 1e-6),
+    "": 1000.0,
 }
+_METRES = ("m", "meter", "meters", "metre", "metres")
+MILLIMETRES = {
+    **{prefix + unit: size for prefix, size in _PREFIXES.items() for unit in _METRES},
+    **dict.fromkeys(("micron", "microns"), 1e-3),
+}
+"""By a unit's name in lower case."""
 _RAS = orientations.axcodes2ornt("RAS")
 
 
@@ -27,10 +34,18 @@ def _orientation(affine: Affine) -> NDArray[Any]:
     return np.asarray(orientations.io_orientation(affine))
 
 
-def check_axes(shape: tuple[int, ...], dims: int) -> None:
-    """Refuse a volume in a 2D study, and the reverse. A flat `shape` has an axis of length 1."""
-    if (1 in shape) != (dims == 2):
+def check_axes(shape: tuple[int, ...], dims: int, cropped: bool = False) -> None:
+    """Refuse a volume in a 2D study, and the reverse. A flat `shape` has an axis of length 1.
+
+    A mask that may be `cropped` can be a single slice of a volume.
+    """
+    if (1 in shape) != (dims == 2) and not (cropped and dims == 3):
         raise wrong_axes([size for size in shape if size > 1] or shape, dims)
+
+
+def turned_slices(uneven: Uneven | None, turn: NDArray[Any]) -> Uneven | None:
+    """Follow uneven slices through one of nibabel's changes of orientation."""
+    return uneven and uneven.moved(int(turn[uneven.axis, 0]), turn[uneven.axis, 1] < 0)
 
 
 def place(
@@ -41,9 +56,12 @@ def place(
     measured: bool = True,
     colour: bool = False,
     notes: tuple[str, ...] = (),
+    centres: NDArray[np.float64] | None = None,
 ) -> Scan:
-    """Make a `Scan` of (three axes, channels) and a RAS affine, by swapping and reversing axes."""
-    check_axes(array.shape[:3], dims)
+    """Make a `Scan` of (three axes, channels) and a RAS affine, by swapping and reversing axes.
+
+    `centres` are the places of uneven slices along the third axis.
+    """
     turn = _orientation(affine)
     affine = (affine @ orientations.inv_ornt_aff(turn, array.shape[:3]))[:3]
     array = np.moveaxis(orientations.apply_orientation(array, turn), -1, 0)
@@ -51,7 +69,10 @@ def place(
         array, affine = _as_displayed(array, affine)
     spacing = tuple(np.linalg.norm(affine[:, :-1], axis=0).tolist()) if measured else None
     eight_bit = dims == 2 and array.dtype == np.uint8
-    return Scan(array, spacing, affine, colour, eight_bit, notes)
+    uneven = None if centres is None else Uneven(2, tuple(centres.tolist()))
+    return Scan(
+        array, spacing, affine, colour, eight_bit, notes, uneven=turned_slices(uneven, turn)
+    )
 
 
 def _as_displayed(array: NDArray[Any], affine: Affine) -> tuple[NDArray[Any], Affine]:

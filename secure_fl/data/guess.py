@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_fl.data.cases import Findings, Listing
-from secure_fl.data.formats import read_channels, read_scan, suffix_of
+from secure_fl.data.channels import read_channels
+from secure_fl.data.formats import read_scan, suffix_of
 from secure_fl.data.labels import mask_values
 from secure_fl.data.layouts import list_cases, looks_paired
 from secure_fl.data.scan import CT_NOTE, Unusable

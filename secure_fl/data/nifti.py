@@ -54,7 +54,7 @@ def _pixels(path: Path, image: Any) -> NDArray[Any]:
 def read(path: Path, dims: int, mask: bool) -> Scan:
     image = _header(path)
     shape, affine = _grid(image)
-    check_axes(shape, dims)
+    check_axes(shape, dims, cropped=mask and image.ndim > 2)
     if sum(size > 1 for size in image.shape[3:]) > 1:
         raise Unusable(f"is {by(image.shape)}: both times and channels. Save one time point")
     array = _pixels(path, image)

@@ -3,7 +3,8 @@
 Every step is a function of one image alone, as differential privacy needs.
 """
 
-from typing import Self
+import math
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +13,15 @@ from secure_fl.config.base import Count, Section
 from secure_fl.config.data import PreprocessingConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.resample import pad, resize, resize_labels, strongest, unpad
+from secure_fl.data.intensity import to_unit
+from secure_fl.data.resample import interpolated, pad, resize, resize_labels, strongest, unpad
 from secure_fl.data.samples import Grid
-from secure_fl.data.scan import MAX_VOXELS, Scan, Unusable, by
+from secure_fl.data.scan import MAX_VOXELS, Scan, Unusable, by, in_memory
 from secure_fl.data.shifts import Shift, apply_shift
 
-PERCENTILES = (0.5, 99.5)
 LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
+_FINEST = 4
+"""Uneven slices are resampled through at most this many times as many even ones."""
 
 
 class Recipe(Section):
@@ -31,6 +34,7 @@ class Recipe(Section):
     preprocessing: PreprocessingConfig
     shift: Shift | None = None
     regions: Regions | None = None
+    channel_names: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, config: StudyConfig, site: SiteConfig | None = None) -> Self:
@@ -40,6 +44,7 @@ class Recipe(Section):
             regions=config.regions,
             image_size=config.image_size,
             channels=config.input_channels,
+            channel_names=config.channel_names,
             preprocessing=config.preprocessing,
             shift=site.shift if site else None,
         )
@@ -53,12 +58,12 @@ class Recipe(Section):
         return outputs_of(self.task, self.classes, self.regions)
 
 
-def grid_of(scan: Scan, recipe: Recipe) -> Grid:
+def _scaled_shape(scan: Scan, recipe: Recipe) -> tuple[int, ...]:
     wanted = recipe.preprocessing.spacing
     if recipe.preprocessing.fit == "resize":
-        return Grid(scan.shape, recipe.image_size, scan.spacing)
+        return recipe.image_size
     if wanted is None:
-        return Grid(scan.shape, scan.shape, scan.spacing)
+        return scan.shape
     if scan.spacing is None:
         raise Unusable(
             "does not state its pixel spacing. Remove `preprocessing.spacing`, "
@@ -71,34 +76,28 @@ def grid_of(scan: Scan, recipe: Recipe) -> Grid:
             f"has a spacing of {by(scan.spacing)} mm and would become {by(sizes)}, past the limit "
             f"of {MAX_VOXELS:,} values. Correct its header, or raise `preprocessing.spacing`"
         )
-    return Grid(scan.shape, tuple(int(size) for size in sizes), scan.spacing)
+    return tuple(int(size) for size in sizes)
 
 
-def _stretch(values: NDArray[np.float32], low: float, high: float) -> NDArray[np.float32]:
-    if high <= low:
-        return np.zeros_like(values)
-    return np.clip((values - np.float32(low)) / np.float32(high - low), 0, 1)
+def grid_of(scan: Scan, recipe: Recipe) -> Grid:
+    return Grid(scan.shape, _scaled_shape(scan, recipe), scan.spacing, scan.uneven)
 
 
-def _by_percentiles(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    low, high = np.percentile(values, PERCENTILES)
-    return (
-        _stretch(values, low, high) if low < high else _stretch(values, values.min(), values.max())
-    )
+def _even_places(count: int, over: int) -> NDArray[np.float64]:
+    """Return the centres of `count` even slices that fill the same depth as `over` slices."""
+    return (np.arange(count) + 0.5) * over / count - 0.5
 
 
-def _to_unit(scan: Scan, preprocessing: PreprocessingConfig) -> NDArray[np.float32]:
-    with np.errstate(over="ignore"):
-        values = scan.array.astype(np.float32)
-    if not np.isfinite(values).all():
-        raise Unusable("holds NaN or infinite values. Replace them, with 0 for example")
-    if preprocessing.window:
-        return _stretch(values, *preprocessing.window)
-    if scan.eight_bit and preprocessing.intensity == "auto":
-        return values / np.float32(255)
-    if scan.colour:
-        return _by_percentiles(values)
-    return np.stack([_by_percentiles(channel) for channel in values])
+def _evened(array: NDArray[Any], grid: Grid, nearest: bool) -> NDArray[Any]:
+    """Resample uneven slices to even ones, about as thin as the thinnest."""
+    if grid.uneven is None:
+        return array
+    axis, centres = grid.uneven.axis - len(grid.shape), np.array(grid.uneven.centres)
+    count = math.ceil(len(centres) * min(_FINEST, 1 / np.diff(centres).min()))
+    places = _even_places(max(count, grid.scaled[axis]), len(centres))
+    if nearest:
+        return array.take(np.searchsorted((centres[1:] + centres[:-1]) / 2, places), axis)
+    return interpolated(array, axis, centres, places)
 
 
 def _to_channels(image: NDArray[np.float32], colour: bool, wanted: int) -> NDArray[np.float32]:
@@ -113,19 +112,25 @@ def _to_channels(image: NDArray[np.float32], colour: bool, wanted: int) -> NDArr
     )
 
 
+@in_memory()
 def prepare_image(scan: Scan, recipe: Recipe) -> tuple[NDArray[np.float32], Grid]:
     """Return the network's input in [0, 1], and how its pixels map to the scan's."""
     grid = grid_of(scan, recipe)
-    image = _to_channels(_to_unit(scan, recipe.preprocessing), scan.colour, recipe.channels)
-    image = apply_shift(resize(image, grid.scaled), recipe.shift)
+    image = _to_channels(to_unit(scan, recipe.preprocessing), scan.colour, recipe.channels)
+    image = apply_shift(resize(_evened(image, grid, nearest=False), grid.scaled), recipe.shift)
     image = pad(np.clip(image, 0, 1), recipe.image_size)
     return np.repeat(image, recipe.channels // len(image), axis=0), grid
 
 
+@in_memory()
 def prepare_mask(mask: NDArray[np.uint8], grid: Grid, recipe: Recipe) -> NDArray[np.uint8]:
-    return pad(resize_labels(mask, grid.scaled), recipe.image_size)
+    return pad(resize_labels(_evened(mask, grid, nearest=True), grid.scaled), recipe.image_size)
 
 
 def restore(probabilities: NDArray[np.float32], grid: Grid) -> NDArray[np.uint8]:
     """Turn the network's (classes, *axes) into a class index for each pixel of the scan."""
-    return strongest(enumerate(unpad(probabilities, grid.scaled)), grid.shape)
+    scores = unpad(probabilities, grid.scaled)
+    if uneven := grid.uneven:
+        places = _even_places(grid.scaled[uneven.axis], len(uneven.centres))
+        scores = interpolated(scores, 1 + uneven.axis, places, np.array(uneven.centres))
+    return strongest(enumerate(scores), grid.shape)

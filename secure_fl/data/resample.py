@@ -73,6 +73,14 @@ def resize_labels(labels: NDArray[np.uint8], shape: tuple[int, ...]) -> NDArray[
     return strongest(((int(index), labels == index) for index in np.unique(labels)), shape)
 
 
+def interpolated(
+    array: NDArray[Any], axis: int, old: NDArray[Any], new: NDArray[Any]
+) -> NDArray[np.float32]:
+    """Resample one axis linearly, from the ascending places `old` to the places `new`."""
+    weights = np.array([np.interp(new, old, unit) for unit in np.eye(len(old))], np.float32)
+    return np.moveaxis(np.moveaxis(array.astype(np.float32), axis, -1) @ weights, -1, axis)
+
+
 def pad(array: NDArray[Any], least: tuple[int, ...]) -> NDArray[Any]:
     """Add zeros evenly on both sides of the last axes, up to `least`."""
     lead = array.ndim - len(least)

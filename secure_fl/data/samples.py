@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fl.data.scan import Uneven
+
 IGNORED = 255
 """In a label: a pixel or a finding that is left out of every loss and score."""
 
@@ -30,6 +32,8 @@ class Grid:
     """Its size after resampling and before padding."""
     spacing: tuple[float, ...] | None
     """Millimetres between the image's own pixels, where its file says."""
+    uneven: Uneven | None = None
+    """Where the image's own slices lie, if they are not evenly spaced as the sample's are."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,9 @@
 """An image as read from its file, whatever the format."""
 
+import errno
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,23 @@ CT_NOTE = "are CT, which is best read through a `preprocessing.window`"
 
 class Unusable(Exception):
     """One image or label cannot be used. Gives cause and remedy; the catcher adds the place."""
+
+
+class WrongAxes(Unusable):
+    """A volume was found where a flat image was asked for, or the reverse."""
+
+
+@contextmanager
+def in_memory() -> Iterator[None]:
+    """Report a lack of memory as that, so that nobody takes the file for damaged."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise Unusable(
+            "is too large for this machine: it ran out of memory. Free or add memory, or crop it"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,13 @@ class Uneven:
     axis: int
     centres: tuple[float, ...]
     """Ascending, in units of the affine's step along `axis`. Even slices would be 0, 1, 2..."""
+
+    def moved(self, axis: int, reverse: bool) -> "Uneven":
+        """Return the same slices after their axis has become `axis`, and perhaps been reversed."""
+        last = len(self.centres) - 1
+        return Uneven(
+            axis, tuple(last - c for c in self.centres[::-1]) if reverse else self.centres
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,13 +143,13 @@ def check_size(shape: Iterable[int], limit: int = MAX_VOXELS) -> None:
         )
 
 
-def wrong_axes(shape: Iterable[int], dims: int) -> Unusable:
+def wrong_axes(shape: Iterable[int], dims: int) -> WrongAxes:
     if dims == 2:
-        return Unusable(
+        return WrongAxes(
             f"is a volume ({by(shape)}), but `image_size` has two axes. "
             "Give `image_size` three, or save each slice as an image"
         )
-    return Unusable(
+    return WrongAxes(
         f"is a flat image ({by(shape)}), but `image_size` has three axes. Give `image_size` two, "
         "or name a volume; for DICOM, name the folder of the series"
     )

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Case, Findings, Listing, Side, some
-from secure_fl.data.formats import grid_difference, read_channels, read_scan
+from secure_fl.data.channels import read_channels
+from secure_fl.data.formats import grid_difference, read_scan
 from secure_fl.data.labels import Labels, UnknownValues, is_colour, show
 from secure_fl.data.layouts import list_cases
 from secure_fl.data.phantom import PREFIX, Phantoms

@@ -1,19 +1,21 @@
 """TIFF pictures and stacks, through tifffile."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
-from PIL import Image, ImageSequence
 
 from secure_fl.data.geometry import LPS_TO_RAS, MILLIMETRES, check_axes, place, unplace
 from secure_fl.data.pictures import TURNED, as_stored, palette_mask, upright, without_alpha
 from secure_fl.data.scan import MAX_PIXELS, Scan, Unusable, by, check_size
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
+_JPEG = (6, 7, 33007, 34892)
 _CHANNEL_AXES = "CS"
 
 
@@ -26,21 +28,15 @@ class _Refuse(logging.Filter):
         return False
 
 
-def _by_pillow(path: Path, series: Any) -> NDArray[Any]:
-    """Decode LZW or JPEG compression with Pillow, since tifffile would need another package."""
-    page, frames = series.keyframe, []
-    with Image.open(path, formats=["TIFF"]) as picture:
-        for frame in ImageSequence.Iterator(picture):
-            # Pillow applies the orientation and the polarity, which `read` does for both decoders.
-            planes = np.moveaxis(np.atleast_3d(np.asarray(frame)), -1, 0)
-            planes = as_stored(planes, _orientation(page))
-            inverted = page.photometric == _WHITE_IS_ZERO and page.bitspersample <= 8
-            planes = ~planes if inverted else planes
-            frames.append(planes if page.axes[0] == "S" else np.moveaxis(planes, 0, -1))
-    array = np.stack(frames)
-    if array.size != series.size or array.itemsize < series.dtype.itemsize:
-        raise Unusable("is compressed in a way that needs `pip install imagecodecs`. Install it")
-    return array.reshape(series.shape)
+def _from_ycbcr(path: Path, series: Any) -> NDArray[Any]:
+    """Let libtiff convert to RGB, by the file's own coefficients and subsampling."""
+    content, page = path.read_bytes(), series.keyframe
+    pages = [imagecodecs.tiff_decode(content, index=p.index, asrgb=True) for p in series.pages]
+    # libtiff mirrors by the orientation without swapping axes. `read` turns it, as for the rest.
+    planes = as_stored(
+        np.moveaxis(np.stack(pages)[..., :3], -1, 1), (_orientation(page) - 1) % 4 + 1
+    )
+    return (planes if page.axes[0] == "S" else np.moveaxis(planes, 1, -1)).reshape(series.shape)
 
 
 def _orientation(page: Any) -> int:
@@ -66,8 +62,10 @@ def _sizes(file: Any) -> tuple[int, int, int, int]:
 def _pixels(path: Path, file: Any) -> NDArray[Any]:
     """(channels, slices, rows, columns), as stored."""
     series, sizes = file.series[0], _sizes(file)
-    decodable = series.keyframe.compression in tifffile.TIFF.DECOMPRESSORS
-    array = series.asarray() if decodable else _by_pillow(path, series)
+    page = series.keyframe
+    # Only in JPEG compression does tifffile convert the colours itself.
+    raw_ycbcr = page.photometric == _YCBCR and page.compression not in _JPEG
+    array = _from_ycbcr(path, series) if raw_ycbcr else series.asarray()
     channels = [i for i, axis in enumerate(series.axes) if axis in _CHANNEL_AXES]
     return np.moveaxis(array, channels, range(len(channels))).reshape(sizes)
 
@@ -75,10 +73,12 @@ def _pixels(path: Path, file: Any) -> NDArray[Any]:
 def _spacing(file: Any) -> tuple[float, float, float] | None:
     """Return ImageJ's spacing along columns, rows and slices. Plain DPI describes only paper."""
     described = file.imagej_metadata or {}
-    if (unit := MILLIMETRES.get(described.get("unit", ""))) is None:
+    names = (described.get(f"{axis}unit", described.get("unit")) for axis in ("", "y", "z"))
+    x, y, z = (MILLIMETRES.get(str(name).lower()) for name in names)
+    if not (x and y) or (not z and described.get("slices", 1) > 1):
         return None
     across, down = file.pages.first.resolution
-    return unit / across, unit / down, unit * described.get("spacing", 1.0)
+    return x / across, y / down, (z or x) * described.get("spacing", 1.0)
 
 
 def _shades(array: NDArray[Any], page: Any, mask: bool) -> NDArray[Any]:
@@ -102,15 +102,18 @@ def _load(path: Path, dims: int, mask: bool) -> Scan:
         page, spacing = file.series[0].keyframe, _spacing(file)
         array, turn = _shades(_pixels(path, file), page, mask), _orientation(page)
         colour = len(array) == 3 and page.photometric in (_RGB, _PALETTE, _YCBCR)
+        lossy = page.compression in _JPEG
     if dims == 3:
         affine = LPS_TO_RAS @ np.diag([*(spacing or (1, 1, 1)), 1])
-        return place(array.T, affine, dims, measured=spacing is not None, colour=colour)
+        scan = place(array.T, affine, dims, measured=spacing is not None, colour=colour)
+        return replace(scan, lossy=lossy)
     return Scan(
         upright(array[:, 0], turn),
         spacing and (spacing[:2] if turn > 4 else spacing[1::-1]),
         colour=colour,
         eight_bit=array.dtype == np.uint8,
         notes=(TURNED,) * (turn > 1),
+        lossy=lossy,
     )
 
 

@@ -2,8 +2,8 @@
 
 from secure_fl import __version__
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.intensity import PERCENTILES
 from secure_fl.data.phantom import PREFIX
-from secure_fl.data.prepare import PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.data.scan import by
 from secure_fl.export.card_results import Scores, as_text, results_section
@@ -57,7 +57,15 @@ def _fit(config: StudyConfig) -> str:
 
 
 def _intensity(config: StudyConfig) -> str:
-    if window := config.preprocessing.window:
+    windows = config.preprocessing.windows
+    rules = [_scaling(config, window) for window in windows]
+    if len(rules) == 1:
+        return rules[0]
+    return "; ".join(f"channel {number}: {rule}" for number, rule in enumerate(rules, 1))
+
+
+def _scaling(config: StudyConfig, window: tuple[float, float] | None) -> str:
+    if window:
         return f"{window[0]:g} to {window[1]:g} becomes 0 to 1"
     rule = "each image's percentiles {} to {} become 0 to 1".format(*PERCENTILES)
     plain = config.preprocessing.intensity == "auto" and len(config.image_size) == 2

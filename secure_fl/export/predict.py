@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from secure_fl.data.cases import Findings, some
+from secure_fl.data.channels import read_channels
 from secure_fl.data.folders import find_images, is_series
 from secure_fl.data.formats import (
     channel_of,
-    read_channels,
     result_name,
     stem_of,
     suffix_of,
