@@ -12,6 +12,7 @@ from secure_fl.update import Vector
 Floats = NDArray[np.float64]
 
 _VARIANCE_FLOOR = 1e-4
+_MOST_CLIPPED = 0.1
 # A difference of noised means counts only beyond three standard deviations of its noise.
 _NOISE_ALLOWANCE = 9.0
 
@@ -43,7 +44,11 @@ class Moments:
     def to_vector(self, bound: float) -> Vector:
         """As sent. The last value is a flag, at full scale so that it survives in a mean."""
         values = np.concatenate([self.mean, self.std, [self.noise, bound * self.missing]])
-        return np.asarray(np.nan_to_num(values).clip(-bound, bound), np.float32)
+        values = np.nan_to_num(values)
+        # A few stray units are clipped. More mean that the range is wrong: they are left outside
+        # it, for the upload to refuse.
+        limit = bound if (np.abs(values) > bound).mean() <= _MOST_CLIPPED else 4 * bound
+        return np.asarray(values.clip(-limit, limit), np.float32)
 
     @classmethod
     def from_vector(cls, vector: Vector) -> Self:

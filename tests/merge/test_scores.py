@@ -72,6 +72,7 @@ def test_one_silent_member_marks_the_whole_cohorts_moments():
     assert not Moments.from_vector(np.mean(vectors[:-1], axis=0)).missing
 
 
-def test_sent_moments_are_finite_and_bounded():
-    vector = Moments(np.array([np.nan, 1e30]), np.array([np.inf, 1.0])).to_vector(16)
-    assert vector.tolist() == [0, 16, 16, 1, 0, 0]
+def test_a_few_stray_moments_are_clipped_and_many_are_left_for_the_upload_to_refuse():
+    mean, std = np.array([np.nan, 1e30, *[0] * 10]), np.array([np.inf, *[1] * 11])
+    assert Moments(mean, std).to_vector(16).tolist() == [0, 16, *[0] * 10, 16, *[1] * 11, 0, 0]
+    assert 2e-3 < Moments(mean, std).to_vector(1e-3).max() < np.inf
