@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from secure_fl.config.limits import RANGES
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
@@ -126,10 +127,25 @@ def _table(model: type[BaseModel], keys: dict[type[BaseModel], str]) -> Iterator
         yield f"| `{name}` | {values} | {_default(field)} | {meaning} |"
 
 
+def _limits() -> str:
+    rows = "".join(f"| `{key}` | {low:g} | {high:g} |\n" for key, (low, high) in RANGES.items())
+    return f"""
+## Limits
+
+These keep a study from voiding DP or exhausting a site. Each site checks them for itself. A stored
+run that is beyond them can be audited, but not resumed. [More](dp.md#settings-that-could-do-harm)
+apply to `model.arguments`, and to settings in combination.
+
+| Key | Least, if not 0 | Most |
+|---|--:|--:|
+{rows}"""
+
+
 def render() -> str:
     keys: dict[type[BaseModel], str] = {StudyConfig: "Top level"}
     _find(StudyConfig, "", keys)
-    return INTRODUCTION + "\n".join(line for model in keys for line in _table(model, keys)) + "\n"
+    tables = "\n".join(line for model in keys for line in _table(model, keys))
+    return f"{INTRODUCTION}{tables}\n{_limits()}"
 
 
 if __name__ == "__main__":

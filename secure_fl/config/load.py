@@ -10,7 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from secure_fl.config.conform import Key, Reading
+from secure_fl.config.limits import beyond_limits
 from secure_fl.config.reader import list_mistakes, read_tree
+from secure_fl.config.rehearsal import rehearsed
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.text import fold_id
 from secure_fl.config.yaml import MAX_DEPTH, Malformed, Node, parse
@@ -115,6 +117,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
         reading.add(error)
         raise ConfigError(list_mistakes(path, reading)) from None
     _check_label_maps(config, reading.mistakes)
+    reading.mistakes |= beyond_limits(config)
     if reading.mistakes:
         raise ConfigError(list_mistakes(path, reading))
-    return config
+    return rehearsed(config) if config.rehearsal else config

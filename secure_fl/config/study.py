@@ -129,6 +129,8 @@ class StudyConfig(Section):
     dp: DpConfig | None = None
     """Leave out for no differential privacy."""
     quantisation: QuantisationConfig = QuantisationConfig()
+    rehearsal: bool = False
+    """Train on generated images, and touch no site's data or ledger. `--rehearse` sets it."""
     engine: Literal["ray", "in_process"] = "ray"
     """What runs a simulation's sites."""
     deadlines: DeadlinesConfig = DeadlinesConfig()

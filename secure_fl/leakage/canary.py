@@ -4,6 +4,10 @@ Each canary joins the training set on the toss of a coin. Its images yield the m
 gradient plus a spike, far beyond the clipping bound, on a weight that belongs to it alone. The
 attacker adds up what the optimiser is handed for that weight, and guesses who joined. No real
 image is read, and the ledger is a temporary one.
+
+A second, short training repeats this with gradients so small that their squares are 0 in single
+precision, and a clipping norm that is smaller still. It tests the arithmetic, not the study's
+settings, so it always claims an epsilon of 1, which its canaries are enough to contradict.
 """
 
 from collections.abc import Sequence
@@ -15,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from secure_fl.config.dp import DpConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.leakage.one_run import CanaryResult, judge
@@ -26,30 +31,46 @@ from secure_fl.privacy.randomness import uniform
 from secure_fl.tasks.base import Task
 from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser
-from secure_fl.training.private import Cap, SitePrivacy, random_batch
+from secure_fl.training.private import Cap, SitePrivacy
+from secure_fl.training.private_step import random_batch
 
 _FEWEST_CANARIES = 20
 _SPIKE = 1e4
+_FAINT_CANARIES = 200
+_FAINT_SPIKE = 1e-24
+_FAINT_DP = DpConfig(epsilon=1, sample_rate=1, steps=1, clip_norm=1e-32, moments_share=0)
 
 
 def canary_audit(
     config: StudyConfig, site: str, *, canaries: int = 200, device: str = "cpu"
 ) -> CanaryResult:
     """Train as `site` would under its DP settings, and bound epsilon from below."""
-    plan = make_plan(config, site)
-    if plan is None:
+    dp = config.dp_at(site)
+    if dp is None:
         raise ConfigError(f"dp: {site} trains without DP, so it has no claim to audit. Set `dp`")
     if canaries < _FEWEST_CANARIES:
         raise ConfigError(f"{canaries} canaries can show nothing. Use {_FEWEST_CANARIES} or more")
-    included = uniform(canaries) < 0.5
-    network = _Probed(build_network(config), task_of(config), canaries).to(device)
-    images = _Images(config, network, included, _SPIKE * max(plan.clip_norm, 1.0))
+    task = task_of(config)
+    network = _Probed(build_network(config), task, canaries).to(device)
+    result = _attack(config, site, network, _SPIKE * max(dp.clip_norm, 1.0))
+    alone = config.site(site).model_copy(update={"dp": _FAINT_DP})
+    short = config.model_copy(update={"sites": (alone,), "rounds": 1})
+    bare = _Probed(_Nothing(), None, _FAINT_CANARIES).to(device)
+    return result.model_copy(update={"faint": _attack(short, site, bare, _FAINT_SPIKE)})
+
+
+def _attack(config: StudyConfig, site: str, network: "_Probed", spike: float) -> CanaryResult:
+    plan, weights = make_plan(config, site), network.probe.weight
+    if plan is None:
+        raise ValueError("A canary audit needs `dp`")
+    included = uniform(network.probe.in_features) < 0.5
+    images = _Images(config, network, included, spike)
     optimiser = Optimiser(network, config.training.model_copy(update={"proximal": 0}), plan.rounds)
-    seen = torch.zeros(canaries, device=device)
+    seen = torch.zeros_like(weights[0]).detach()
 
     def watch(*_: object) -> None:
-        if network.probe.weight.grad is not None:
-            seen.add_(network.probe.weight.grad[0])
+        if weights.grad is not None:
+            seen.add_(weights.grad[0])
 
     optimiser.torch.register_step_pre_hook(watch)
     with TemporaryDirectory() as folder:
@@ -65,10 +86,24 @@ def canary_audit(
             ledger.close()
 
 
+class _Nothing(Network):
+    """A network with no weights and no output, so that the spike is all of a gradient."""
+
+    @property
+    def head(self) -> nn.Module:
+        return self
+
+    def encode(self, images: Tensor) -> Features:
+        return (images.flatten(1)[:, :0],)
+
+    def decode(self, features: Features) -> Tensor:
+        return features[0]
+
+
 class _Probed(Network):
     """The study's network, with one more weight for each canary."""
 
-    def __init__(self, inner: Network, task: Task, canaries: int) -> None:
+    def __init__(self, inner: Network, task: Task | None, canaries: int) -> None:
         super().__init__()
         self._task = task
         self.inner = inner
@@ -88,6 +123,8 @@ class _Probed(Network):
         return torch.cat([logits.flatten(1), self.probe(features[-1])], dim=1)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self._task is None:
+            return outputs[:, -1]
         logits = outputs[:, :-1].reshape(
             len(labels), -1, *self._task.outputs.shape(self._task.image_size)
         )

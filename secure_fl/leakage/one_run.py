@@ -6,6 +6,7 @@ from scipy import special, stats
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive
 from secure_fl.files.records import Versioned
+from secure_fl.files.versions import Format
 
 _CONFIDENCE = 0.95
 
@@ -13,6 +14,9 @@ _CONFIDENCE = 0.95
 class CanaryResult(Versioned):
     """The outcome of a canary audit. It concerns synthetic patients only."""
 
+    FORMAT = Format(2)
+
+    version: int = FORMAT.version
     claimed_epsilon: Positive
     delta: Positive
     canaries: Count
@@ -22,10 +26,12 @@ class CanaryResult(Versioned):
     lower_bound: NonNegative
     ceiling: NonNegative
     """The bound that guessing every canary right would have given."""
+    faint: "CanaryResult | None" = None
+    """The outcome of a second training, on very small gradients. Release 0.1.0 had none."""
 
     @property
     def violated(self) -> bool:
-        return self.lower_bound > self.claimed_epsilon
+        return self.lower_bound > self.claimed_epsilon or bool(self.faint and self.faint.violated)
 
     @property
     def sentence(self) -> str:
@@ -33,8 +39,10 @@ class CanaryResult(Versioned):
             f"With {self.confidence:.0%} confidence epsilon is at least {self.lower_bound:.2f}; "
             f"the claim is at most {self.claimed_epsilon:.2f}."
         )
-        if self.violated:
+        if self.lower_bound > self.claimed_epsilon:
             return f"{found} The claim is contradicted."
+        if self.faint and self.faint.violated:
+            return f"Very small gradients are not protected. {self.faint.sentence}"
         if self.ceiling <= self.claimed_epsilon:
             return (
                 f"{found} {self.canaries} canaries can show no more than {self.ceiling:.2f}, "

@@ -41,7 +41,7 @@ def noised_moments(
     error = deviation * scale
     # A variance that noise drove to zero would make chance differences look decisive.
     variance = np.maximum(square * _TYPICAL_ACTIVATION - mean**2, error * _TYPICAL_ACTIVATION)
-    return NoisedMoments(mean, np.sqrt(variance), error**2)
+    return NoisedMoments(mean.astype(np.float32), np.sqrt(variance).astype(np.float32), error**2)
 
 
 def _bound(units: int) -> float:

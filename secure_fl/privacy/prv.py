@@ -17,10 +17,12 @@ _History = Sequence[tuple[float, float, int]]
 _ORDERS = [*range(2, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512]
 # Beyond this the PRV grid grows to gigabytes, to refine a figure that promises nothing.
 _LARGEST_REFINED = 200.0
+# Millions of steps would need a grid of gigabytes too. They get a coarser one, and a looser bound.
+_MOST_POINTS = 2**23
 
 
 def upper_bound(history: _History, delta: float) -> float:
-    """Epsilon for (noise multiplier, sample rate, count) triples; at most about 0.01 too high."""
+    """Epsilon for (noise multiplier, sample rate, count) triples; usually within 0.01."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # about Renyi orders, and log(0) at a rate of 1
         loose = _renyi(history, delta)
@@ -29,7 +31,7 @@ def upper_bound(history: _History, delta: float) -> float:
         accountant = _Accountant()
         accountant.history = list(history)
         try:
-            tight = accountant.get_epsilon(delta, eps_error=min(max(loose / 100, 1e-3), 1e-2))
+            tight = accountant.get_epsilon(delta, eps_error=accountant.tolerance(loose, delta))
         except (RuntimeError, ValueError):
             # The grid cannot resolve this delta. The Renyi bound is looser, and as valid.
             return loose
@@ -37,6 +39,12 @@ def upper_bound(history: _History, delta: float) -> float:
 
 
 class _Accountant(PRVAccountant):  # type: ignore[misc]
+    def tolerance(self, loose: float, delta: float) -> float:
+        """Return the error in epsilon to allow, given the Renyi bound."""
+        error = min(max(loose / 100, 1e-3), 1e-2)
+        # Opacus allows an error of a thousandth in delta.
+        return error * max(1.0, float(self._domain(error, delta / 1000).size) / _MOST_POINTS)
+
     def _get_dprv(self, eps_error: float, delta_error: float) -> prv.DiscretePRV:
         domain = self._domain(eps_error, delta_error)
         losses = [

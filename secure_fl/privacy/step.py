@@ -19,28 +19,41 @@ _CLIP_MARGIN = 1 - 1e-5
 
 
 def noised_gradient(
-    plan: Plan, patients: Patients, gradients_of: GradientsOf, zero: Tensor, chunk: int
+    plan: Plan,
+    patients: Patients,
+    gradients_of: GradientsOf,
+    zero: Tensor,
+    chunk: int,
+    *,
+    alone: bool = False,
 ) -> Tensor:
     """The only path from training images to the optimiser. An empty draw yields pure noise."""
     drawn = draw(patients, plan.sample_rate, plan.images_per_patient)
-    total = clipped_sum(drawn, gradients_of, plan.clip_norm, zero, chunk)
+    total = clipped_sum(drawn, gradients_of, plan.clip_norm, zero, chunk, alone=alone)
     noised = add_noise(total.cpu().numpy(), plan.noise_multiplier * plan.clip_norm)
     # The expected size of the draw: its real size is a secret.
-    return torch.from_numpy(noised).to(zero.device) / (plan.sample_rate * len(patients))
+    return torch.from_numpy(noised / (plan.sample_rate * len(patients))).float().to(zero.device)
 
 
 def clipped_sum(
-    patients: Patients, gradients_of: GradientsOf, bound: float, zero: Tensor, chunk: int
+    patients: Patients,
+    gradients_of: GradientsOf,
+    bound: float,
+    zero: Tensor,
+    chunk: int,
+    *,
+    alone: bool = False,
 ) -> Tensor:
     """Sum over patients of their images' mean gradient, clipped to `bound`; zero if non-finite.
 
-    At most `chunk` images are in memory at once. The result is in double precision: in single
-    precision the squares of tiny gradients are 0, so their norm is too, and nothing is clipped.
+    At most `chunk` images are in memory at once, and with `alone` they are all one patient's. The
+    result is in double precision: in single precision the squares of tiny gradients are 0, so
+    their norm is too, and nothing is clipped.
     """
     # Apple's GPUs have no double precision.
     device = torch.device("cpu") if zero.device.type == "mps" else zero.device
     total = zero.to(device).double()
-    for group in _groups(patients, chunk):
+    for group in _groups(patients, 1 if alone else chunk):
         rows = _patient_means(group, gradients_of, zero, chunk).to(device).double()
         norms = torch.linalg.vector_norm(rows, dim=1)
         finite = norms.isfinite()

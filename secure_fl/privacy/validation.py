@@ -34,7 +34,7 @@ def validated_gradients(
     network: nn.Module, loss: Loss, images: Tensor, labels: Tensor
 ) -> ImageGradients:
     """Try the model on three random images. Raises `ConfigError` if it is unfit for DP."""
-    with _on_trial(network):
+    with on_trial(network):
         problems = _statistics_layers(network)
         if not any(p.requires_grad for p in network.parameters()):
             problems.append("the model has no trainable parameter")
@@ -81,7 +81,7 @@ def _trial(
     if _differ(torch.stack(swapped), together, _SAME):
         return [_what_mixes(network, images)]
     alone = torch.stack([_autograd(gradients, losses([i])) for i in range(2)])
-    floor = float(alone.norm()) * _SAME
+    floor = float(alone.cpu().double().norm()) * _SAME
     parts = zip(*(rows.split(gradients.sizes, dim=1) for rows in (together, alone)), strict=True)
     return [
         f"parameter {name} gets a different gradient in a batch than alone. Use it only inside "
@@ -110,6 +110,8 @@ def _checksums(network: nn.Module) -> dict[str, int]:
 
 
 def _differ(found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+    # In single precision, the norms of tiny values are 0, and those of huge ones infinite.
+    found, expected = found.cpu().double(), expected.cpu().double()
     return not bool((found - expected).norm() <= tolerance * expected.norm() + floor)
 
 
@@ -140,7 +142,7 @@ def _outputs(network: nn.Module, images: Tensor, row: int) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _on_trial(network: nn.Module) -> Iterator[None]:
+def on_trial(network: nn.Module) -> Iterator[None]:
     """Turn dropout off, and nudge the weights, since zeros would hide a fault. Undone on exit."""
     modes = {layer: layer.training for layer in network.modules()}
     trainable = [p for p in network.parameters() if p.requires_grad]

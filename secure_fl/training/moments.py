@@ -34,7 +34,7 @@ def measure_moments(
     if privacy is None:
         stride = math.ceil(len(patients) / _MOST_PATIENTS)
         return Moments.of(_activations(network, units, views, patients[::stride]))
-    noised = privacy.moments(round_, lambda: _activations(network, units, views, patients))
+    noised = privacy.moments(round_, partial(_activations, network, units, views))
     if not noised:
         return Moments.unknown(len(units))
     mean, std = noised.mean.astype(np.float64), noised.std.astype(np.float64)

@@ -7,24 +7,20 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from secure_fl.config.limits import require_limits
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import ConfigError, RunError
-from secure_fl.models.network import Features, Network
+from secure_fl.models.network import Network
 from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.ledger import Ledger, Mark
 from secure_fl.privacy.moments import NoisedMoments, noised_moments
 from secure_fl.privacy.plan import Plan, make_plan
-from secure_fl.privacy.step import noised_gradient, unseeded_torch
-from secure_fl.tasks.table import task_of
+from secure_fl.privacy.step import Patients
+from secure_fl.training.private_step import Fetch, Loss, PrivateStep, patients_go_alone
 
 __all__ = ["BudgetSpent", "NoisedMoments", "SitePrivacy", "open_privacy"]
-
-Fetch = Callable[[Sequence[int]], tuple[Features, Tensor]]
-Loss = Callable[[Tensor, Tensor], Tensor]
-_Step = Callable[[Fetch], None]
 
 
 class BudgetSpent(RunError):
@@ -54,8 +50,7 @@ class SitePrivacy:
         self.plan = plan
         self._config, self._patients = config, patients
         self._ledger, self._cap, self._run = ledger, cap, run
-        self._set_gradients: _Step = _unbound
-        self._trainable: list[torch.nn.Parameter] = []
+        self._step: PrivateStep | None = None
 
     def epsilon(self) -> float:
         """Return what all runs together have spent, at this study's delta."""
@@ -63,6 +58,13 @@ class SitePrivacy:
 
     def can_afford_round(self) -> bool:
         return self._can_afford(self.plan.gradients)
+
+    def charged(self, round_: int) -> bool:
+        """Whether this run has paid for training that round."""
+        return any(
+            (entry.run, entry.round, entry.release.kind) == (self._run, round_, "gradients")
+            for entry in self._ledger.record.entries
+        )
 
     def mark(self) -> Mark:
         """Return the ledger's fingerprint, which the journal keeps for `require`."""
@@ -76,29 +78,11 @@ class SitePrivacy:
         self._ledger.close()
 
     def bind(self, network: Network, loss: Loss) -> None:
-        """Adopt the model to train, or raise `ConfigError` naming what breaks the guarantee."""
-        # Imported here: Opacus takes seconds to load, which a study without DP should not pay.
-        from secure_fl.privacy.validation import validated_gradients
+        """Adopt the model to train, and take a step on made-up images, which costs no budget.
 
-        device = next(network.parameters()).device
-        images, labels = random_batch(self._config)
-        gradients = validated_gradients(network, loss, images.to(device), labels.to(device))
-        parameters = list(gradients.parameters.values())
-        chunk = self._config.training.batch_size
-
-        def set_gradients(fetch: Fetch) -> None:
-            def of(positions: Sequence[int]) -> Tensor:
-                features, targets = fetch(positions)
-                return gradients(lambda: loss(network.decode(features), targets))
-
-            network.train()
-            with unseeded_torch(device), torch.autocast(device.type, enabled=False):
-                noised = noised_gradient(self.plan, self._patients, of, gradients.zeros(), chunk)
-            for parameter, part in zip(parameters, noised.split(gradients.sizes), strict=True):
-                # In the parameter's own layout: a fused optimiser pairs the two by memory address.
-                parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
-
-        self._set_gradients, self._trainable = set_gradients, parameters
+        Raises `ConfigError`, naming what would break the guarantee.
+        """
+        self._step = PrivateStep(self._config, self.plan, self._patients, network, loss)
 
     def train_round(self, round_: int, optimiser: torch.optim.Optimizer, fetch: Fetch) -> None:
         """Charge the ledger, then take the plan's steps.
@@ -106,7 +90,9 @@ class SitePrivacy:
         `fetch` must give each image randomness that is independent of the other images, and that
         does not come from the study's seed.
         """
-        bound = set(self._trainable)
+        if self._step is None:
+            raise RunError("DP has no model to train. Call `bind` first")
+        bound = set(self._step.parameters)
         if any(
             p.requires_grad and p not in bound
             for group in optimiser.param_groups
@@ -120,19 +106,22 @@ class SitePrivacy:
         # Charged before training: a crash may waste budget, but can never refund it.
         self._ledger.charge(self._run, round_, self.plan.delta, self.plan.gradients)
         for _ in range(self.plan.steps):
-            self._set_gradients(fetch)
+            self._step.set_gradients(fetch)
             optimiser.step()
         optimiser.zero_grad()
 
     def moments(
-        self, round_: int, per_patient: Callable[[], NDArray[np.floating]]
+        self, round_: int, per_patient: Callable[[Patients], NDArray[np.floating]]
     ) -> NoisedMoments | None:
         """Charge for and release noised moments; None if the plan or the budget has none left."""
         release = self.plan.moments(round_)
         if release is None or not self._can_afford(release):
             return None
         self._ledger.charge(self._run, round_, self.plan.delta, release)
-        activations = per_patient()
+        groups = (
+            [[p] for p in self._patients] if patients_go_alone(self._config) else [self._patients]
+        )
+        activations = np.concatenate([per_patient(group) for group in groups])
         if activations.ndim != 2 or len(activations) != len(self._patients):
             raise RunError("Moments under DP need exactly one row for each training patient")
         return noised_moments(activations, len(self._patients), release.noise_multiplier)
@@ -162,6 +151,7 @@ def open_privacy(
     The whole ledger may hold `cap`, or without one the study's epsilon. It is measured at
     `cap_delta` if that is smaller than the study's, so that a study cannot stretch the cap.
     """
+    require_limits(config)
     patients = data.train.patients
     plan = make_plan(config, site.name, len(patients))
     if plan is None:
@@ -179,15 +169,3 @@ def open_privacy(
     limit = Cap(plan.epsilon if cap is None else cap, min(plan.delta, cap_delta or plan.delta))
     ledger = Ledger(ledger_folder, site.name, witness)
     return SitePrivacy(config, plan, patients, ledger, limit, run or config.digest().hex())
-
-
-def _unbound(_fetch: Fetch) -> None:
-    raise RunError("DP has no model to train. Call `bind` first")
-
-
-def random_batch(config: StudyConfig) -> tuple[Tensor, Tensor]:
-    """Make three random images that differ enough to show if a model mixes a batch."""
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.rand(3, config.input_channels, *config.image_size, generator=generator)
-    images = torch.stack([noise[0], 0.5 * noise[1], 2 * noise[2] - 0.5])
-    return images, task_of(config).random_labels(generator)

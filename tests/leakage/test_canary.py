@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from secure_fl.errors import ConfigError
 from secure_fl.leakage.canary import canary_audit
@@ -34,6 +35,21 @@ def test_secretly_removed_noise_contradicts_an_epsilon_of_1(monkeypatch):
 def test_secretly_removed_clipping_contradicts_it_too(monkeypatch):
     monkeypatch.setattr(step, "_CLIP_MARGIN", 1e12)
     assert canary_audit(config(), "a").violated
+
+
+@pytest.mark.parametrize("dp", [{"epsilon": 8}, {"clip_norm": 1e-32, "sample_rate": 0.02}])
+def test_a_norm_in_single_precision_is_noticed_whatever_the_settings(monkeypatch, dp):
+    settings = study({"epsilon": 1, "steps": 1, **dp}, rounds=1)
+    assert not canary_audit(settings, "a", canaries=20).violated
+    norm = torch.linalg.vector_norm
+
+    def in_single_precision(values, *arguments, **options):
+        return norm(values.float(), *arguments, **options).to(values.dtype)
+
+    monkeypatch.setattr(torch.linalg, "vector_norm", in_single_precision)
+    result = canary_audit(settings, "a", canaries=20)
+    assert result.violated
+    assert "Very small gradients are not protected" in result.sentence
 
 
 def test_a_site_without_dp_has_no_claim_to_audit():

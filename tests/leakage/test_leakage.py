@@ -52,7 +52,7 @@ def test_an_overfitted_run_without_dp_is_flagged(tmp_path, measure):
 @pytest.mark.parametrize("noise", [True, False])
 def test_under_dp_it_is_the_noise_that_stops_the_attack(tmp_path, measure, monkeypatch, noise):
     # Seeded, since the attack wrongly finds leakage in one run of a hundred.
-    monkeypatch.setattr(randomness, "uniform", np.random.default_rng(0).random)
+    monkeypatch.setattr(randomness, "urandom", np.random.default_rng(0).bytes)
     if not noise:
         monkeypatch.setattr(step, "add_noise", lambda values, _: values.astype(np.float32))
     dp = {"epsilon": 0.5, "steps": 60, "sample_rate": 1, "learning_rate": 0.02}

@@ -11,7 +11,7 @@ from secure_fl.models.build import build_network
 from secure_fl.privacy.step import clipped_sum
 from secure_fl.privacy.validation import validated_gradients
 from secure_fl.tasks.table import task_of
-from secure_fl.training.private import random_batch
+from secure_fl.training.private_step import random_batch
 from tests.models.studies import tiny_models
 from tests.privacy.sites import Layers, fetcher, split, study
 

@@ -11,6 +11,7 @@ from torch import nn
 from secure_fl.errors import ConfigError, RunError
 from secure_fl.privacy import randomness
 from secure_fl.privacy.ledger import LedgerError, read_ledger
+from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.simulate import simulate
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import flatten
@@ -104,7 +105,7 @@ def test_a_rollback_refunds_nothing(tmp_path):
     config = study(sites=[{"name": "a", "data": "x", "fault": "nan"}])
     data = site_data(config, [1] * 4)
     privacy = open_privacy(config, config.sites[0], data, tmp_path, cap=None)
-    assert Learner(config, config.sites[0], data, privacy=privacy).train(1).rollback
+    assert FaultyLearner(config, config.sites[0], data, privacy=privacy).train(1).rollback
     assert read_ledger(tmp_path).releases() == [privacy.plan.gradients]
 
 
@@ -162,6 +163,24 @@ def test_the_charge_comes_before_training_and_survives_a_crash(tmp_path):
     assert resumed.privacy.epsilon() <= 8
 
 
+def test_a_batch_that_does_not_fit_fails_before_any_charge(tmp_path):
+    def small_memory(_, inputs):
+        if len(inputs[0]) > 8:
+            raise torch.OutOfMemoryError
+
+    network = Layers(nn.Conv2d(1, 2, 1))
+    network.last.register_forward_pre_hook(small_memory)
+    config = study(model={"backbone": "unet"}, training={"batch_size": 16})
+    with pytest.raises(torch.OutOfMemoryError):
+        Site(config, [1] * 40, tmp_path / "large", network)
+    assert not read_ledger(tmp_path / "large").entries
+    # However large the setting, a batch holds no more images than a site has.
+    site = Site(config, [1] * 8, tmp_path / "small", network)
+    assert not site.privacy.charged(1)
+    site.train(1)
+    assert (site.privacy.charged(1), site.privacy.charged(2)) == (True, False)
+
+
 def test_a_site_stops_at_its_cap(tmp_path):
     site = Site(study(), [1] * 4, tmp_path, cap=6.0)
     assert 0 < spend_all(site) < 5
@@ -198,10 +217,10 @@ def test_a_lost_ledger_stops_training(tmp_path):
 
 def test_moments_are_charged_for_and_a_small_site_never_computes_them(tmp_path):
     small = Site(study(), [1] * 4, tmp_path / "small")
-    assert small.privacy.moments(1, lambda: pytest.fail("measured")) is None
+    assert small.privacy.moments(1, lambda _: pytest.fail("measured")) is None
     assert small.privacy.epsilon() == 0
     large = Site(study(), [1] * 400, tmp_path / "large")
-    assert large.privacy.moments(1, lambda: np.zeros((400, 3))).mean.all()
+    assert large.privacy.moments(1, lambda patients: np.zeros((len(patients), 3))).mean.all()
     assert [release.kind for release in read_ledger(tmp_path / "large").releases()] == ["moments"]
 
 

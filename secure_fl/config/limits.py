@@ -1,0 +1,150 @@
+"""The limits on a new study's numbers, which keep it from voiding DP or exhausting a site.
+
+They are not part of the schema, so that a stored run that is beyond them still opens for its audit.
+A study's file is held to them when it is read, and each site checks again for itself.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
+from secure_fl.config.conform import Key, spell
+from secure_fl.config.dp import DpConfig
+from secure_fl.config.model import BACKBONES
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+
+RANGES: dict[str, tuple[float, float]] = {
+    "rounds": (1, 1e5),
+    "model.width": (1, 4096),
+    "model.adapter_width": (1, 8192),
+    "training.steps": (1, 1e6),
+    "training.epochs": (0, 1e4),
+    "training.batch_size": (1, 65536),
+    "training.learning_rate": (0, 1e12),
+    "training.weight_decay": (0, 1e6),
+    "training.proximal": (0, 1e6),
+    "training.cache_megabytes": (0, 1e6),
+    "training.augmentation.views": (1, 1e6),
+    "resources.cpus": (1, 4096),
+    # Within these, noise and optimiser state stay far from the ends of single precision.
+    "dp.clip_norm": (1e-6, 1e6),
+    "dp.learning_rate": (1e-9, 1e6),
+    "dp.steps": (1, 1e5),
+    "dp.moments_share": (1e-3, 0.5),
+}
+"""Least and most, by key. A site's own `dp` and `resources` have the same. 0 and null are free."""
+
+MOST_DP_STEPS = 10**7
+MOST_IMAGES_A_ROUND = 10**7
+LARGEST_ARGUMENT = 8192
+LONGEST_ARGUMENT = 16
+MOST_UNEVEN = 100
+
+_Mistakes = Iterator[tuple[Key, str]]
+
+
+def beyond_limits(config: StudyConfig) -> dict[Key, str]:
+    """Return the cause and the remedy for each setting that a new study may not have."""
+    mistakes = dict(_out_of_range(config, ()))
+    return mistakes or dict((*_too_long(config), *_arguments(config), *_uneven(config)))
+
+
+def require_limits(config: StudyConfig) -> None:
+    """Raise `ConfigError` if `beyond_limits` finds anything."""
+    if mistakes := beyond_limits(config):
+        raise ConfigError("\n".join(f"{spell(key)}: {text}." for key, text in mistakes.items()))
+
+
+def _out_of_range(value: object, key: Key) -> _Mistakes:
+    if isinstance(value, BaseModel):
+        for name, inner in value:
+            yield from _out_of_range(inner, (*key, name))
+    elif key == ("sites",) and isinstance(value, tuple):
+        for index, site in enumerate(value):
+            yield from _out_of_range(site, (*key, index))
+    elif isinstance(value, int | float) and value:
+        bounds = RANGES.get(spell(key[2:] if key[0] == "sites" else key))
+        if bounds and not bounds[0] <= value <= bounds[1]:
+            yield key, f"cannot be {value}. Write a value from {bounds[0]:g} to {bounds[1]:g}"
+
+
+def _dp_key(config: StudyConfig, name: str) -> Key:
+    return ("sites", config.site_names.index(name), "dp") if config.site(name).dp else ("dp",)
+
+
+def _too_long(config: StudyConfig) -> _Mistakes:
+    if (config.training.steps or 0) * config.training.batch_size > MOST_IMAGES_A_ROUND:
+        yield (
+            ("training", "steps"),
+            f"times `batch_size` is over {MOST_IMAGES_A_ROUND:,} images a round. Lower one of them",
+        )
+    for site in config.sites:
+        if (dp := site.dp or config.dp) and dp.steps * config.rounds > MOST_DP_STEPS:
+            yield (
+                (*_dp_key(config, site.name), "steps"),
+                f"times `rounds` is over {MOST_DP_STEPS:,} steps. Lower one of them",
+            )
+
+
+def _arguments(config: StudyConfig) -> _Mistakes:
+    """Check what goes to MONAI. What a user's own factory takes is that factory's to check."""
+    if config.model.backbone not in BACKBONES:
+        return
+    for name, value in config.model.arguments.items():
+        key = ("model", "arguments", name)
+        if not _modest(value):
+            most = f"numbers up to {LARGEST_ARGUMENT} and lists of up to {LONGEST_ARGUMENT} items"
+            yield key, f"is too large. Use {most}"
+        elif name == "strides" and _reduction(value) > max(256, *config.image_size):
+            yield key, "shrink the image to far less than a pixel. Use fewer or smaller ones"
+
+
+def _modest(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return len(value) <= LONGEST_ARGUMENT and all(map(_modest, value))
+    return not isinstance(value, int | float) or abs(value) <= LARGEST_ARGUMENT
+
+
+def _reduction(strides: Any) -> float:
+    """Return the most that strides shrink an axis by. The image is padded to a multiple of that."""
+    levels = strides if isinstance(strides, list) else []
+    by_level = [level if isinstance(level, list) else [level] * 3 for level in levels]
+    return max(
+        math.prod(
+            s for level in by_level for s in level[axis : axis + 1] if type(s) in (int, float)
+        )
+        for axis in range(3)
+    )
+
+
+def _uneven(config: StudyConfig) -> _Mistakes:
+    """Refuse a cohort in which some hardly move: its sum would show the update of the rest."""
+    if not config.merge_rule.uploads:
+        return
+    settings = {site.name: site.dp or config.dp for site in config.sites}
+    for cohort in config.cohort_members:
+        paces = {name: _pace(config, settings[name]) for name in cohort}
+        slow, fast = min(cohort, key=paces.__getitem__), max(cohort, key=paces.__getitem__)
+        if len(cohort) >= SMALLEST_HIDING_COHORT and paces[fast] > MOST_UNEVEN * paces[slow]:
+            yield (
+                _dp_key(config, slow if config.site(slow).dp else fast),
+                f"makes {fast} learn over {MOST_UNEVEN} times as fast as its cohort-mate {slow}, "
+                f"so their sum would not hide {fast}'s update. Bring their learning rates, steps "
+                "and `clip_norm` closer, or put them in different cohorts",
+            )
+
+
+def _pace(config: StudyConfig, dp: DpConfig | None) -> float:
+    """Estimate roughly how far a site's weights move in a round. Only ratios mean anything."""
+    training = config.training
+    if dp is None:
+        return training.learning_rate * math.sqrt(training.steps or 16 * (training.epochs or 1))
+    # SGD's step is in proportion to the clipping norm. Adam's is only where that is tiny.
+    scale = 10 * dp.clip_norm if training.optimiser == "sgd" else min(1, 1e4 * dp.clip_norm)
+    return dp.learning_rate * math.sqrt(dp.steps) * scale

@@ -1,0 +1,40 @@
+"""A rehearsal: the study as it is, on generated images, touching no site's data or ledger.
+
+`rehearsal` is part of the study's hash. If it were not, a coordinator could have a site's
+cohort-mates rehearse, and subtract their predictable updates from the sum.
+"""
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+
+_FEWEST_PATIENTS = 20
+
+
+def rehearsed(config: StudyConfig) -> StudyConfig:
+    """Return the rehearsal of a study."""
+    sites = [s.model_copy(update={"data": generated_data(config, s.name)}) for s in config.sites]
+    return config.model_copy(update={"rehearsal": True, "sites": tuple(sites)})
+
+
+def generated_data(config: StudyConfig, site: str) -> str:
+    """Return the `data` that a site rehearses on."""
+    patients = max(_FEWEST_PATIENTS, 4 * len(config.classes))
+    return f"phantom:{config.site_names.index(site)}:{patients}"
+
+
+def approved_as(config: StudyConfig) -> set[str]:
+    """Return the hashes that approve this study. Approving a study approves its rehearsal."""
+    return {
+        each.digest().hex() for each in (config, config.model_copy(update={"rehearsal": False}))
+    }
+
+
+def for_generated_images(config: StudyConfig, site: SiteConfig) -> tuple[StudyConfig, SiteConfig]:
+    """Return what to load a rehearsal's images with: none of the settings that describe files."""
+    own = {
+        "data": generated_data(config, site.name),
+        "part": None,
+        "label_map": None,
+        "ignore_values": (),
+    }
+    unspaced = config.preprocessing.model_copy(update={"spacing": None})
+    return config.model_copy(update={"preprocessing": unspaced}), site.model_copy(update=own)

@@ -1,0 +1,54 @@
+"""What a study's settings mean for its privacy, for the plan and the audit. Needs no torch."""
+
+from secure_fl.config.study import StudyConfig
+
+# Below this, squares that underflow in single precision can hide more than the clipping margin.
+_SMALLEST_CLIP_OF_0_1_0 = 1e-12
+_FEW_IMAGES = 16
+_NARROW_RANGE = 1.0
+
+
+def voided(config: StudyConfig, site: str) -> str | None:
+    """Say why a stored run's DP guarantee did not hold at `site`, if it did not.
+
+    Only release 0.1.0 accepted such settings, so they show that it made the run.
+    """
+    dp = config.dp_at(site)
+    if dp is None or dp.clip_norm >= _SMALLEST_CLIP_OF_0_1_0:
+        return None
+    return (
+        f"The privacy guarantee did not hold at {site}. With a clipping norm as small as "
+        f"{dp.clip_norm:g}, release 0.1.0 left small gradients unclipped, so the noise did not "
+        "cover them. The other sites may have been able to rebuild its training images."
+    )
+
+
+def weak_hiding(config: StudyConfig) -> list[str]:
+    """List the allowed settings that make a sum tell more than its cohort's size suggests."""
+    if not config.merge_rule.uploads or len(config.sites) == 1:
+        return []
+    warnings, training = [], config.training
+    bare = any(not (site.dp or config.dp) for site in config.sites if site.trains)
+    if bare and training.steps and training.steps * training.batch_size <= _FEW_IMAGES:
+        warnings.append(
+            f"A round trains on only {training.steps * training.batch_size} images. Without "
+            "differential privacy, other sites may be able to rebuild so few from a sum."
+        )
+    if bare and (config.model.arguments or config.model.frozen):
+        warnings.append(
+            "The study shapes its own network, with `model.arguments` or `model.frozen`. Without "
+            "differential privacy, a network can be shaped so that its update holds readable "
+            "training images. Have someone review those settings."
+        )
+    if bare and config.quantisation.weights < _NARROW_RANGE:
+        warnings.append(
+            f"`quantisation.weights` is only {config.quantisation.weights:g}. A site whose weights "
+            "move further undoes its round and uploads a model that its peers can predict, which "
+            "does not hide its cohort-mates."
+        )
+    if any(site.part or site.ignore_values for site in config.sites if site.trains):
+        warnings.append(
+            "Some sites leave patients or labels out, with `part` or `ignore_values`. A site that "
+            "is left with very few hides its cohort-mates poorly."
+        )
+    return warnings
