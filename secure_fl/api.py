@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from secure_fl.config.load import load_config
+from secure_fl.config.rehearsal import rehearsed
 from secure_fl.config.study import SiteName, StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.lines import Lines
-from secure_fl.federation.progress import Listener, ignore
+from secure_fl.federation.progress import Listener, Notice, ignore
+from secure_fl.privacy.budget import spending_notice
 from secure_fl.storage.summary import Summary
 
 if TYPE_CHECKING:
@@ -38,15 +40,17 @@ def simulate(
     out: StrPath,
     overrides: Overrides | None = None,
     resume: bool = False,
+    rehearse: bool = False,
     progress: bool | Listener = True,
 ) -> Summary:
     """Run a study with every site on this machine; without `config`, the synthetic demo.
 
-    `overrides` changes settings by their dotted keys, as in `{"dp.epsilon": 8}`.
+    `overrides` changes settings by their dotted keys, as in `{"dp.epsilon": 8}`. `rehearse`
+    puts generated images in place of each site's data.
     """
     from secure_fl.actors.engines import simulate_study
 
-    study = _load(DEMO if config is None else config, overrides)
+    study = _load(DEMO if config is None else config, overrides, rehearse)
     return simulate_study(study, _path(out), resume=resume, listener=_listener(progress))
 
 
@@ -56,13 +60,19 @@ def run(
     out: StrPath,
     overrides: Overrides | None = None,
     resume: bool = False,
+    rehearse: bool = False,
     progress: bool | Listener = True,
 ) -> Summary:
-    """Run a study on the Ray cluster that this machine belongs to, each site on its own node."""
+    """Run a study on the Ray cluster that this machine belongs to, each site on its own node.
+
+    With `rehearse` the sites train on generated images, and touch neither their data nor ledger.
+    """
     from secure_fl.actors.engines import run_study
 
-    study = _load(config, overrides)
-    return run_study(study, _path(out), resume=resume, listener=_listener(progress))
+    study, listener = _load(config, overrides, rehearse), _listener(progress)
+    if notice := spending_notice(study):
+        listener(Notice(notice))
+    return run_study(study, _path(out), resume=resume, listener=listener)
 
 
 def init(
@@ -214,13 +224,13 @@ def keygen(name: str) -> str:
     return f"{name}: {public}"
 
 
-def _load(config: Config, overrides: Overrides | None) -> StudyConfig:
+def _load(config: Config, overrides: Overrides | None, rehearse: bool = False) -> StudyConfig:
     """Read a study's file. The commands pass a study that they have read already."""
     if not isinstance(config, StudyConfig):
-        return load_config(_path(config), _settings(overrides))
-    if overrides:
+        config = load_config(_path(config), _settings(overrides))
+    elif overrides:
         raise InputError("overrides: apply to a file. Give the path of the configuration.")
-    return config
+    return rehearsed(config) if rehearse else config
 
 
 def _listener(progress: bool | Listener) -> Listener:

@@ -9,7 +9,7 @@ from secure_fl.audit.spending import ledger_problems, uses_dp
 from secure_fl.errors import InputError, RunError
 from secure_fl.files.folders import output_folder
 from secure_fl.files.records import read_bytes
-from secure_fl.storage.home import load_identity
+from secure_fl.storage.home import REHEARSALS, load_identity
 from secure_fl.storage.journal import HEAD, JOURNAL
 
 
@@ -28,7 +28,9 @@ def make_extract(
     log = site.log
     if problem := log.problem or (uses_dp(log) and " ".join(ledger_problems(site))):
         raise RunError(f"{folder}: no extract is made of damaged records. {problem}")
-    identity = load_identity(site.home)
+    # A rehearsal's folder is its own home, but the site's key signed it.
+    rehearsed = site.home.parent.name == REHEARSALS
+    identity = load_identity(site.home.parent.parent if rehearsed else site.home)
     if str(identity.public) != log.key:
         raise InputError(
             f"{site.home}: its key did not sign this journal. Restore the key that did."

@@ -19,9 +19,22 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_rehearsal(parser: argparse.ArgumentParser) -> None:
+    """Add `--rehearse`, which is short for `--set rehearsal=true`."""
+    parser.add_argument(
+        "--rehearse",
+        action="append_const",
+        const="rehearsal=true",
+        default=[],
+        dest="overrides",
+        help="train on generated images: no site's data is read, and no privacy budget spent",
+    )
+
+
 def add_study_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the run's folder")
     add_overrides(parser)
+    add_rehearsal(parser)
     parser.add_argument(
         "--resume", action="store_true", help="go on from the last stored round in DIR"
     )

@@ -26,9 +26,13 @@ def _run(args: argparse.Namespace) -> int:
     from secure_fl.cli.progress import print_summary, watching
     from secure_fl.config.load import load_config
 
-    if args.config is None and args.overrides and args.overrides[-1].endswith((".yaml", ".yml")):
+    files = [
+        text for text in args.overrides if "=" not in text and text.endswith((".yaml", ".yml"))
+    ]
+    if args.config is None and files:
         # `--set` takes several values, and so has taken a CONFIG that followed it.
-        args.config = None if "=" in args.overrides[-1] else Path(args.overrides.pop())
+        args.config = Path(files[-1])
+        args.overrides.remove(files[-1])
     config = load_config(args.config or api.DEMO, args.overrides)
     if made_up := [site.name for site in config.sites if site.data.startswith("phantom:")]:
         whose = "All" if len(made_up) == len(config.sites) else f"At {', '.join(made_up)}, the"

@@ -6,6 +6,9 @@ from pydantic import Field
 
 from secure_fl.config.base import Count, Positive, Section
 
+STARTER_CAP = 8.0
+"""`epsilon_cap` in the policy that `keygen` writes."""
+
 
 class DpConfig(Section):
     """Patient-level differential privacy."""

@@ -133,7 +133,7 @@ class _Study:
             rounds_completed=self._state.completed,
             rounds=config.rounds,
             seconds=round(self._elapsed(), 1),
-            synthetic=generated and self._state.simulated,
+            synthetic=config.rehearsal or (generated and self._state.simulated),
             cohorts=config.cohort_members,
             sites={site: self._site_summary(site, site in finished) for site in config.site_names},
         )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+from secure_fl.config.rehearsal import for_generated_images
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cache import Cache, Samples
 from secure_fl.data.cases import SIDES, Side
@@ -39,6 +40,8 @@ def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
 
 def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
     """As `load_site`, but store nothing until `keep_split`, since the study may yet be refused."""
+    if config.rehearsal:
+        config, site = for_generated_images(config, site)
     cache = Cache(folder)
     survey = survey_site(config, site, read_kept(folder), cache.add)
     if problems := survey.findings.problems:

@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from secure_fl.config.base import Positive
 from secure_fl.config.cohorts import Cohorts
+from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import SiteName, StudyConfig
 from secure_fl.storage.run_state import RunId
 
@@ -84,7 +85,8 @@ class Pinned(Line):
     @property
     def approved(self) -> bool:
         """Whether the site's own policy lists this configuration's hash."""
-        return self.policy is not None and self.digest in self.policy.configurations
+        hashes = approved_as(self.config) if self.config.rehearsal else {self.digest}
+        return self.policy is not None and not hashes.isdisjoint(self.policy.configurations)
 
     def members(self, cohort: int | None) -> Members:
         """The sites of a cohort. None stands for the whole study, which votes."""

@@ -53,10 +53,14 @@ class Plan:
         moments = self.moments(round_)
         return (self.gradients, moments) if moments else (self.gradients,)
 
+    def releases_from(self, first_round: int) -> list[Release]:
+        """Return all that is released from that round to the last."""
+        rounds = range(first_round, self.rounds + 1)
+        return [release for round_ in rounds for release in self.releases(round_)]
+
     @property
     def planned_epsilon(self) -> float:
-        rounds = range(1, self.rounds + 1)
-        return epsilon((each for round_ in rounds for each in self.releases(round_)), self.delta)
+        return epsilon(self.releases_from(1), self.delta)
 
 
 def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Plan | None:
@@ -90,6 +94,16 @@ def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Pl
         moments_from_patients=threshold,
         notes=_notes(config, dp, None if moment_rounds else threshold),
     )
+
+
+def possible_plans(config: StudyConfig, site: str) -> list[Plan]:
+    """Return the plans that `site` could have, whatever its size: without moments, and with."""
+    small = make_plan(config, site)
+    if small is None:
+        return []
+    patients = small.moments_from_patients
+    large = make_plan(config, site, patients) if patients and patients * small.delta < 1 else None
+    return [small, large] if large else [small]
 
 
 def _gradients(noise: float, rate: float, count: int) -> Release:

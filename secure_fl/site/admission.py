@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from secure_fl.config.limits import require_limits
+from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
-from secure_fl.errors import InputError
+from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code, Refusal
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.storage.home import load_identity
@@ -28,6 +30,10 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
         raise Refusal("wrong_key")
     if not simulated and simulation_settings(config):
         raise Refusal("simulation_only")
+    try:
+        require_limits(config)
+    except ConfigError as error:
+        raise Refusal("config", str(error)) from None
     for code, broken in _terms(name, config, policy).items():
         if broken:
             raise Refusal(code)
@@ -53,6 +59,6 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
         "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
         "policy_model_weights": model.weights not in (None, *policy.model_weights),
         "policy_configurations": (
-            bool(policy.configurations) and config.digest().hex() not in policy.configurations
+            bool(policy.configurations) and approved_as(config).isdisjoint(policy.configurations)
         ),
     }

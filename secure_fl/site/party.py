@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from secure_fl.config.rehearsal import generated_data
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.federation import events, steps
@@ -33,9 +34,10 @@ from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.session import Session
 from secure_fl.protocol.strikes import Strikes
 from secure_fl.site.admission import admit
+from secure_fl.site.budget import check_budget
 from secure_fl.site.trainee import Proposal, RunPlace, Trainee, finite
 from secure_fl.site.workshop import Workshop
-from secure_fl.storage.home import RUNS
+from secure_fl.storage.home import REHEARSALS, RUNS
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.metrics import Verdict
 from secure_fl.storage.run_state import SITE, SiteState
@@ -52,8 +54,15 @@ class Site:
     ) -> None:
         config = StudyConfig.model_validate(request.config)
         self._identity, self._policy = admit(name, config, home, simulated)
-        self._name, self._config = name, _with_data(config, name, self._policy.data)
+        if share := check_budget(config, self._policy, home, request.run, request.completed):
+            note(home, share.sentence)
+        data = generated_data(config, name) if config.rehearsal else self._policy.data
+        self._name, self._config = name, _with_data(config, name, data)
         self._place = RunPlace(home, home if simulated else home / RUNS / request.run, request.run)
+        if config.rehearsal and not simulated:
+            # Like a simulation, it keeps a split and a ledger of its own.
+            folder = home / REHEARSALS / request.run
+            self._place = RunPlace(folder, folder, request.run)
         self._roster = roster_of(config, self._policy.roster)
         self._handshake: Handshake | None = None
         self._session: Session | None = None

@@ -12,6 +12,7 @@ IDENTITY = "identity.key"
 LEDGER_FOLDER = "ledger"
 LEDGER_WITNESS = "ledger.mark"
 RUNS = "runs"
+REHEARSALS = "rehearsals"
 
 
 def site_home(name: str) -> Path:

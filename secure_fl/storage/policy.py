@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, ValidationError, field_validator, mo
 from secure_fl.config.base import Count, Positive
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT, Cohorts
 from secure_fl.config.conform import Reading
+from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.study import SiteName
 from secure_fl.crypto.identity import PublicKey
@@ -40,8 +41,9 @@ cohorts:
 smallest_cohort: 3
 
 require_dp: true
-# The most that all studies together may spend, measured at a delta of at most delta_cap.
-epsilon_cap: 8
+# The most that all studies together may ever spend, measured at a delta of at most delta_cap.
+# One study at this epsilon spends all of it. Try a study with --rehearse, which spends nothing.
+epsilon_cap: {cap:g}
 delta_cap: 1.0e-5
 # Whether DP may count each image as a patient, where the data has no patient ids.
 each_image_is_a_patient: false
@@ -156,4 +158,6 @@ def write_policy(folder: Path, policy: Policy, comment: str = "") -> None:
 def write_policy_template(folder: Path, name: str, key: str) -> None:
     """Leave a commented policy to fill in, unless there is a policy already."""
     if not (folder / POLICY).exists():
-        write_atomically(folder / POLICY, _TEMPLATE.format(name=name, key=key).encode())
+        write_atomically(
+            folder / POLICY, _TEMPLATE.format(name=name, key=key, cap=STARTER_CAP).encode()
+        )

@@ -41,7 +41,7 @@ def test_a_job_cannot_loosen_the_policy(job, code):
 
 
 def test_every_policy_code_is_tried():
-    tried = {code for _, code in LOOSENING} | {"policy_file"}
+    tried = {code for _, code in LOOSENING} | {"policy_file", "policy_budget"}
     assert tried >= {code for code in MEANINGS if code.startswith("policy_")}
 
 

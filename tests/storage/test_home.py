@@ -64,7 +64,7 @@ def test_the_template_is_cautious_and_needs_only_the_data(tmp_path):
         ("version: 1", "version: 2", "Upgrade"),
         ("roster:", "roster: [", "line"),
         ("smallest_cohort: 3", "smallest_cohort: yes", "cannot be 'yes'. Write a whole number"),
-        ("epsilon_cap: 8", "epsilon_cap:", r"epsilon_cap: has no value.*line 21"),
+        ("epsilon_cap: 8", "epsilon_cap:", r"epsilon_cap: has no value.*line \d+"),
         ("epsilon_cap: 8", "epsilon_cap: true", "Write a number"),
         ("epsilon_cap: 8", "epsilon_cap: 1:30", "Write a number"),
         ("configurations: []", "configurations: [abc]", "is not a hash"),

@@ -1,0 +1,74 @@
+"""How much of a site's lifetime cap on epsilon a study spends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from secure_fl.config.dp import STARTER_CAP as STARTER_CAP
+from secure_fl.config.study import StudyConfig
+from secure_fl.privacy.accounting import Release, epsilon
+
+
+@dataclass(frozen=True)
+class CapShare:
+    """A ledger's epsilon before and after a study. Epsilons add up to less than their sum."""
+
+    cap: float
+    before: float
+    after: float
+
+    @property
+    def share(self) -> float:
+        return (self.after - self.before) / self.cap
+
+    @property
+    def affordable(self) -> bool:
+        return self.after <= self.cap
+
+    @property
+    def sentence(self) -> str:
+        change = f"epsilon from {self.before:.2f} to {self.after:.2f}"
+        if not self.affordable:
+            return f"This study would take {change}, past the lifetime cap of {self.cap:g}."
+        return (
+            f"This study spends {self.share:.0%} of the lifetime cap of {self.cap:g}: it takes "
+            f"{change}. What is spent never comes back."
+        )
+
+
+def cap_share(
+    config: StudyConfig,
+    site: str,
+    cap: float | None = STARTER_CAP,
+    spent: Sequence[Release] = (),
+    first_round: int = 1,
+) -> CapShare | None:
+    """Return what the study does to a ledger that holds `spent`; None if `site` has no DP.
+
+    Without a `cap` the study's own epsilon is the cap. No data is needed, and torch is loaded only
+    if something has been spent.
+    """
+    dp = config.dp_at(site)
+    if dp is None:
+        return None
+    if not spent:
+        return CapShare(cap or dp.epsilon, 0.0, dp.epsilon)
+    from secure_fl.privacy.plan import possible_plans
+
+    plans = possible_plans(config, site)
+    after = max(epsilon([*spent, *plan.releases_from(first_round)], dp.delta) for plan in plans)
+    return CapShare(cap or dp.epsilon, epsilon(spent, dp.delta), after)
+
+
+def spending_notice(config: StudyConfig) -> str | None:
+    """Return what to tell whoever starts a real study, who cannot see the sites' ledgers."""
+    if config.rehearsal:
+        return "This is a rehearsal on generated images: no site's data or ledger is touched."
+    budgets = [dp.epsilon for site in config.sites if (dp := config.dp_at(site.name))]
+    if not budgets:
+        return None
+    return (
+        f"This study spends epsilon {max(budgets):g} at a site, and that never comes back. It is "
+        f"{max(budgets) / STARTER_CAP:.0%} of the starter policy's lifetime cap of "
+        f"{STARTER_CAP:g}; each site's log gives the share of its own cap. "
+        "To try a study without spending any, add --rehearse."
+    )
