@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -37,6 +38,8 @@ class SiteConfig(Section):
     """Letters, digits, `-` and `_`. Names its folder and its entry in the roster."""
     data: Annotated[str, Field(min_length=1)]
     """A manifest or a folder, relative to this file; `phantom:N` generates synthetic images."""
+    key: str | None = None
+    """Its public key, as `secure-fl keygen` prints it. A simulation makes keys of its own."""
     part: str | None = None
     """`2/3` takes the second third of the patients."""
     label_map: dict[int | str, str] | None = None
@@ -73,6 +76,17 @@ class SiteConfig(Section):
     @classmethod
     def _bare_kind(cls, value: object) -> object:
         return {"kind": value} if isinstance(value, str) else value
+
+    @field_validator("key")
+    @classmethod
+    def _is_a_key(cls, value: str | None) -> str | None:
+        # The text is never quoted back: it may be a secret key, pasted by mistake.
+        if value is not None and not re.fullmatch("ed25519:[0-9a-fA-F]{64}", value.strip()):
+            raise ValueError(
+                "is not a public key. Copy what `secure-fl keygen` prints after the site's name: "
+                "`ed25519:` and 64 hexadecimal digits"
+            )
+        return value and value.strip().lower()
 
     @field_validator("part")
     @classmethod
@@ -132,7 +146,7 @@ class StudyConfig(Section):
     rehearsal: bool = False
     """Train on generated images, and touch no site's data or ledger. `--rehearse` sets it."""
     engine: Literal["ray", "in_process"] = "ray"
-    """What runs a simulation's sites."""
+    """Whether sites and aggregator are Ray actors. `run` always uses Ray."""
     deadlines: DeadlinesConfig = DeadlinesConfig()
     resources: ResourcesConfig = ResourcesConfig()
     tensorboard: bool = False
@@ -146,6 +160,9 @@ class StudyConfig(Section):
                 raise ValueError(f"{key}: {twice[0]!r} is listed twice. Give each its own name")
         self._check_labels()
         self._check_roles()
+        keys = [site.key for site in self.sites if site.key]
+        if len(set(keys)) < len(keys):
+            raise ValueError("sites: two have the same `key`. Give each its own")
         self.preprocessing.check(self.outputs.per_pixel, self.image_size, self.input_channels)
         if names := self.channel_names:
             windows = len(self.preprocessing.windows)

@@ -108,7 +108,7 @@ MEANINGS: dict[Code, Meaning] = {
         ConfigError, "refuses `fault` and `shift`, which are for simulations. Remove them."
     ),
     "policy_file": Meaning(ConfigError, "has no valid policy.yaml. Complete it at the site."),
-    "policy_roster": _policy("it has pinned other sites or cohorts", "cohorts"),
+    "policy_roster": _policy("it has pinned other sites or cohorts, or other keys", "roster"),
     "policy_smallest_cohort": _policy("its cohort is too small", "smallest_cohort"),
     "policy_require_dp": _policy("it requires `dp`", "require_dp"),
     "policy_epsilon_cap": _policy("`dp.epsilon` is above its cap", "epsilon_cap"),

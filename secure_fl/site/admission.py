@@ -30,6 +30,8 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
         raise Refusal("wrong_key")
     if not simulated and simulation_settings(config):
         raise Refusal("simulation_only")
+    if not simulated and any(s.key not in (None, policy.roster.get(s.name)) for s in config.sites):
+        raise Refusal("policy_roster")
     try:
         require_limits(config)
     except ConfigError as error:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from secure_fl.config.load import load_config
 from secure_fl.errors import ConfigError
+from tests.studies import tiny_study
 
 CLEAN = """\
 task: segmentation
@@ -204,3 +205,14 @@ def test_damage_gives_a_configuration_or_a_configuration_error(load, position, c
         assert load(CLEAN[:position] + inserted + CLEAN[position + cut :]).sites
     except ConfigError as error:
         assert "study.yaml: " in str(error)
+
+
+def test_site_key_is_read_in_either_case_and_never_quoted_back(tmp_path):
+    path, key = tmp_path / "study.yaml", f"ed25519:{'ab' * 32}"
+    path.write_text(tiny_study().model_dump_json())
+    assert load_config(path, [f"sites.0.key=ed25519:{'AB' * 32}"]).sites[0].key == key
+    with pytest.raises(ConfigError, match="same `key`"):
+        load_config(path, [f"sites.0.key={key}", f"sites.1.key={key}"])
+    with pytest.raises(ConfigError, match="is not a public key") as raised:
+        load_config(path, ["sites.0.key=MC4CAQAwBQYDK2Vw"])
+    assert "MC4CAQAw" not in str(raised.value)
