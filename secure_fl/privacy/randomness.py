@@ -31,7 +31,7 @@ def gaussian(size: int) -> NDArray[np.float64]:
     coarse = np.flatnonzero(tail < 2.0**53)
     tail[coarse] += uniform(len(coarse))
     below = ndtri(tail * 2.0**-64)
-    return np.where(bits & np.uint64(1), below, -below)
+    return np.asarray(np.where(bits & np.uint64(1), below, -below))
 
 
 def add_noise(values: NDArray[np.floating], deviation: float) -> NDArray[np.float64]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,7 +93,7 @@ class PrivateStep:
 @contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
     """Turn off mixed precision and TF32, whose rounding depends visibly on the rest of a batch."""
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     allowed = [backend for backend in backends if backend.allow_tf32]
     try:
         for backend in allowed:

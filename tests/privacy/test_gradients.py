@@ -67,7 +67,9 @@ def conv(**options):
 
 def image_losses(logits, labels):
     task = "segmentation" if labels.ndim > 1 else "classification"
-    return task_of(study(task=task)).losses(logits, labels)
+    classes = [f"class {index}" for index in range(logits.shape[1])]
+    size = labels.shape[1:] or (8, 8)
+    return task_of(study(task=task, classes=classes, image_size=size)).losses(logits, labels)
 
 
 def check(network, config=None, loss=image_losses):
