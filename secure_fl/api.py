@@ -78,16 +78,26 @@ def run(
 def init(
     *data: StrPath,
     out: StrPath = "study.yaml",
-    task: Literal["segmentation", "classification"] | None = None,
+    task: Literal["segmentation", "classification", "multilabel"] | None = None,
     dims: Literal[2, 3] | None = None,
+    image: str | Sequence[str] = (),
+    label: str | Sequence[str] = (),
+    patient: str | Sequence[str] = (),
+    flips: Literal["none", "left-right", "all"] | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> Path:
-    """Write a starting configuration with a site for each folder or manifest; return its path."""
-    from secure_fl.data.starter import write_starter
+    """Write a starting configuration with a site for each folder or manifest; return its path.
+
+    The keywords are the command's flags. Where the data leaves one open, the error names it.
+    `progress` is given the notes that the command prints, which may name files and patients.
+    """
+    from secure_fl.data.starter import Answers, write_starter
 
     if not data:
         raise InputError("no data was named. Give a folder or a manifest for each site.")
     target = _path(out) / "study.yaml" if _path(out).is_dir() else _path(out)
-    return write_starter([_path(each) for each in data], target, task=task, dims=dims)
+    answers = Answers(task, dims, _several(image), _several(label), _several(patient), flips)
+    return write_starter([_path(each) for each in data], target, answers, progress or _silent)
 
 
 def check(

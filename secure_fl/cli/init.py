@@ -2,7 +2,11 @@
 
 import argparse
 import shlex
+import sys
+from collections.abc import Mapping
 from pathlib import Path
+
+_FLIPS = {"": "none", "n": "none", "l": "left-right", "a": "all"}
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -19,17 +23,59 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--out", type=Path, default=Path("study.yaml"), metavar="FILE", help="default: study.yaml"
     )
     parser.add_argument(
-        "--task", choices=("segmentation", "classification"), help="default: from the labels"
+        "--task",
+        choices=("segmentation", "classification", "multilabel"),
+        help="default: from the labels",
     )
     parser.add_argument("--dims", type=int, choices=(2, 3), help="default: from the images")
+    for flag, metavar, text in (
+        ("--image", "WHERE", "a pattern, as '{patient}/ct.nii.gz', or a column; one a channel"),
+        ("--label", "WHERE", "the same for the masks or classes; one a structure or finding"),
+        ("--patient", "COLUMN", "a table's column of patient ids, or none; repeat if sites differ"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    parser.add_argument(
+        "--flips",
+        choices=("none", "left-right", "all"),
+        help="which mirror images are still valid for training (default: ask, or none)",
+    )
     parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
+def _ask(prompt: str, answers: Mapping[str, str]) -> str | None:
+    """Return the chosen value. None without a terminal, or for any other answer."""
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return None
+    try:
+        return answers.get(input(f"{prompt}: ").strip().strip("'").casefold())
+    except EOFError:
+        return None
 
-    target = api.init(*args.data, out=args.out, task=args.task, dims=args.dims)
+
+def _write(args: argparse.Namespace) -> Path:
+    from secure_fl import api
+    from secure_fl.data.evidence import Question
+
+    options = {name: getattr(args, name) for name in ("task", "dims", "image", "label", "patient")}
+    while True:
+        try:
+            return api.init(*args.data, out=args.out, flips=args.flips, progress=print, **options)
+        except Question as question:
+            if (answer := _ask(question.prompt, question.answers)) is None:
+                raise
+            given = options[question.option]
+            options[question.option] = [*given, answer] if isinstance(given, list) else answer
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.data.starter import FLIPS_QUESTION
+
+    choices = "[n]o / [l]eft-right / [a]ny axis, as in microscopy"
+    args.flips = args.flips or _ask(f"{FLIPS_QUESTION} {choices}", _FLIPS)
+    target = _write(args)
     print(f"Wrote {target}. Read it over: the classes and sizes in it are guesses.")
+    if args.flips is None:
+        print(f"{FLIPS_QUESTION} If so, turn on its flips, as --flips does.")
     if len(args.data) == 2:
         print("Two sites see each other's updates: decide on `allow_peer_visibility` in it.")
     print(f"Next: secure-fl check {shlex.quote(str(target))}")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from secure_fl.config.about import AboutConfig
 from secure_fl.config.base import Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
@@ -15,6 +16,7 @@ from secure_fl.config.data import PreprocessingConfig, check_channel_names
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.evaluation import EvaluationConfig
 from secure_fl.config.hashed import hashed_settings
+from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import (
@@ -40,10 +42,13 @@ class SiteConfig(Section):
     """A manifest or a folder, relative to this file; `phantom:N` generates synthetic images."""
     key: str | None = None
     """Its public key, as `secure-fl keygen` prints it. A simulation makes keys of its own."""
+    layout: LayoutConfig | None = None
+    """Patterns or columns that say where in `data` the images and labels are. See Data."""
     part: str | None = None
     """`2/3` takes the second third of the patients."""
     label_map: dict[int | str, str] | None = None
-    """This site's mask values or class labels, each with its name in `classes`."""
+    """This site's mask values, segment names or class labels, each with its name in `classes`.
+    `'*'` stands for all that are not listed."""
     ignore_values: tuple[int | str, ...] = ()
     """Mask values, or cells of a finding's column, that count in no loss and no score."""
     annotates: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
@@ -104,6 +109,7 @@ class StudyConfig(Section):
 
     version: Literal[1, 2] = 1
     """Which defaults apply. Write 2 in a new study; 1 keeps those of release 0.1.0."""
+    about: AboutConfig = AboutConfig()
     task: TaskName = "segmentation"
     """What the model predicts: a mask, one class an image, or any number of classes an image."""
     classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=255)]

@@ -1,18 +1,43 @@
-"""What a manifest or a folder lists, and what is wrong with it."""
+"""The cases that a site's manifest or folder lists, and what is wrong with them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from secure_fl.data.caveats import SENTENCES, Caveat
+from secure_fl.data.scan import Unusable
 
 Side = Literal["train", "val", "test"]
 SIDES: tuple[Side, ...] = ("train", "val", "test")
 SIDE_NAMES: dict[str, Side] = {
     **dict.fromkeys(("train", "training"), SIDES[0]),
-    **dict.fromkeys(("val", "valid", "validation"), SIDES[1]),
+    **dict.fromkeys(("val", "valid", "validate", "validation"), SIDES[1]),
     **dict.fromkeys(("test", "testing"), SIDES[2]),
 }
 MAX_CASES = 1_000_000
+
+Marks = Mapping[str, str]
+"""One row's cells in a table that has a column for each class, by heading."""
+
+
+class NoLabels(Unusable):
+    """Data holds no labels of the kind that was sought, though it may hold another kind."""
+
+
+class UnclearMasks(Unusable):
+    """Data holds masks, but which image each belongs to, or which to use, is not clear."""
+
+
+@dataclass(frozen=True, repr=False)
+class MaskFile:
+    """A file, or a DICOM folder, that outlines something in an image."""
+
+    path: Path
+    structure: str | None = None
+    """What the file's name or column calls its content, where each structure has a file."""
+    tentative: bool = False
+    """All of the site's masks have this name, so it may be a mere title, such as `manual`."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,10 +48,24 @@ class Case:
     """The image's path from the manifest or the folder."""
     images: tuple[Path, ...]
     """One file or DICOM folder, or one for each channel."""
-    label: Path | str
-    """A mask, or a class as the site spells it."""
+    masks: tuple[MaskFile, ...] = ()
+    label: str | Marks = ""
+    """Where there are no masks: the class or findings, as the site spells them."""
     patient: str | None = None
     side: Side | None = None
+    channels: tuple[str, ...] = ()
+    """What the data calls each channel, if it says."""
+
+
+@dataclass(frozen=True, repr=False)
+class Legend:
+    """What a data set's own description says of its mask values."""
+
+    names: Mapping[int, str] = field(default_factory=dict)
+    regions: Mapping[str, frozenset[int]] = field(default_factory=dict)
+    """Structures that are unions of values, and may overlap."""
+    ignored: tuple[int, ...] = ()
+    """Values that mark what nobody annotated."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,8 +76,15 @@ class Listing:
     cases: tuple[Case, ...]
     identified: bool = False
     """The patients come from real ids, not from file or folder names."""
-    label_names: dict[int, str] = field(default_factory=dict)
-    """What the data set's own description calls each mask value."""
+    legend: Legend = Legend()
+    listed: bool = False
+    """A table or a datalist names the files, which therefore need not exist."""
+    inferred: bool = False
+    """The layout is none of the fixed ones, but was worked out from the files."""
+    inferred_ids: str = ""
+    """Where the patients were found, if the data does not state them in so many words."""
+    possible_ids: tuple[str, ...] = ()
+    """Columns that are not read, but look as if they held patient ids."""
 
 
 @dataclass(repr=False)
@@ -48,6 +94,22 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     """Each one stops a study."""
     warnings: list[str] = field(default_factory=list)
+    _caveats: dict[str, Caveat | None] = field(default_factory=dict)
+
+    def warn(self, text: str, caveat: Caveat | None) -> None:
+        """Add a warning. `caveat` is None if it does not bear on the model or its scores."""
+        self.warnings.append(text)
+        self._caveats[text] = caveat
+
+    def add(self, other: "Findings") -> None:
+        self.problems += other.problems
+        self.warnings += other.warnings
+        self._caveats |= other._caveats
+
+    @property
+    def caveats(self) -> tuple[Caveat, ...]:
+        found = {self._caveats.get(text, "other") for text in self.warnings}
+        return tuple(caveat for caveat in SENTENCES if caveat in found)
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

@@ -1,93 +1,41 @@
-"""Folders of images: paired with masks by name, or sorted into a folder for each class."""
+"""The two fixed layouts of folders: images beside masks, and a folder for each class."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 from secure_fl.config.text import fold
-from secure_fl.data.cases import MAX_CASES, SIDE_NAMES, Case, Findings, Side, some
-from secure_fl.data.formats import channel_of, is_dicom, is_hidden, is_image, stem_of
-from secure_fl.data.scan import Unusable
+from secure_fl.data.cases import SIDE_NAMES, Case, Findings, MaskFile, Side, some
+from secure_fl.data.formats import channel_of
+from secure_fl.data.spot_masks import named_masks
+from secure_fl.data.walk import Item, find_images, leave_out
 
 _ROLE = re.compile(r"[-_. ](masks?|labels?|seg|segmentation|gt|image|img)$")
-_DEEPEST = 16
 
 
-@dataclass(frozen=True)
-class Item:
-    """An image file, or a folder that holds a DICOM series."""
-
-    path: Path
-    folders: tuple[str, ...]
-    """The names of the subfolders that lead to it."""
-
-    @property
-    def key(self) -> str:
-        return "/".join(map(fold, (*self.folders, stem_of(self.path))))
-
-    def patient_and_side(self, side: Side | None) -> tuple[str | None, Side | None]:
-        """A subfolder is a split if it is named like one, and otherwise one patient."""
-        named = [SIDE_NAMES[fold(name)] for name in self.folders if fold(name) in SIDE_NAMES]
-        others = [name for name in self.folders if fold(name) not in SIDE_NAMES]
-        return next(iter(others), None), next(iter(named), side)
+def _key(item: Item) -> str:
+    return "/".join(map(fold, (*item.folders, item.stem)))
 
 
-def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_hidden(path))
-
-
-def is_series(folder: Path, dims: int) -> bool:
-    """Whether a folder holds the DICOM slices of one volume, which a 3D study reads as one."""
-    files = [path for path in visible(folder) if is_image(path)] if dims == 3 else []
-    return bool(files) and all(map(is_dicom, files)) and not _holds_volumes(files)
-
-
-def _holds_volumes(files: list[Path]) -> bool:
-    from secure_fl.data.dicom import has_many_frames
-
-    return all(map(has_many_frames, files))
-
-
-def _walk(folder: Path, folders: tuple[str, ...], dims: int, skipped: list[Path]) -> Iterator[Item]:
-    if len(folders) > _DEEPEST:
-        raise Unusable(f"has folders more than {_DEEPEST} deep. Is a link pointing at its parent?")
-    for path in visible(folder):
-        if path.is_dir() and not is_series(path, dims):
-            yield from _walk(path, (*folders, path.name), dims, skipped)
-        elif path.is_dir() or is_image(path) or not path.exists():
-            yield Item(path, folders)
-        else:
-            skipped.append(path)
-
-
-def find_images(folder: Path, dims: int, findings: Findings) -> list[Item]:
-    items: list[Item] = []
-    skipped: list[Path] = []
-    for item in _walk(folder, (), dims, skipped):
-        items.append(item)
-        if len(items) > MAX_CASES:
-            raise Unusable(f"is past the limit of {MAX_CASES:,} images. List some in a manifest")
-    headers = {stem_of(item.path) for item in items if item.path.suffix.lower() == ".nhdr"}
-    if names := [path.name for path in skipped if path.name.partition(".raw")[0] not in headers]:
-        findings.warnings.append(
-            f"{folder.name}: not read, as no known image format: {some(names)}"
-        )
-    return items
+def _patient_and_side(folders: Sequence[str], side: Side | None) -> tuple[str | None, Side | None]:
+    """A subfolder is a split if it is named like one, and otherwise one patient."""
+    named = [SIDE_NAMES[fold(name)] for name in folders if fold(name) in SIDE_NAMES]
+    others = [name for name in folders if fold(name) not in SIDE_NAMES]
+    return next(iter(others), None), next(iter(named), side)
 
 
 def _mask_for(image: Item, masks: dict[str, list[Item]]) -> tuple[str, int | None] | None:
     """Return the key of an image's mask, and the image's channel number if it has one."""
-    case, channel = channel_of(image.key)
-    tries = ((image.key, None), (_ROLE.sub("", image.key), None), (case, channel))
+    case, channel = channel_of(_key(image))
+    tries = ((_key(image), None), (_ROLE.sub("", _key(image)), None), (case, channel))
     return next((attempt for attempt in tries if attempt[0] in masks), None)
 
 
 def _by_name(masks: list[Item], images: list[Item]) -> dict[str, list[Item]]:
-    exact, named = {image.key for image in images}, defaultdict(list)
+    exact, named = {_key(image) for image in images}, defaultdict(list)
     for mask in masks:
-        named[mask.key if mask.key in exact else _ROLE.sub("", mask.key)].append(mask)
+        named[_key(mask) if _key(mask) in exact else _ROLE.sub("", _key(mask))].append(mask)
     return named
 
 
@@ -125,20 +73,28 @@ def pair(
             )
         else:
             paths = tuple(item.path for item in items)
-            cases.append(
-                Case(name(items[0]), paths, alike[0].path, *items[0].patient_and_side(side))
-            )
+            patient, own_side = _patient_and_side(items[0].folders, side)
+            files = (MaskFile(alike[0].path),)
+            cases.append(Case(name(items[0]), paths, files, patient=patient, side=own_side))
     return cases
 
 
 def by_class(root: Path, top: Path, side: Side | None, dims: int, findings: Findings) -> list[Case]:
     """List the images in `top`, each labelled with the name of its first subfolder."""
+    items = find_images(top, dims, findings)
+    masks = named_masks(items, dims)
+    leave_out([item for item in items if item in masks], "as they are masks", findings)
+    items = [item for item in items if item not in masks]
+    # In `benign/images/` and `malignant/images/`, `images` is no patient.
+    filler = {item.folders[1:2] for item in items if item.folders}
+    start = 2 if len(filler) == 1 else 1
     cases = []
-    for item in find_images(top, dims, findings):
+    for item in items:
         name = item.path.relative_to(root).as_posix()
-        if item.folders:
-            within = Item(item.path, item.folders[1:])
-            cases.append(Case(name, (item.path,), item.folders[0], *within.patient_and_side(side)))
-        else:
+        if not item.folders:
             findings.problems.append(f"{name}: is in no class's folder. Move it into one")
+            continue
+        patient = _patient_and_side(item.folders[start:], side)[0]
+        own_side = _patient_and_side(item.folders[1:], side)[1]
+        cases.append(Case(name, (item.path,), (), item.folders[0], patient, own_side))
     return cases

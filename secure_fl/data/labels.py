@@ -1,141 +1,199 @@
-"""From a site's mask values and class labels to indices into `classes`."""
+"""From the names and numbers that a site uses to indices into `classes`."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secure_fl.config.text import fold, fold_id
-from secure_fl.data.cases import some
-from secure_fl.data.scan import Scan, Unusable
+from secure_fl.data.cases import Findings, Marks, some
+from secure_fl.data.samples import IGNORED
+from secure_fl.data.scan import Unusable
 from secure_fl.errors import ConfigError
 
-# A colour is kept as one number, above any grey level.
-_COLOUR = 1 << 40
-_WHITES = (255, 65535)
+ANY_OTHER = "*"
+"""The key of `label_map` that stands for every value or name that is not listed."""
+YES = frozenset({"1", "true", "yes", "y", "x", "present", "positive"})
+NO = frozenset({"0", "false", "no", "n", "absent", "negative"})
+UNSURE = frozenset({"-1", "-1.0", "-1,0", "?", "uncertain", "unknown", "na", "n/a", "nan"})
+_NO_FINDING = frozenset({"", "nofinding", "nofindings", "none", "normal", "negative", "healthy"})
 
 
-def is_colour(value: int) -> bool:
-    return value >= _COLOUR
+def plain(name: str) -> str:
+    """Drop case, spaces and punctuation, so that `Left Kidney` is `left_kidney`."""
+    return re.sub(r"[\W_]", "", fold(name))
 
 
-def show(value: int) -> str:
-    """A mask value as `label_map` spells it."""
-    return f"'#{value - _COLOUR:06x}'" if is_colour(value) else str(value)
+def is_no_finding(name: str) -> bool:
+    return plain(name) in _NO_FINDING
 
 
-def _mask_value(key: int | str) -> int | None:
-    text = fold(str(key))
-    if re.fullmatch(r"-?[0-9]{1,12}", text):
-        return int(text)
-    if not re.fullmatch(r"#[0-9a-f]{6}", text):
-        return None
-    red, green, blue = bytes.fromhex(text[1:])
-    return red if red == green == blue else _COLOUR + int(text[1:], 16)
+def findings_in(cell: str, separators: str = "|;,") -> list[str]:
+    """Split `a|b`, `a; b` or `['a', 'b']` into its findings."""
+    parts = (part.strip(" '\"") for part in re.split(f"[{separators}]", cell.strip("[] ")))
+    return [part for part in parts if part]
 
 
-def _numbers(mask: Scan) -> NDArray[Any]:
-    """Return a mask as one integer for each pixel."""
-    if mask.colour:
-        red, green, blue = mask.array.astype(np.int64)
-        grey = (red == green) & (green == blue)
-        return np.asarray(np.where(grey, red, _COLOUR + (red << 16 | green << 8 | blue)))
-    if len(mask.array) != 1:
-        raise Unusable(
-            f"has {len(mask.array)} channels, but a mask holds one class number a pixel. "
-            "Merge them into one"
-        )
-    values: NDArray[Any] = mask.array[0]
-    if values.dtype.kind != "f":
-        return values.astype(np.uint8) if values.dtype.kind == "b" else values
-    whole: NDArray[Any] = np.rint(values)
-    if not (np.abs(values).max() < 2**31 and np.abs(values - whole).max() < 1e-2):
-        raise Unusable(
-            "holds fractions or NaN, as after smooth resampling. Save it with whole class numbers"
-        )
-    return whole.astype(np.int32)
-
-
-def mask_values(mask: Scan) -> tuple[int, ...]:
-    return tuple(int(value) for value in np.unique(_numbers(mask)))
-
-
-class UnknownValues(Unusable):
-    """A mask's values do not say which class is which."""
-
-    def __init__(self, values: Sequence[int]) -> None:
-        super().__init__(f"holds the values {{{some(map(show, values), 8)}}}")
-        self.values = tuple(values)
+def _loosely(table: Mapping[str, int]) -> dict[str, int]:
+    """Key names by their plain form, except where that would confuse `HER2+` with `HER2-`."""
+    words = [name for name in table if re.fullmatch(r"[^\W\d][\w -]*\w", name)]
+    forms = [plain(name) for name in table]
+    return {plain(name): table[name] for name in words if forms.count(plain(name)) == 1}
 
 
 class Labels:
-    """Turns one site's mask values or class labels into indices into `classes`."""
+    """One site's names for the study's classes."""
 
     def __init__(
-        self, classes: Sequence[str], label_map: Mapping[int | str, str] | None, masks: bool
+        self,
+        classes: Sequence[str],
+        label_map: Mapping[int | str, str] | None = None,
+        ignored: Iterable[int | str] = (),
     ) -> None:
         self.classes = tuple(classes)
-        self.mapped = bool(label_map)
         self._names = {fold_id(name): index for index, name in enumerate(classes)}
-        self._values: dict[int, int] = {}
-        self._aliases: dict[str, int] = {}
+        self._aliases = {fold_id(str(key)): IGNORED for key in ignored}
+        self.mapped: dict[int | str, int] = {}
         for key, name in (label_map or {}).items():
             if (index := self._names.get(fold_id(name))) is None:
                 raise ConfigError(
                     f"label_map: {name!r} is not in `classes`. Use one of: {some(classes, 20)}"
                 )
             if self._aliases.setdefault(fold_id(str(key)), index) != index:
-                raise ConfigError(f"label_map: {key!r} is listed twice. Remove one")
-            if (value := _mask_value(key)) is not None:
-                self._values[value] = index
-            elif masks:
                 raise ConfigError(
-                    f"label_map: {key!r} is not a mask value. Write a whole number, or a colour "
-                    "in quotes, such as '#ff0000'"
+                    f"label_map: {key!r} is listed twice, or in `ignore_values` too. Remove one"
                 )
+            self.mapped[key] = index
+        self.any_other = self._aliases.pop(ANY_OTHER, None)
+        self._loose_names, self._loose_aliases = _loosely(self._names), _loosely(self._aliases)
 
-    def class_of(self, label: str) -> int:
-        """Look a label up in `label_map`, then in `classes`, then as a position in `classes`."""
-        text = fold_id(label)
-        for table in (self._aliases, self._names):
-            if text in table:
-                return table[text]
-        if self.is_position(label):
-            return int(text)
-        raise Unusable(
-            f"has the label {label!r}, which is not in `classes` ({some(self.classes, 20)}). "
-            "Correct it, or give this site a `label_map`"
-        )
+    def alias(self, name: str) -> int | None:
+        """Look a name up in `label_map` and `ignore_values`."""
+        return self._find(name, self._aliases, self._loose_aliases)
+
+    def named(self, name: str) -> int | None:
+        """Look a name up in `label_map` and `ignore_values`, then in `classes`."""
+        index = self.alias(name)
+        return self._find(name, self._names, self._loose_names) if index is None else index
+
+    @staticmethod
+    def _find(name: str, exact: Mapping[str, int], loose: Mapping[str, int]) -> int | None:
+        if (text := fold_id(name)) in exact:
+            return exact[text]
+        return loose.get(plain(name)) if re.fullmatch(r"[\w -]*\w", text) else None
 
     def is_position(self, label: str) -> bool:
         """Whether a label is an index into `classes`. Never, if any class is named by a number."""
         text = fold_id(label)
-        if any(name.isdecimal() for name in (*self._names, *self._aliases)):
+        numbered = (n for n, i in (*self._names.items(), *self._aliases.items()) if i != IGNORED)
+        if any(name.isdecimal() for name in numbered):
             return False
         return bool(re.fullmatch(r"[0-9]{1,3}", text)) and int(text) < len(self.classes)
 
-    def decode(self, mask: Scan) -> tuple[NDArray[np.uint8], tuple[int, ...]]:
-        """Return a mask's class indices, and the values that its file held."""
-        numbers = _numbers(mask)
-        present = np.unique(numbers)
-        values = [int(value) for value in present]
-        indices = self._indices(values)
-        if indices == values:
-            return numbers.astype(np.uint8), tuple(values)
-        return np.array(indices, dtype=np.uint8)[np.searchsorted(present, numbers)], tuple(values)
+    def index_of(self, label: str) -> int | None:
+        """Look a label up by name, then as a position in `classes`."""
+        if (index := self.named(label)) is not None:
+            return index
+        return int(fold_id(label)) if self.is_position(label) else self.any_other
 
-    def _indices(self, values: list[int]) -> list[int]:
-        if self.mapped:
-            table = {0: 0, **self._values}
-            if all(value in table for value in values):
-                return [table[value] for value in values]
-            raise UnknownValues(values)
-        if values[0] >= 0 and values[-1] < len(self.classes):
-            return values
-        marked = [value for value in values if value]
-        binary = len(self.classes) == 2 and len(marked) == 1
-        if binary and (marked[0] in _WHITES or is_colour(marked[0])):
-            return [int(value != 0) for value in values]
-        raise UnknownValues(values)
+    def unknown(self, label: str, remedy: str = "") -> Unusable:
+        return Unusable(
+            f"has the label {label!r}, which is not in `classes` ({some(self.classes, 20)}). "
+            + (remedy or "Correct it, or give this site a `label_map`")
+        )
+
+    def class_of(self, label: str | Marks) -> int:
+        """Return the one class of an image, from its label or from a column for each class."""
+        if not isinstance(label, str):
+            label = _the_marked_one(label)
+        if (index := self.index_of(label)) is not None:
+            return index
+        if "|" in label:
+            raise self.unknown(label, "For several findings in one image, set `task: multilabel`")
+        raise self.unknown(label)
+
+
+def _the_marked_one(marks: Marks) -> str:
+    marked = [heading for heading, cell in marks.items() if fold_id(cell) in YES]
+    if len(marked) != 1:
+        raise Unusable(
+            f"is marked in {some(marked) or 'none of the columns'}, but an image has one class. "
+            "Mark one, or set `task: multilabel`"
+        )
+    return marked[0]
+
+
+class FindingLabels:
+    """Reads the labels of a multi-label study: for each class 1, 0 or `IGNORED`."""
+
+    def __init__(self, labels: Labels, annotated: Collection[str] | None = None) -> None:
+        self._labels = labels
+        self._annotated = [name in (annotated or labels.classes) for name in labels.classes]
+        self._blank = 0
+        self._unsure = 0
+        self._unused: dict[str, None] = {}
+
+    def read(self, label: str | Marks) -> NDArray[np.uint8]:
+        return self._from_cell(label) if isinstance(label, str) else self._from_columns(label)
+
+    def _from_cell(self, cell: str) -> NDArray[np.uint8]:
+        vector = np.zeros(len(self._labels.classes), np.uint8)
+        self._blank += not cell
+        for finding in self._split(cell):
+            nothing = is_no_finding(finding) and self._labels.named(finding) is None
+            if nothing:
+                continue
+            if (index := self._labels.index_of(finding)) is None:
+                remedy = "Add it to them, or to this site's `label_map` or `ignore_values`"
+                raise self._labels.unknown(finding, remedy)
+            if index != IGNORED:
+                vector[index] = 1
+        return vector
+
+    def _split(self, cell: str) -> list[str]:
+        """Split no further than needed, since a class's own name may hold a comma."""
+        for parts in ([cell], findings_in(cell, "|"), findings_in(cell), findings_in(cell, "|;, ")):
+            if all(self._labels.named(p) is not None or self._labels.is_position(p) for p in parts):
+                return parts
+        return findings_in(cell)
+
+    def _from_columns(self, marks: Marks) -> NDArray[np.uint8]:
+        found: dict[int, set[int]] = {}
+        for heading, cell in marks.items():
+            if (index := self._labels.named(heading)) is None:
+                self._unused[heading] = None
+            elif index != IGNORED:
+                found.setdefault(index, set()).add(self._mark(heading, cell))
+        classes = self._labels.classes
+        if lacking := [n for i, n in enumerate(classes) if self._annotated[i] and i not in found]:
+            raise Unusable(
+                f"has no column for {some(lacking)}. Add one, or list the classes that this site "
+                "labels in `annotates`"
+            )
+        cells = (found.get(index, {IGNORED}) for index in range(len(classes)))
+        return np.array([1 if 1 in each else max(each) for each in cells], np.uint8)
+
+    def _mark(self, heading: str, cell: str) -> int:
+        text = fold_id(cell)
+        if self._labels.alias(cell.removesuffix(".0")) == IGNORED:
+            return IGNORED
+        if text in UNSURE:
+            self._unsure += 1
+            return IGNORED
+        if text and text not in YES | NO:
+            raise Unusable(f"has {cell!r} under {heading!r}. Write 1, 0, or -1 if it is not known")
+        self._blank += not text
+        return int(text in YES)
+
+    def conclude(self, findings: Findings) -> None:
+        if self._blank:
+            findings.warn(
+                f"{self._blank} empty label cell(s) are read as no finding. "
+                "In a finding's own column, -1 says that it is not known",
+                "label_meaning",
+            )
+        if self._unsure:
+            findings.warn(f"{self._unsure} uncertain label(s) count in no loss or score", None)
+        if unused := [heading for heading in self._unused if not is_no_finding(heading)]:
+            findings.warn(f"the columns {some(map(repr, unused))} are not in `classes`", None)

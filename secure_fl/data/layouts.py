@@ -1,21 +1,50 @@
 """Recognising how a site has laid out its data."""
 
-import json
-import warnings
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from secure_fl.config.text import decode, fold, plain_lines
+from secure_fl.config.layout import LayoutConfig
+from secure_fl.config.outputs import TaskName
+from secure_fl.config.text import fold
+from secure_fl.data import descriptions
 from secure_fl.data.cases import SIDE_NAMES, Case, Findings, Listing, Side, some
-from secure_fl.data.folders import by_class, pair, visible
-from secure_fl.data.formats import is_dicom, suffix_of
-from secure_fl.data.manifest import MAX_BYTES, read_manifest
+from secure_fl.data.folders import by_class, pair
+from secure_fl.data.formats import is_image, suffix_of
+from secure_fl.data.infer import infer_layout
+from secure_fl.data.labels import Labels
+from secure_fl.data.manifest import read_manifest
+from secure_fl.data.patients import identify
+from secure_fl.data.patterns import read_patterns
 from secure_fl.data.scan import Unusable
+from secure_fl.data.side_tables import ids_from_tables, tables_in
+from secure_fl.data.walk import visible
+from secure_fl.data.words import are_class_names, is_class_name, side_in
 
+CLASS_FOLDERS = "a folder for each class"
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr")
 _MASK_FOLDERS = ("labels", "label", "masks", "mask", "segmentations", "labelstr")
 _DESCRIPTION = "dataset.json"
+_UNSTATED = LayoutConfig()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a study looks for in a site's data."""
+
+    task: TaskName
+    dims: int
+    layout: LayoutConfig = _UNSTATED
+    labels: Labels | None = None
+    """None before there is a study, when `init` looks."""
+
+    @property
+    def masks(self) -> bool:
+        return self.task == "segmentation"
+
+    def is_class(self, name: str) -> bool:
+        return self.labels is not None and self.labels.named(name) is not None
 
 
 def _named(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -43,126 +72,196 @@ def _side_folders(root: Path) -> dict[Path, Side | None]:
     return sides
 
 
-def looks_paired(root: Path) -> bool:
-    """Whether a folder is laid out for segmentation."""
-    return bool(_named(root, (_DESCRIPTION,)) or any(map(_pair_in, _side_folders(root))))
-
-
-def _read_description(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError("it is too large")
-        description = json.loads(plain_lines(decode(path.read_bytes())))
-        if not isinstance(description, dict):
-            raise ValueError("it is not a mapping")
-    except (ValueError, RecursionError) as error:
-        raise Unusable(f"its {path.name} cannot be read ({error}). Correct it") from None
-    return description
-
-
-def _label_names(description: dict[str, Any]) -> dict[int, str]:
-    """The Decathlon writes `{"1": "liver"}`, and nnU-Net `{"liver": 1}`."""
-    labels, names = description.get("labels"), {}
-    for key, value in labels.items() if isinstance(labels, dict) else ():
-        if isinstance(value, str) and key.isdecimal():
-            names[int(key)] = value
-        elif isinstance(value, int | str) and str(value).isdecimal():
-            names[int(value)] = key
-    return names
-
-
-def _listed(root: Path, description: dict[str, Any]) -> list[Case]:
-    """Return the cases that a Decathlon description lists, or none if its files do not exist.
-
-    Older nnU-Net descriptions list names without the channel suffix that their files have.
-    """
-    cases = []
-    groups = {side: description.get(key) for key, side in SIDE_NAMES.items() if key in description}
-    for side, entries in groups.items():
-        for entry in entries if isinstance(entries, list) else ():
-            if isinstance(entry, dict) and "image" in entry and "label" in entry:
-                names = entry["image"] if isinstance(entry["image"], list) else [entry["image"]]
-                images = tuple(root / str(name) for name in names or [""])
-                name = Path(str((names or [""])[0])).as_posix()
-                cases.append(Case(name, images, root / str(entry["label"]), side=side))
-    if not any(case.images[0].exists() for case in cases):
-        return []
-    return (
-        cases if any(c.side != "train" for c in cases) else [replace(c, side=None) for c in cases]
-    )
-
-
-def _described(path: Path, dims: int, findings: Findings) -> Listing:
-    root, description = path.parent, _read_description(path)
-    if cases := _listed(root, description):
-        return Listing("Decathlon folder", tuple(cases), label_names=_label_names(description))
+def _nnunet(root: Path, dims: int, findings: Findings) -> list[Case]:
     if (training := _pair_in(root)) is None:
-        raise Unusable(f"has a {path.name}, but not the folders imagesTr and labelsTr. Add them")
+        return []
+    cases = []
     images, masks = _named(root, ("imagests",)), _named(root, ("labelsts",))
     if images and masks:
         cases = pair(root, (images, masks), "test", dims, findings)
-    cases += pair(root, training, "train" if cases else None, dims, findings)
-    return Listing("nnU-Net folder", tuple(cases), label_names=_label_names(description))
+    return cases + pair(root, training, "train" if cases else None, dims, findings)
 
 
-def _folder(root: Path, masks: bool, dims: int, findings: Findings) -> Listing:
-    if masks and (description := _named(root, (_DESCRIPTION,))):
-        return _described(description, dims, findings)
-    cases = []
-    for folder, side in _side_folders(root).items():
-        if not masks:
-            cases += by_class(root, folder, side, dims, findings)
-        elif folders := _pair_in(folder):
-            cases += pair(root, folders, side, dims, findings)
-        else:
-            raise Unusable(
-                f"{folder.name} has no manifest.csv, no dataset.json and no pair of folders named "
-                "images and labels. Add one of those, or name a manifest"
-            )
-    if tables := [path.name for path in visible(root) if path.suffix.lower() in (".csv", ".tsv")]:
-        findings.warnings.append(
-            f"{some(tables)} is not read. If it is a manifest, name it in `data`"
+def _described(path: Path, wanted: Wanted, findings: Findings) -> Listing:
+    description, of_list = descriptions.read_description(path), Findings()
+    classes = wanted.labels.classes if wanted.labels else ()
+    listing = descriptions.listed_cases(path, description, wanted.task, classes, of_list)
+    # Older nnU-Net descriptions list names without the channel suffix that their files have.
+    found = any(case.images[0].exists() for case in listing.cases)
+    if found or (listing.cases and not (wanted.masks and _pair_in(path.parent))):
+        findings.add(of_list)
+    elif wanted.masks and _pair_in(path.parent):
+        listing = Listing("nnU-Net folder", tuple(_nnunet(path.parent, wanted.dims, findings)))
+    else:
+        raise Unusable(
+            f"has a {path.name} that lists no `image` and `label` under `training`, and no folders "
+            "imagesTr and labelsTr beside it. Add one or the other"
         )
-    return Listing("images and labels" if masks else "a folder for each class", tuple(cases))
+    channels = descriptions.channels_of(description)
+    cases = tuple(replace(case, channels=channels) for case in listing.cases)
+    return replace(listing, cases=cases, legend=descriptions.legend_of(description))
 
 
-def _find(path: Path, masks: bool, dims: int, findings: Findings) -> Listing:
-    if path.is_dir():
-        if (manifest := _named(path, ("manifest.csv", "manifest.tsv"))) is None:
-            return _folder(path, masks, dims, findings)
-        path = manifest
+def _images_and_labels(root: Path, dims: int, findings: Findings) -> Listing | None:
+    try:
+        pairs = {_pair_in(folder): side for folder, side in _side_folders(root).items()}
+    except Unusable:
+        return None
+    if None in pairs:
+        return None
+    cases = (c for own, side in pairs.items() if own for c in pair(root, own, side, dims, findings))
+    return Listing("images and labels", tuple(cases))
+
+
+def _with_masks(root: Path, wanted: Wanted, findings: Findings) -> Listing:
+    of_fixed = Findings()
+    fixed = _images_and_labels(root, wanted.dims, of_fixed)
+    if fixed and len(fixed.cases) > len(of_fixed.problems):
+        findings.add(of_fixed)
+        return ids_from_tables(root, fixed, findings)
+    if listing := _from_tables(root, wanted, findings):
+        return listing
+    of_inferred = Findings()
+    try:
+        listing = infer_layout(root, wanted.dims, of_inferred)
+    except Unusable:
+        if fixed is None:
+            raise
+        listing = fixed
+    if fixed and len(listing.cases) <= len(fixed.cases):
+        listing, of_inferred = fixed, of_fixed
+    findings.add(of_inferred)
+    return ids_from_tables(
+        root, replace(listing, legend=descriptions.colour_legend(root)), findings
+    )
+
+
+def _from_tables(root: Path, wanted: Wanted, findings: Findings) -> Listing | None:
+    """Use a folder's one table of labelled images, or its tables for train, val and test."""
+    usable: dict[Path, tuple[Listing, Findings]] = {}
+    for path in tables_in(root):
+        with suppress(Unusable):
+            listing = read_manifest(
+                path, wanted.task, wanted.layout, wanted.is_class, own := Findings()
+            )
+            first = listing.cases[:20]
+            files = ([*c.images[:1], *(m.path for m in c.masks[:1])] for c in first)
+            if "submission" not in fold(path.name) and any(all(map(Path.exists, f)) for f in files):
+                usable[path] = listing, own
+    sides = [side_in(path.stem) for path in usable]
+    if len(usable) > 1 and (None in sides or len(set(sides)) < len(sides)):
+        raise Unusable(f"holds the tables {some(p.name for p in usable)}. Name one in its place")
+    cases: list[Case] = []
+    for (listing, own), side in zip(usable.values(), sides, strict=True):
+        findings.add(own)
+        cases += [replace(c, side=c.side or side) if sides[1:] else c for c in listing.cases]
+    if not usable:
+        return None
+    listings = [listing for listing, _ in usable.values()]
+    return replace(
+        listings[0],
+        layout=listings[0].layout.replace("manifest", f"manifest {some(p.name for p in usable)}"),
+        cases=tuple(cases),
+        identified=all(listing.identified for listing in listings),
+    )
+
+
+def _inside_wrappers(root: Path, wanted: Wanted) -> Path:
+    """Go down through folders that hold just one folder, as unpacked archives do."""
+    for _ in range(4):
+        inside = [path for path in visible(root) if path.is_dir() or is_image(path)]
+        if len(inside) != 1 or not inside[0].is_dir() or side_in(name := inside[0].name):
+            break
+        below = [path.name for path in visible(inside[0]) if path.is_dir()]
+        holds_classes = any(map(side_in, below)) or _are_classes(below, wanted)
+        is_class = wanted.is_class(name) or name.isdecimal()
+        if is_class or not below or (is_class_name(name) and not holds_classes):
+            break
+        root = inside[0]
+    return root
+
+
+def _are_classes(names: Sequence[str], wanted: Wanted) -> bool:
+    if wanted.labels is None:
+        return are_class_names(set(names))
+    return any(wanted.labels.index_of(name) is not None for name in set(names))
+
+
+def _with_classes(root: Path, wanted: Wanted, findings: Findings) -> Listing:
+    of_folders, cases, failure = Findings(), [], None
+    try:
+        for folder, side in _side_folders(_inside_wrappers(root, wanted)).items():
+            cases += by_class(root, folder, side, wanted.dims, of_folders)
+    except Unusable as error:
+        cases, failure = [], error
+    by_folder = _are_classes([str(case.label) for case in cases], wanted)
+    if not by_folder and (listing := _from_tables(root, wanted, findings)):
+        return listing
+    if failure:
+        raise failure
+    findings.add(of_folders)
+    return ids_from_tables(root, Listing(CLASS_FOLDERS, tuple(cases)), findings)
+
+
+def _folder(root: Path, wanted: Wanted, findings: Findings) -> Listing:
+    if wanted.layout.images and any("{" in t or "*" in t for t in wanted.layout.images):
+        return read_patterns(root, wanted.layout, wanted.masks, wanted.dims, findings)
+    if manifest := _named(root, ("manifest.csv", "manifest.tsv")):
+        return _file(manifest, wanted, findings)
+    if wanted.layout != _UNSTATED:
+        if listing := _from_tables(root, wanted, findings):
+            return listing
+        raise Unusable(
+            "has no table with the columns that the layout names. Name the table in its place, or "
+            "write patterns for both `image` and `label`, such as `{patient}/ct.nii.gz`"
+        )
+    if not wanted.masks:
+        return _with_classes(root, wanted, findings)
+    if description := _named(root, (_DESCRIPTION,)):
+        return _described(description, wanted, findings)
+    return _with_masks(root, wanted, findings)
+
+
+def _file(path: Path, wanted: Wanted, findings: Findings) -> Listing:
     if not path.is_file():
         raise Unusable("does not exist. Correct `data`, which is relative to the configuration")
     if suffix_of(path):
         raise Unusable("is one image. Name a folder or a manifest")
-    if masks and path.suffix.lower() == ".json":
-        return _described(path, dims, findings)
-    cases = read_manifest(path, masks, findings)
-    return Listing("manifest", tuple(cases), identified=all(case.patient for case in cases))
+    if path.suffix.lower() != ".json":
+        return read_manifest(path, wanted.task, wanted.layout, wanted.is_class, findings)
+    if wanted.layout != _UNSTATED:
+        raise Unusable("lists its own files, so a layout has no use. Remove the layout")
+    return _described(path, wanted, findings)
 
 
-def _with_dicom_ids(listing: Listing) -> Listing:
-    if not all(case.images[0].is_dir() or is_dicom(case.images[0]) for case in listing.cases):
-        return listing
-    from secure_fl.data.dicom import patient_id
-
-    with warnings.catch_warnings(action="ignore"):
-        ids = [patient_id(case.images[0]) for case in listing.cases]
-    cases = (replace(c, patient=i or c.patient) for c, i in zip(listing.cases, ids, strict=True))
-    return replace(listing, cases=tuple(cases), identified=all(ids))
-
-
-def list_cases(path: Path, masks: bool, dims: int, findings: Findings) -> Listing:
-    """List the cases in a manifest or folder, and add what is wrong to `findings`."""
+def find_cases(path: Path, wanted: Wanted, findings: Findings) -> Listing:
+    """List the cases in a manifest or folder. Raises `Unusable` if none can be listed."""
     try:
-        listing = _find(path, masks, dims, findings)
+        listing = (_folder if path.is_dir() else _file)(path, wanted, findings)
         if not listing.cases and not findings.problems:
             raise Unusable("holds no images. Add some, or correct `data`")
-        return listing if listing.identified or not listing.cases else _with_dicom_ids(listing)
+        return identify(listing, findings)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename not in (None, str(path)) else ""
+        raise Unusable(f"{place}{error.strerror}. Correct the path or its permissions") from None
+
+
+def list_cases(path: Path, wanted: Wanted, findings: Findings) -> Listing:
+    """List the cases in a manifest or folder, and add what is wrong to `findings`."""
+    listing, own = _attempt(path, wanted)
+    if not listing.cases and wanted.masks and wanted.dims == 2 and path.is_dir():
+        # A 2D study takes volumes as slices, so a mask may belong to a whole DICOM series.
+        volumes, of_volumes = _attempt(path, replace(wanted, dims=3))
+        if volumes.cases:
+            listing, own = volumes, of_volumes
+    findings.add(own)
+    return listing
+
+
+def _attempt(path: Path, wanted: Wanted) -> tuple[Listing, Findings]:
+    findings = Findings()
+    try:
+        return find_cases(path, wanted, findings), findings
     except Unusable as error:
         findings.problems.append(f"{path}: {error}")
-    except OSError as error:
-        findings.problems.append(
-            f"{error.filename or path}: {error.strerror}. Correct the path or its permissions"
-        )
-    return Listing("unknown layout", ())
+        return Listing("unknown layout", ()), findings

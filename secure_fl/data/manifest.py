@@ -1,33 +1,24 @@
-"""CSV manifests, as spreadsheets and people save them."""
+"""Manifests: tables with a row for each image."""
 
 import csv
-import difflib
 import io
 import os
 import re
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from secure_fl.config.text import decode, fold, plain_lines
-from secure_fl.data.cases import MAX_CASES, SIDE_NAMES, Case, Findings, Side, some
-from secure_fl.data.formats import suffix_of
+from secure_fl.config.layout import LayoutConfig
+from secure_fl.config.text import fold
+from secure_fl.data.cases import SIDE_NAMES, Case, Findings, Listing, Marks, MaskFile, Side, some
+from secure_fl.data.columns import Columns, Source, choose_columns, is_header, may_be_ids
+from secure_fl.data.locate import Paths
 from secure_fl.data.scan import Unusable
+from secure_fl.data.table import Table, is_comment, read_table
+from secure_fl.data.words import RATER, mentions
 
-MAX_BYTES = 256 * 2**20
-_HEADER_WITHIN = 100
-_SEPARATORS = ",;\t|"
-_SPELLINGS = {
-    "image": "images img imagepath imagefile imagename filename filepath file path scan",
-    "label": "labels labelpath labelfile",
-    "patient": "patients patientid patientno patientnumber subject subjectid mrn pid",
-    "split": "splits set subset partition",
-}
-_MASK_SPELLINGS = "mask masks maskpath maskfile seg segmentation"
-_CLASS_SPELLINGS = "class classname category diagnosis"
-_NO_VALUE = {
+_NO_VALUE = (
     "",
     "na",
     "n/a",
@@ -40,153 +31,10 @@ _NO_VALUE = {
     "?",
     "#ref!",
     "#value!",
-}
-
-Row = tuple[int, list[str]]
+)
 
 
-def _clean(cell: str) -> str:
-    """Remove stray or invisible spaces, and the `="007"` with which spreadsheets keep zeros."""
-    text = re.sub("[\u200b-\u200f\u202a-\u202e\u2060]", "", cell).strip()
-    quoted = re.fullmatch("=?\"(.*)\"|'(.*)'|\u201c(.*)\u201d", text)
-    return (quoted[1] or quoted[2] or quoted[3] or "").strip() if quoted else text
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", fold(heading))
-
-
-def _rows(text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(cleaned := [_clean(cell) for cell in cells]):
-                yield line, cleaned
-            line = reader.line_num + 1
-    except csv.Error:
-        raise Unusable(f"line {line} opens a quote that does not end. Close it") from None
-
-
-def _matches(cells: list[str], masks: bool) -> dict[str, list[int]]:
-    """Find the columns that could hold each field. An exact name wins over other spellings."""
-    names, found = [_plain(cell) for cell in cells], {}
-    for column, spellings in _SPELLINGS.items():
-        if column == "label":
-            spellings += " " + (_MASK_SPELLINGS if masks else _CLASS_SPELLINGS)
-        exact = [i for i, name in enumerate(names) if name == column]
-        if matching := exact or [i for i, name in enumerate(names) if name in spellings.split()]:
-            found[column] = matching
-    return found
-
-
-@dataclass(frozen=True)
-class _Header:
-    separator: str
-    line: int
-    cells: list[str]
-    columns: dict[str, int]
-    channels: list[int]
-
-
-def _find_header(text: str, masks: bool, findings: Findings) -> _Header:
-    start = text[: 2**16]
-    for separator in _SEPARATORS:
-        for line, cells in islice(_rows(start, separator), _HEADER_WITHIN):
-            found = _matches(cells, masks)
-            if "image" in found and "label" in found and not cells[0].startswith("# "):
-                return _header(separator, line, cells, found, findings)
-    first = start.strip().partition("\n")[0][:80]
-    raise Unusable(
-        (
-            f"has no header with the columns `image` and `label` (it starts {first!r})"
-            if first
-            else "is empty"
-        )
-        + ". Start it with the line `image,label,patient`"
-    )
-
-
-def _header(
-    separator: str, line: int, cells: list[str], found: dict[str, list[int]], findings: Findings
-) -> _Header:
-    for column, matching in found.items():
-        if len(matching) > 1:
-            raise Unusable(
-                f"line {line}: the columns {some(repr(cells[i]) for i in matching)} could each be "
-                f"`{column}`. Give just one that name"
-            )
-    columns = {column: matching[0] for column, matching in found.items()}
-    names = [_plain(cell) for cell in cells]
-    channels = [columns["image"]]
-    while names.count(following := f"image{len(channels) + 1}") == 1:
-        channels.append(names.index(following))
-    unread = [c for i, c in enumerate(cells) if c and i not in (*columns.values(), *channels)]
-    for cell in unread:
-        _refuse_near_miss(line, cell, [name for name in _SPELLINGS if name not in columns])
-    if unread:
-        findings.warnings.append(f"the manifest's columns {some(map(repr, unread))} are not read")
-    return _Header(separator, line, cells, columns, channels)
-
-
-def _refuse_near_miss(line: int, cell: str, absent: list[str]) -> None:
-    """Refuse a misspelt `patient` or `split`: ignoring it would silently change the split."""
-    name = _plain(cell)
-    for meant in difflib.get_close_matches(name, absent, n=1, cutoff=0.75):
-        if len(name) <= len(meant) + 2:
-            raise Unusable(f"line {line}: is the column {cell!r} `{meant}`? Rename or remove it")
-    if re.fullmatch(r"image[0-9]+", name):
-        raise Unusable(
-            f"line {line}: the column {cell!r} is out of sequence. "
-            "Name the channels `image`, `image_2`, `image_3` and so on"
-        )
-
-
-class _Paths:
-    """Finds files as Windows and macOS would, whatever the slashes and the letter case."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._folders: dict[Path, dict[str, list[str]]] = {}
-
-    def find(self, cell: str) -> Path:
-        if sys.getfilesystemencoding() == "ascii":  # As in a container without a locale.
-            cell = os.fsdecode(cell.encode())
-        if os.path.lexists(self._root / cell):
-            return self._root / cell
-        written = Path(cell.replace("\\", "/"))
-        path = self._root
-        for part in written.parts:
-            alike = [] if os.path.lexists(path / part) else self._entries(path).get(fold(part), [])
-            path /= alike[0] if len(alike) == 1 else part
-        return path
-
-    def _entries(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._folders:
-            entries = self._folders[folder] = {}
-            for name in next(os.walk(folder), ("", [], []))[1:]:
-                for entry in name:
-                    entries.setdefault(fold(entry), []).append(entry)
-        return self._folders[folder]
-
-    def name(self, path: Path) -> str:
-        return (
-            path.relative_to(self._root) if path.is_relative_to(self._root) else path
-        ).as_posix()
-
-
-def _cell(cells: list[str], index: int, header: _Header) -> str:
-    value = cells[index] if index < len(cells) else ""
-    if "\n" in value:
-        raise Unusable("opens a quote that runs into the next line. Close it")
-    if re.search("[\0-\x08\x0b-\x1f]", value):
-        raise Unusable(f"has a control character under {header.cells[index]!r}. Remove it")
-    if not value:
-        raise Unusable(f"has nothing under {header.cells[index]!r}. Fill it in, or remove the row")
-    return value
-
-
-def _patient(cell: str) -> str:
+def patient_in(cell: str) -> str:
     if fold(cell) in _NO_VALUE:
         raise Unusable(f"has {cell!r} for a patient. Give the id, or remove the row")
     if re.fullmatch(r"[0-9][.,][0-9]+E\+[0-9]+", cell, re.IGNORECASE):
@@ -202,65 +50,202 @@ def _side(cell: str) -> Side:
     return SIDE_NAMES[fold(cell)]
 
 
-def _case(cells: list[str], header: _Header, paths: _Paths, masks: bool) -> Case:
-    width = max(i for i, cell in enumerate(header.cells) if cell) + 1
-    if any(cells[width:]):
-        raise Unusable(
-            f"has more cells than the header. Put quotes around any that hold {header.separator!r}"
+class _Rows:
+    """Turns a table's rows into cases."""
+
+    def __init__(
+        self, table: Table, columns: Columns, paths: Paths, task: str, findings: Findings
+    ) -> None:
+        self._table, self._columns, self._paths, self._task = table, columns, paths, task
+        self._finders = {
+            source: paths.finder(source.column(table), source not in columns.images, findings)
+            for source in (*columns.images, *(columns.labels if task == "segmentation" else ()))
+        }
+        self._last = max(index for s in (*columns.images, *columns.labels) for index in s.indices)
+
+    def _cell(self, cells: Sequence[str], index: int, needed: bool = True) -> str:
+        value, heading = cells[index] if index < len(cells) else "", self._table.headings[index]
+        if "\n" in value:
+            raise Unusable("opens a quote that runs into the next line. Close it")
+        if re.search("[\0-\x08\x0b-\x1f]", value):
+            raise Unusable(f"has a control character under {heading!r}. Remove it")
+        if needed and not value:
+            raise Unusable(f"has nothing under {heading!r}. Fill it in, or remove the row")
+        return value
+
+    def _text(self, cells: Sequence[str], source: Source, needed: bool = True) -> str:
+        return source.text(partial(self._cell, cells, needed=needed or len(source.parts) > 1))
+
+    def _masks(self, cells: Sequence[str]) -> Iterator[MaskFile]:
+        alone = len(self._columns.labels) == 1
+        for source in self._columns.labels:
+            if cell := self._text(cells, source, needed=alone):
+                for name in (
+                    cell.split("|") if "|" in cell and not self._paths.exists(cell) else [cell]
+                ):
+                    path = self._finders[source](name.strip())
+                    yield MaskFile(path, source.name or None, tentative=alone)
+
+    def _label(self, cells: Sequence[str]) -> str | Marks:
+        if self._columns.marks:
+            return {each.name: self._text(cells, each, False) for each in self._columns.labels}
+        return self._text(cells, self._columns.labels[0], needed=self._task != "multilabel")
+
+    def _patient(self, cells: Sequence[str]) -> str | None:
+        if (column := self._columns.patient) is None:
+            return None
+        cell = self._cell(cells, self._table.headings.index(column.heading), column.of_patients)
+        return patient_in(cell) if column.of_patients or fold(cell) not in _NO_VALUE else None
+
+    def _check_shape(self, cells: Sequence[str]) -> None:
+        separator = self._table.separator
+        width = max(i for i, heading in enumerate(self._table.headings) if heading) + 1
+        if any(cells[width:]):
+            raise Unusable(
+                f"has more cells than the header. Put quotes around any that hold {separator!r}"
+            )
+        swallowed = (line for cell in cells for line in cell.split("\n")[1:])
+        if any(line.count(separator) >= max(self._last, width - 2) for line in swallowed):
+            raise Unusable("opens a quote that runs over the next rows. Close it")
+
+    def case(self, cells: Sequence[str]) -> Case:
+        self._check_shape(cells)
+        columns, has_masks = self._columns, self._task == "segmentation"
+        images = tuple(self._finders[each](self._text(cells, each)) for each in columns.images)
+        masks = tuple(self._masks(cells)) if has_masks else ()
+        if has_masks and not masks:
+            raise Unusable("names no mask. Fill one in, or remove the row")
+        names = tuple(source.name for source in columns.images)
+        return Case(
+            self._paths.name(images[0]),
+            images,
+            masks,
+            "" if has_masks else self._label(cells),
+            self._patient(cells),
+            None if columns.split is None else _side(self._cell(cells, columns.split)),
+            names if all(names) and names[1:] else (),
         )
-    swallowed = (line for cell in cells for line in cell.split("\n")[1:])
-    if any(line.count(header.separator) >= max(header.columns.values()) for line in swallowed):
-        raise Unusable("opens a quote that runs over the next rows. Close it")
-    values = {name: _cell(cells, index, header) for name, index in header.columns.items()}
-    images = tuple(paths.find(_cell(cells, index, header)) for index in header.channels)
-    return Case(
-        paths.name(images[0]),
-        images,
-        paths.find(values["label"]) if masks else values["label"],
-        _patient(values["patient"]) if "patient" in values else None,
-        _side(values["split"]) if "split" in values else None,
-    )
 
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-        content = b"" if too_large else file.read()
-    if too_large or max(content.count(b"\n"), content.count(b"\r")) > MAX_CASES + _HEADER_WITHIN:
-        raise Unusable(
-            f"is past the limit of {MAX_CASES:,} rows and {MAX_BYTES >> 20} MiB. List fewer images"
-        )
-    try:
-        return plain_lines(decode(content))
-    except ValueError as error:
-        raise Unusable(f"{error}. Save it as CSV in UTF-8") from None
-
-
-def _is_filler(cells: list[str], header: _Header, root: Path) -> bool:
-    """Whether a row is a comment, a ruled line, or the header repeated in a joined file."""
-    if cells[0].startswith("#") and header.columns["image"] == 0:
-        return not os.path.lexists(root / cells[0])
-    return cells[0].startswith("# ") or list(map(_plain, cells)) in (
-        list(map(_plain, header.cells)),
-        [""] * len(cells),
-    )
-
-
-def read_manifest(path: Path, masks: bool, findings: Findings) -> list[Case]:
-    """Return a case for each valid row. Raises `Unusable` if the file cannot be read at all."""
-    text = _read_text(path)
-    header, paths = _find_header(text, masks, findings), _Paths(path.parent)
-    cases, rows = [], 0
-    for line, cells in _rows(text, header.separator):
-        if line < header.line and any(map(suffix_of, map(Path, cells))):
-            raise Unusable(f"line {line} lists an image above the header. Move the header up")
-        if line <= header.line or _is_filler(cells, header, path.parent):
-            continue
-        rows += 1
+    def is_comment(self, cells: Sequence[str]) -> bool:
+        """Whether a row starts with `#` to be left out, and not as part of a file's name."""
+        first = self._columns.images[0]
+        if not (cells[0].startswith("#") and first.indices == [0]):
+            return is_comment(cells)
         try:
-            cases.append(_case(cells, header, paths, masks))
+            return not os.path.lexists(self._finders[first](self._text(cells, first)))
+        except Unusable:
+            return True
+
+    def is_full(self, cells: Sequence[str]) -> bool:
+        return any(cells[self._last :][:1]) or (len(cells) > self._last and self._columns.marks)
+
+
+def _joined(cases: Sequence[Case], task: str) -> list[Case]:
+    """Join the rows of an image that is listed once for each finding, or for each box."""
+    joined: dict[object, Case] = {}
+    for position, case in enumerate(cases):
+        key: object = position
+        if task == "multilabel" and isinstance(case.label, str):
+            key = case.images, case.patient, case.side
+        earlier = joined.setdefault(key, case)
+        if earlier is not case:
+            joined[key] = replace(case, label=f"{earlier.label}|{case.label}")
+    return list(joined.values())
+
+
+def _once_each(table: Table, columns: Columns) -> Table:
+    """Drop rows that repeat an image and its label only to give another box."""
+    if not any(re.fullmatch("x(_?min|1)?|bbox.*", fold(table.headings[i])) for i in columns.unread):
+        return table
+    rows = {
+        tuple(cell for i, cell in enumerate(cells) if i not in columns.unread): (line, cells)
+        for line, cells in table.rows
+    }
+    return replace(table, rows=list(rows.values()))
+
+
+def read_manifest(
+    path: Path, task: str, layout: LayoutConfig, is_class: Callable[[str], bool], findings: Findings
+) -> Listing:
+    """List a case for each valid row. Raises `Unusable` if the file cannot be read at all."""
+    masks, paths = task == "segmentation", Paths(path.parent)
+    table = read_table(path, partial(is_header, masks=masks))
+    try:
+        columns = choose_columns(table, layout, masks, paths, is_class)
+    except Unusable as error:
+        raise type(error)(f"line {table.line}: {error}") from None
+    if (
+        masks
+        and columns.labels[1:]
+        and not all(s.name and not mentions(s.name, RATER) for s in columns.labels)
+    ):
+        raise Unusable(
+            "has several columns of masks, which are not named for structures. Choose one with "
+            "`layout: {label: ...}` (for `init`, --label)"
+        )
+    table = _once_each(table, columns)
+    rows, cases, skipped = _Rows(table, columns, paths, task, findings), [], []
+    for line, cells in table.rows:
+        if rows.is_comment(cells):
+            skipped.append((line, rows.is_full(cells)))
+            continue
+        try:
+            cases.append(rows.case(cells))
         except Unusable as error:
             findings.problems.append(f"{path.name} line {line}: {error}")
-    if not rows:
+    if lines := [line for line, full in skipped if full]:
+        text = f"{len(lines)} row(s) start with # and are left out as comments: line {some(lines)}"
+        findings.warn(f"{path.name}: {text}", "left_out")
+    if len(skipped) == len(table.rows):
         raise Unusable("lists no images. Add a row for each")
-    return cases
+    if unread := [repr(table.headings[index]) for index in columns.unread]:
+        findings.warn(f"the manifest's columns {some(unread)} are not read", None)
+    return _listing(table, columns, _joined(cases, task), asked=bool(layout.patient))
+
+
+def _listing(table: Table, columns: Columns, cases: Sequence[Case], asked: bool) -> Listing:
+    if (column := columns.patient) is None:
+        unread = () if asked else columns.unread
+        possible = [
+            table.headings[i] for i in unread if may_be_ids(table.headings[i], table.column(i))
+        ]
+        return Listing("manifest", tuple(cases), listed=True, possible_ids=tuple(possible))
+    source = "" if column.stated else f"the column {column.heading!r}"
+    layout = f"manifest, with the patients in {source}" if source else "manifest"
+    return Listing(layout, tuple(cases), column.of_patients, listed=True, inferred_ids=source)
+
+
+def _row(case: Case, folder: Path, patient: str) -> dict[str, str]:
+    def relative(path: Path) -> str:
+        text = Path(os.path.relpath(path, folder)).as_posix()
+        return text if text.startswith(".") else f"./{text}"
+
+    names = [f"image_{name}" for name in case.channels] if case.images[1:] else []
+    names = names or ["image", *(f"image_{n}" for n in range(2, len(case.images) + 1))]
+    row = dict(zip(names, map(relative, case.images), strict=True))
+    for file in case.masks:
+        heading = f"label_{file.structure}" if file.structure else "label"
+        row[heading] = "|".join(filter(None, (row.get(heading), relative(file.path))))
+    if not case.masks:
+        row |= {"label": case.label} if isinstance(case.label, str) else case.label
+    return row | {patient: case.patient or "", "split": case.side or ""}
+
+
+def manifest_text(listing: Listing, folder: Path) -> str:
+    """Write a listing as a manifest that is to be saved in `folder`."""
+    sure = listing.identified or listing.inferred_ids == "the folders"
+    patient = "patient" if sure and all(case.patient for case in listing.cases) else "case"
+    rows = [_row(case, folder, patient) for case in listing.cases]
+    headings = dict.fromkeys(key for row in rows for key in row)
+    last = [key for key in (patient, "split") if any(row[key] for row in rows)]
+    ordered = [key for key in headings if key not in (patient, "split")] + last
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(ordered)
+    for row in rows:
+        cells = (row.get(key, "") for key in ordered)
+        # So that a spreadsheet shows an id as text, and does not run it.
+        writer.writerow(
+            f"'{cell}'" if re.match(r"[=+@]|-(?![0-9.]+$)", cell) else cell for cell in cells
+        )
+    return text.getvalue()

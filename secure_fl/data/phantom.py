@@ -113,7 +113,7 @@ class Phantoms:
         return cls(int(match[1]), int(match[2] or DEFAULT_PATIENTS))
 
     def draw(self, patient: int, recipe: Recipe) -> tuple[Scan, NDArray[np.uint8]]:
-        """An image, and its mask or class. Class k has a lesion at the k-th depth of the organ."""
+        """Draw an image with its mask, class or findings. Each class has its own lesion."""
         rng = np.random.default_rng([self.site, patient])
         larger = 1.5 if recipe.preprocessing.fit == "patches" else 1
         shape = tuple(int(size * larger) for size in recipe.image_size)
@@ -125,6 +125,14 @@ class Phantoms:
             )
             label = (organ * (1 + band)).astype(np.uint8)
             tissue -= np.where(organ, 0.12 * (band % 2), 0).astype(np.float32)
+        elif recipe.task == "multilabel":
+            label = (rng.random(kinds) < 0.4).astype(np.uint8)
+            # The first two patients show each finding both ways, however small the site.
+            label = np.full(kinds, patient, np.uint8) if patient < 2 else label
+            for kind in map(int, np.flatnonzero(label)):
+                angle, radius = 2 * np.pi * kind / kinds, min(0.2, 1.2 / kinds)
+                centre = (0.42 * np.cos(angle), 0.52 * np.sin(angle))
+                tissue[body.ellipsoid(centre, (radius, radius, 0.45), play=0.02)] = 1 - kind % 2
         else:
             label = np.array(patient % kinds, dtype=np.uint8)
             if kind := int(label):

@@ -75,7 +75,8 @@ def _draw(config: StudyConfig, survey: Survey, kept: dict[int, Sample], path: Pa
     tiles = []
     for entry in survey.entries:
         if sample := kept.get(entry.number):
-            label = "" if masks else f"{config.classes[int(sample.label)]}: "
+            shown = " + ".join(config.classes[index] for index in entry.classes) or "no finding"
+            label = "" if masks else f"{shown}: "
             tiles.append(tile(sample.image, sample.label, label + Path(entry.origin.name).name))
     if not tiles:
         return None
@@ -98,16 +99,13 @@ def _kept(home: Path, findings: Findings) -> KeptSplit:
 
 def check_site(
     config: StudyConfig, site: SiteConfig, home: Path, sheet: Path
-) -> tuple[SiteCheck, set[str]]:
-    """Read a site's data as a study would. Returns the report and the hashes of its images.
-
-    The only file written is the contact sheet.
-    """
+) -> tuple[SiteCheck, Survey]:
+    """Read a site's data as a study would. The only file written is the contact sheet."""
     before, reservoir = Findings(), _Reservoir()
     try:
         survey = survey_site(config, site, _kept(home, before), reservoir.add)
     except InputError as error:
-        return SiteCheck(site.name, (*before.problems, str(error))), set()
+        return SiteCheck(site.name, (*before.problems, str(error))), Survey()
     drawn = _draw(config, survey, reservoir.kept, sheet)
     patients = Counter(survey.sides.values())
     images = Counter(survey.sides[entry.key] for entry in survey.entries)
@@ -123,4 +121,4 @@ def check_site(
         _sizes(survey),
         drawn,
     )
-    return report, {entry.digest for entry in survey.entries if entry.digest}
+    return report, survey

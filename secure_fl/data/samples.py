@@ -1,11 +1,12 @@
 """A site's data as training sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fl.data.caveats import Caveat
 from secure_fl.data.scan import Uneven
 
 IGNORED = 255
@@ -69,5 +70,11 @@ class SiteData:
     test: Split
     identified: bool = True
     """False if the data names no patients, so that each image was taken to be one."""
+    warnings: tuple[str, ...] = field(default=(), kw_only=True)
+    """They name files and patients, so they must stay at the site."""
+    caveats: tuple[Caveat, ...] = field(default=(), kw_only=True)
+    """The warnings, as far as the model card and the audit may show them."""
+    contents: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """For each image's name, a hash of its pixels, its label and its side."""
     keep_split: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """Stores the split in the site's folder, if `read_site` left that undone."""

@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from secure_fl.data.samples import IGNORED
+
 TILE = 192
+_GREY = (128, 128, 128)
 _CAPTION = 16
 _COLUMNS = 6
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -29,9 +32,9 @@ _COLOURS = np.array(
 
 def best_slice(label: NDArray[np.uint8], depth: int) -> int:
     """The axial slice that shows the most foreground, else the middle one."""
-    if label.ndim != 3 or not label.any():
+    if label.ndim != 3 or not (shown := (label > 0) & (label != IGNORED)).any():
         return depth // 2
-    return int(np.count_nonzero(label, axis=(0, 1)).argmax())
+    return int(np.count_nonzero(shown, axis=(0, 1)).argmax())
 
 
 def _plane(array: NDArray[Any], index: int) -> NDArray[Any]:
@@ -46,7 +49,7 @@ def flatten(
     if image.ndim < 4:
         return image, label
     at = best_slice(label, image.shape[-1]) if at is None else at
-    return _plane(image[:1], at).copy(), _plane(label, at).copy() if label.ndim else label
+    return _plane(image[:1], at).copy(), _plane(label, at).copy() if label.ndim > 1 else label
 
 
 def _outline(labels: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -64,10 +67,11 @@ def tile(
     height, width = (max(1, size * TILE // max(shown.shape[1:])) for size in shown.shape[1:])
     picture = Image.fromarray(np.moveaxis(255 * shown, 0, -1).astype(np.uint8))
     pixels = np.array(picture.resize((width, height), Image.Resampling.BILINEAR))
-    if label.ndim:
+    if label.ndim > 1:
         mask = Image.fromarray(np.ascontiguousarray(label))
         labels = np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))
         colours = _COLOURS[(labels.astype(int) - 1) % len(_COLOURS)]
+        colours[labels == IGNORED] = _GREY
         strength = np.where(_outline(labels), 1, 0.2 * (labels > 0))[..., None]
         pixels = (pixels * (1 - strength) + colours * strength).astype(np.uint8)
     result = Image.new("RGB", (TILE + 4, TILE + _CAPTION))

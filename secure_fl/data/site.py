@@ -7,6 +7,7 @@ from secure_fl.config.rehearsal import for_generated_images
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cache import Cache, Samples
 from secure_fl.data.cases import SIDES, Side
+from secure_fl.data.caveats import ABOUT_PIXELS
 from secure_fl.data.samples import SiteData, Split
 from secure_fl.data.split import keep, read_kept
 from secure_fl.data.survey import Survey, survey_site
@@ -62,6 +63,17 @@ def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
         keep(folder, survey.patients, survey.sides)
 
     train, val, test = (_split(survey, side, cache) for side in SIDES)
+    withheld = ABOUT_PIXELS if config.dp_at(site.name) else frozenset()
     return SiteData(
-        train, val, test if site.tests else Split((), ()), survey.identified, keep_split=keep_split
+        train,
+        val,
+        test if site.tests else Split((), ()),
+        survey.identified,
+        warnings=tuple(survey.findings.warnings),
+        caveats=tuple(each for each in survey.findings.caveats if each not in withheld),
+        contents={
+            e.origin.name: f"{e.digest}/{e.label_digest}/{survey.sides[e.key]}"
+            for e in survey.entries
+        },
+        keep_split=keep_split,
     )

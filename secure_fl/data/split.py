@@ -107,7 +107,7 @@ def deal(
     asked = {patient.side for patient in patients}
     absent = [side for side in SIDES[1:] if fill and side not in asked]
     if absent and "train" in asked:
-        findings.warnings.append(f"no patient is in {some(absent)}; some are drawn from train")
+        findings.warn(f"no patient is in {some(absent)}; some are drawn from train", None)
     sides: dict[str, Side] = {}
     free = []
     for patient in _in_order(patients):

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from secure_fl.data.cases import Findings, some
 from secure_fl.data.channels import read_channels
-from secure_fl.data.folders import find_images, is_series
 from secure_fl.data.formats import (
     channel_of,
     result_name,
@@ -26,6 +25,7 @@ from secure_fl.data.formats import (
 from secure_fl.data.prepare import prepare_image
 from secure_fl.data.samples import Grid
 from secure_fl.data.scan import Unusable
+from secure_fl.data.walk import find_images, is_series
 from secure_fl.errors import DataError, InputError
 from secure_fl.export.model_files import (
     Description,

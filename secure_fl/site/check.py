@@ -7,6 +7,8 @@ from itertools import combinations
 from pathlib import Path
 
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.cases import Findings
+from secure_fl.data.label_clashes import between_sites
 from secure_fl.data.report import SHEET, SiteCheck, check_site
 from secure_fl.data.site import load_site
 from secure_fl.errors import InputError
@@ -97,11 +99,15 @@ def check_study(
             f"{unknown[0]!r} is not a site. Use one of: {', '.join(config.site_names)}"
         )
     chosen = [site for site in config.sites if not sites or site.name in sites]
-    reports, digests = [], {}
+    reports, digests, uses = [], {}, {}
     for site in chosen:
         sheet = (out / site.name if out else home(site.name)) / SHEET
-        report, digests[site.name] = check_site(config, site, home(site.name), sheet)
+        report, survey = check_site(config, site, home(site.name), sheet)
+        digests[site.name] = {entry.digest for entry in survey.entries if entry.digest}
+        uses[site.name] = survey.value_use
         reports.append(_with_dp(config, report))
         listener(reports[-1])
-    problems = dict.fromkeys(_model_problems(config, chosen)) if model else {}
-    return Check(tuple(reports), tuple(problems), tuple(_shared_images(digests)))
+    study = Findings(warnings=list(_shared_images(digests)))
+    between_sites(uses, config.classes, study, strict=config.version > 1)
+    study.problems += dict.fromkeys(_model_problems(config, chosen)) if model else {}
+    return Check(tuple(reports), tuple(study.problems), tuple(study.warnings))

@@ -1,11 +1,20 @@
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
 import numpy as np
 import pytest
+from PIL import Image
 
+import secure_fl
 from secure_fl.cli.main import main
 from secure_fl.config.load import load_config
 from secure_fl.data.site import load_site
-from secure_fl.errors import ConfigError
+from secure_fl.errors import ConfigError, DataError, InputError
 from tests.data.files import manifest, paired, save, scene, series
+from tests.data.test_inferred import NAMES, build
+from tests.data.test_label_names import REGIONS, blocks, jpeg_masks, nnunet, numbered_per_file
+from tests.data.test_tables import table
 
 
 def init(target, *data):
@@ -67,3 +76,185 @@ def test_nothing_is_overwritten_and_unusable_data_exits_2(tmp_path, capsys):
     (tmp_path / "study.yaml").write_text("edited")
     assert run(tmp_path / "a") == 2
     assert [(tmp_path / n).read_text() for n in ("study.yaml", ".rayignore")] == ["edited", "mine"]
+
+
+def started(tmp_path, *data, **options):
+    """`init` and then `check`, which must find no problem. Gives the study and its text."""
+    path = secure_fl.init(*data, out=tmp_path / "out/study.yaml", **options)
+    overrides = {"allow_peer_visibility": True}
+    check = secure_fl.check(path, out=tmp_path / "sheets", data_only=True, overrides=overrides)
+    assert check.problems == ()
+    return load_config(path, ["allow_peer_visibility=true"]), path.read_text(), check.sites[0]
+
+
+def test_patients_folders_give_a_private_manifest_and_a_study_that_names_nobody(tmp_path):
+    build(tmp_path / "a", "{name}/{name}_{k}.tif", "{name}/{name}_{k}_mask.tif", slices=2)
+    config, text, site = started(tmp_path, tmp_path / "a")
+    assert (config.version, config.task, sum(site.patients.values())) == (2, "segmentation", 5)
+    assert not any(name in text for name in NAMES)
+    listed = Path(config.sites[0].data)
+    assert listed.stat().st_mode & 0o777 == 0o600
+    assert listed.read_text().splitlines()[:2] == [
+        "image,label,patient",
+        "../../a/Adler/Adler_1.tif,../../a/Adler/Adler_1_mask.tif,Adler",
+    ]
+
+
+def test_channels_and_structures_take_their_names_from_the_files(tmp_path):
+    build(tmp_path / "a", ["p{n}/p{n}_t2.png", "p{n}/p{n}_flair.png"], "p{n}/gt/left_lung.png")
+    for n in range(5):
+        save(tmp_path / f"a/p{n + 1}/gt/spot.png", np.eye(12, 16, dtype=np.uint8))
+    save(tmp_path / "a/p1/gt/Mueller.png", np.eye(12, 16, 3, dtype=np.uint8))
+    config, text, site = started(tmp_path, tmp_path / "a")
+    assert config.channel_names == ("flair", "t2")
+    assert site.classes == {"background": 5, "left_lung": 5, "spot": 5}
+    assert "mueller" not in text.lower()
+
+
+def folders(top, names, each=3):
+    for first, name in enumerate(names):
+        for n in range(each):
+            save(top / name / f"{n}.png", scene(first * each + n)[0])
+    return top
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["cat", "dog"],
+        ["0", "1", "2", "3", "4"],
+        ["glioma", "meningioma", "notumor", "pituitary"],
+        [f"{side}/{name}" for side in ("train", "test") for name in "abcd"],
+        ["archive/NORMAL", "archive/PNEUMONIA"],
+    ],
+)
+def test_folders_are_classes_on_evidence(tmp_path, names):
+    config = started(tmp_path, folders(tmp_path / "a", names))[0]
+    assert config.classes == tuple(sorted({name.split("/")[-1] for name in names}))
+
+
+@pytest.mark.parametrize(
+    ("names", "asks"),
+    [
+        (NAMES, True),
+        (["Jane_Doe", "John_Roe", "Ann_Poe"], True),
+        (["1", "2", "3", "4", "5", "6"], True),
+        (["scans", "photos"], True),
+        (["P01", "P02", "P03"], False),
+        (["TCGA_CS_4941", "TCGA_CS_4942", "TCGA_DU_5849"], False),
+    ],
+)
+def test_without_evidence_init_asks_and_ids_never_become_classes(tmp_path, names, asks):
+    data = folders(tmp_path / "a", names)
+    with pytest.raises(DataError, match="manifest") as refusal:
+        started(tmp_path, data)
+    assert ("--task classification" in str(refusal.value)) == asks
+    assert not (tmp_path / "out").exists()
+    with nullcontext() if asks else pytest.raises(DataError, match="must not enter"):
+        assert set(started(tmp_path, data, task="classification")[0].classes) == set(names)
+
+
+def test_a_patients_folder_is_not_a_site(tmp_path):
+    build(tmp_path, "Case_00{n}/{k}.png", "Case_00{n}/{k}_mask.png", slices=3)
+    with pytest.raises(DataError, match="one patient's folder"):
+        started(tmp_path, *sorted(tmp_path.iterdir()))
+
+
+def test_on_a_terminal_the_questions_are_asked(tmp_path, monkeypatch):
+    typed = iter(["l", "y"])
+    monkeypatch.setattr("builtins.input", lambda _: next(typed))
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    config = init(tmp_path / "study.yaml", folders(tmp_path / "a", NAMES))
+    assert (config.classes, config.training.augmentation.flip_axes) == (tuple(NAMES), (1,))
+
+
+@pytest.mark.parametrize(("flips", "axes"), [(None, ()), ("left-right", (0,)), ("all", (0, 1, 2))])
+def test_flips_are_off_unless_asked_for(tmp_path, flips, axes):
+    config = started(tmp_path, paired(tmp_path / "a", 3, (6, 8, 4), ".nii"), flips=flips)[0]
+    assert config.training.augmentation.flip_axes == axes
+
+
+def test_a_column_that_may_hold_ids_is_asked_about(tmp_path):
+    path = table(tmp_path, "image,label,Kennung", ["im{n},{c},K00{p}"] * 8)
+    with pytest.raises(DataError, match="--patient 'Kennung' if so, or --patient none"):
+        started(tmp_path, path)
+    with pytest.raises(InputError, match="fits no site"):
+        started(tmp_path, path, patient="Nummer")
+    assert sum(started(tmp_path, path, patient="Kennung")[2].patients.values()) == 4
+    assert sum(started(tmp_path / "again", path, patient="none")[2].patients.values()) == 8
+
+
+def test_patterns_become_a_manifest(tmp_path):
+    build(tmp_path / "a", "p{n}/ct.png", "p{n}/seg_rater1.png", "p{n}/seg_rater2.png")
+    with pytest.raises(DataError, match="--image and --label"):
+        started(tmp_path, tmp_path / "a")
+    config = started(tmp_path, tmp_path / "a", image="{patient}/ct", label="{patient}/*2.png")[0]
+    assert "p1/seg_rater2.png,p1" in Path(config.sites[0].data).read_text()
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("image,Finding Labels", ["No Finding", "Mass|Effusion", "Mass"]),
+        ("image,Effusion,Mass,No Finding", ["0,0,1", "1,1,0", "0,1,0"]),
+    ],
+)
+def test_several_findings_give_a_multilabel_study(tmp_path, header, cells):
+    path = table(tmp_path, header, [f"im{{n}}.png,{cell}" for cell in cells])
+    with pytest.raises(DataError, match="--task multilabel"):
+        started(tmp_path, path, task="classification")
+    config, _, site = started(tmp_path, path)
+    assert (config.task, site.classes) == ("multilabel", {"Effusion": 1, "Mass": 2})
+
+
+def test_regions_and_the_ignore_label_become_settings(tmp_path):
+    data = nnunet(tmp_path / "a", {**REGIONS, "ignore": 4}, blocks(1, 2, 3, 4, shape=(12, 16)))
+    config = started(tmp_path, data)[0]
+    assert config.classes == ("background", "whole only", "core only", "enhancing")
+    assert config.regions == {
+        "whole": config.classes[1:],
+        "core": config.classes[2:],
+        "enhancing": ("enhancing",),
+    }
+    assert config.sites[0].ignore_values == (4,)
+
+
+def test_sites_that_number_named_values_differently_share_their_classes(tmp_path):
+    mask = blocks(1, 2, 2, shape=(12, 16))
+    a = nnunet(tmp_path / "a", {"liver": 1, "tumour": 2}, mask)
+    b = nnunet(tmp_path / "b", {"Tumour": 1, "liver": 2}, mask, first=3)
+    config = started(tmp_path, a, b)[0]
+    assert [name.lower() for name in config.classes] == ["background", "liver", "tumour"]
+    labels = [load_site(config, site).val.samples[0].label for site in config.sites]
+    assert np.array_equal(labels[0] == 1, labels[1] == 2)
+
+
+def test_segment_names_become_classes(tmp_path):
+    site = started(tmp_path, numbered_per_file(tmp_path / "a"))[2]
+    assert site.classes == {"background": 3, "Liver": 2, "tumour": 3}
+
+
+def test_compression_noise_is_never_a_class(tmp_path):
+    data = jpeg_masks(tmp_path / "a", lambda mask: 255 * mask)
+    assert len(started(tmp_path, data)[0].classes) == 2
+    for path in list(data.glob("labels/*")):
+        Image.open(path).save(path.with_suffix(".png"))
+        path.unlink()
+    with pytest.raises(DataError, match="JPEG"):
+        started(tmp_path / "again", data)
+
+
+def test_a_cvat_export_keeps_the_names_of_its_colours(tmp_path):
+    colours = np.array([(0, 0, 0), (250, 50, 83), (61, 245, 61)], np.uint8)
+    for n in range(3):
+        save(tmp_path / f"a/JPEGImages/{n}.jpg", scene(n)[0])
+        save(
+            tmp_path / f"a/SegmentationClass/{n}.png",
+            colours[blocks(1, 2 * (n > 0), shape=(12, 16))],
+        )
+    lines = (
+        "# label:color_rgb:parts:actions\nbackground:0,0,0::\npolyp:250,50,83::\ntool:61,245,61::\n"
+    )
+    (tmp_path / "a/labelmap.txt").write_text(lines)
+    assert started(tmp_path, tmp_path / "a")[2].classes == {"background": 3, "polyp": 3, "tool": 2}

@@ -83,7 +83,6 @@ def test_a_palette_made_by_an_optimiser_keeps_the_class_numbers(tmp_path):
         (lambda m: 255 * m, ".png", THREE, "{0, 255}"),
         (lambda m: 128 * m, ".png", THREE[:2], "{0, 128}"),
         (lambda m: coloured(three_levels(m), 0, 1, 255), ".png", THREE[:2], "{0, 1, 255}"),
-        (lambda m: 255 * m, ".jpg", THREE[:2], "without JPEG"),
         (lambda m: m * np.float32(0.5), ".tif", THREE[:2], "fractions"),
     ],
 )

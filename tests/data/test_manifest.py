@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fl.config.text import fold_id
-from secure_fl.data import manifest
+from secure_fl.data import table
 from secure_fl.data.cases import Findings
-from secure_fl.data.layouts import list_cases
+from secure_fl.data.layouts import Wanted, list_cases
 from tests.data.files import load, paired, save, scene
 
 HEADER = "image,label,patient,split\n"
@@ -30,8 +30,10 @@ def read(tmp_path_factory):
     def read(content):
         (folder / "m.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
         findings = Findings()
-        cases = list_cases(folder / "m.csv", True, 2, findings).cases
-        rows = [(c.name, c.images, c.label, fold_id(c.patient or ""), c.side) for c in cases]
+        cases = list_cases(folder / "m.csv", Wanted("segmentation", 2), findings).cases
+        rows = [
+            (c.name, c.images, c.masks[0].path, fold_id(c.patient or ""), c.side) for c in cases
+        ]
         return rows, findings.problems
 
     return read
@@ -119,7 +121,7 @@ def test_no_damage_to_a_manifest_causes_a_crash(read, position, cut, inserted):
 def test_a_manifest_past_the_limits_is_refused_before_its_rows_are_read(read, monkeypatch):
     (problem,) = read(HEADER + "a,b,c,d\n" * 1_000_200)[1]
     assert "past the limit of 1,000,000 rows" in problem
-    monkeypatch.setattr(manifest, "MAX_BYTES", 50)
+    monkeypatch.setattr(table, "MAX_BYTES", 50)
     assert "past the limit" in read(CLEAN)[1][0]
 
 

@@ -1,0 +1,39 @@
+"""Data warnings in the form that may leave a site: fixed sentences that name nobody.
+
+A warning's own text names files and patients, and stays in the site's log. Its caveat goes into
+the journal, the model card and the audit.
+"""
+
+from typing import Literal
+
+Caveat = Literal[
+    "no_patient_ids",
+    "doubtful_patient_ids",
+    "left_out",
+    "changed",
+    "label_meaning",
+    "absent_class",
+    "lost_structure",
+    "other",
+]
+
+SENTENCES: dict[Caveat, str] = {
+    "no_patient_ids": (
+        "The data does not name every image's patient. A patient with several images may be in "
+        "both training and test, which makes the scores too high."
+    ),
+    "doubtful_patient_ids": (
+        "Some patient ids may belong to one person, who may then be in both training and test."
+    ),
+    "left_out": "Some files or table rows were left out, as they could not be matched or read.",
+    "changed": "Images or labels were added, removed or changed while the study ran.",
+    "label_meaning": "Some labels were read as a class that their own names do not confirm.",
+    "absent_class": "At least one class appears in no training image.",
+    "lost_structure": "Some structures are too small to survive at the network's input size.",
+    "other": "The data has further warnings, which `secure-fl check` lists at the site.",
+}
+
+ABOUT_PIXELS: frozenset[Caveat] = frozenset(
+    {"label_meaning", "absent_class", "lost_structure", "other"}
+)
+"""One patient's image or label can decide these, so a site under DP does not publish them."""

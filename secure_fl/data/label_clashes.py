@@ -1,0 +1,219 @@
+"""Finding where the names that masks carry disagree with each other, or with the study."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+
+from secure_fl.data.cases import Findings, Legend, some
+from secure_fl.data.labels import Labels, plain
+from secure_fl.data.mask_values import parse_value, show
+
+_PLACEHOLDER = re.compile(r"foreground|class[0-9]+")
+
+
+def _alike(one: str, other: str) -> bool:
+    """Whether two names are spellings of one word, as `tumor` and `tumour` are."""
+    one, other = plain(one), plain(other)
+    close = difflib.SequenceMatcher(None, one, other).ratio() >= 0.9
+    return close and abs(len(one) - len(other)) <= 1 and not re.search("[0-9]", one + other)
+
+
+def _differ(names: Iterable[str]) -> bool:
+    return any(plain(a) != plain(b) and not _alike(a, b) for a, b in combinations(names, 2))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A named mask value whose class was taken from the value, and not from the name."""
+
+    index: int
+    name: str
+    value: int
+    mapped: bool
+    """`label_map` gives the value's class."""
+    contradicts: bool
+    """The name is that of another class."""
+
+
+class NameRecord:
+    """How the names in one site's masks were turned into classes."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        self.per_file = False
+        """Each file names its own segments, so their numbers may differ from file to file."""
+        self._by_name: dict[int, dict[int, str]] = defaultdict(dict)
+        self._by_value: dict[_Reading, Path] = {}
+        self._by_position: dict[int, Path] = {}
+        self._strays: dict[str, Path] = {}
+        self._extra: set[str] = set()
+
+    def by_name(self, index: int, name: str, value: int) -> None:
+        self._by_name[index][value] = name
+
+    def by_value(
+        self, index: int, name: str, value: int, path: Path, mapped: bool, contradicts: bool
+    ) -> None:
+        self._by_value.setdefault(_Reading(index, name, value, mapped, contradicts), path)
+
+    def by_position(self, index: int, path: Path) -> None:
+        """Note a value that has no name, and was taken as a position in `classes`."""
+        self._by_position.setdefault(index, path)
+
+    def stray(self, name: str, path: Path) -> None:
+        """Note a structure that is no class, and was left as background."""
+        self._strays.setdefault(name, path)
+
+    def beside(self, found: Collection[int], strays: Iterable[str]) -> None:
+        """Strays beside every one of the classes cannot be another spelling of one of them."""
+        if all(index in found for index in range(1, len(self._classes))):
+            self._extra.update(strays)
+
+    def unconfirmed(self) -> dict[int, str]:
+        """For each class that was read by position, what the masks themselves call it."""
+        return {each.index: each.name for each in self._by_value if not each.mapped}
+
+    @property
+    def positional(self) -> frozenset[int]:
+        return frozenset(self._by_position)
+
+    def conclude(self, findings: Findings, strict: bool) -> None:
+        """Report clashes.
+
+        Version 1 studies read masks by value, which is right as long as all files agree. So a
+        name that merely differs from its class is a problem only if `strict`.
+        """
+        self._judge_strays(findings)
+        if clashes := list(self._clashes()):
+            findings.problems.append(
+                f"the masks' segments and values disagree: {some(clashes, 3)}. Give this site a "
+                "`label_map` from each name to its class, in place of one by value"
+            )
+            return
+        doubts = [each for each in self._by_value if self._is_doubtful(each)]
+        if not doubts:
+            return
+        read = some(
+            f"{each.name!r} (value {show(each.value)}) as {self._classes[each.index]!r}"
+            for each in doubts
+        )
+        text = (
+            f"the masks' own names for their segments differ from `classes`, and their values "
+            f"would read {read}. Give this site a `label_map` from each name to its class"
+        )
+        shares_names = self.per_file and any(self._by_name.keys() - {0})
+        misnamed = any(not _alike(each.name, self._classes[each.index]) for each in doubts)
+        if misnamed and (strict or shares_names):
+            findings.problems.append(text)
+        else:
+            findings.warn(text.replace("would read", "read"), "label_meaning")
+
+    def _is_doubtful(self, reading: _Reading) -> bool:
+        placeholder = _PLACEHOLDER.fullmatch(plain(self._classes[reading.index]))
+        return reading.contradicts or not (reading.mapped or placeholder)
+
+    def _clashes(self) -> Iterator[str]:
+        for (one, here), (other, there) in combinations(self._by_value.items(), 2):
+            renamed = one.value == other.value and _differ([one.name, other.name])
+            if renamed or (plain(one.name) == plain(other.name) and one.index != other.index):
+                yield (
+                    f"{one.name!r} is {show(one.value)} in {here.name}, and {other.name!r} is "
+                    f"{show(other.value)} in {there.name}"
+                )
+        for each, path in self._by_value.items():
+            for name in set(self._by_name.get(each.index, {}).values()):
+                if not each.mapped and _differ([each.name, name]):
+                    yield f"{each.name!r} in {path.name} has the value of {name!r}"
+        for index, path in self._by_position.items():
+            if moved := [n for v, n in self._by_name.get(index, {}).items() if v != index]:
+                yield f"{index} has no name in {path.name}, and {moved[0]!r} has another value"
+
+    def _judge_strays(self, findings: Findings) -> None:
+        def resembles_a_class(name: str) -> bool:
+            return any(plain(each) in plain(name) for each in self._classes[1:])
+
+        extra = [n for n in self._strays if n in self._extra and not resembles_a_class(n)]
+        if extra:
+            findings.warn(
+                f"the segments {some(map(repr, extra))} are not in `classes`, and are left out",
+                "label_meaning",
+            )
+        if unknown := [name for name in self._strays if name not in extra]:
+            where = some((f"{name!r} in {self._strays[name].name}" for name in unknown), 8)
+            findings.problems.append(
+                f"the masks hold segments that are not in `classes`: {where}. Give this site a "
+                f"`label_map` from each name to its class; `'*': {self._classes[0]}` in it leaves "
+                "out all that it does not list"
+            )
+
+
+def judge_legend(
+    legend: Legend, labels: Labels, regions: Mapping[str, Sequence[str]] | None, findings: Findings
+) -> None:
+    """Compare the regions and the ignored value of a data set's description with the study."""
+    mapped = {parse_value(key): index for key, index in labels.mapped.items()}
+    if set(legend.ignored) - set(mapped) and "ignore" in map(plain, labels.classes):
+        findings.problems.append(
+            "dataset.json's `ignore` marks what nobody annotated, and is no class to learn. "
+            "Remove it from `classes`"
+        )
+
+    def class_of(value: int) -> int:
+        named = labels.named(legend.names[value]) if value in legend.names else None
+        return mapped.get(value, value if named is None else named)
+
+    ours = {plain(name): set(map(labels.named, parts)) for name, parts in (regions or {}).items()}
+    unused = []
+    for name, values in legend.regions.items():
+        theirs, single = set(map(class_of, values)), labels.named(name)
+        stated = ours.get(plain(name), None if single is None else {single})
+        if stated is None:
+            unused.append(name)
+        elif stated != theirs:
+            findings.problems.append(
+                f"dataset.json's region {name!r} is the union of the values "
+                f"{some(sorted(values), 20)}, but the study gives that name to something else. "
+                "List a class for each value, and the union under `regions`, as `init` does"
+            )
+    if unused and not regions:
+        findings.warn(
+            f"dataset.json's regions {some(map(repr, unused))} are not learnt or scored. "
+            "To have them, list them under `regions`",
+            None,
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class ValueUse:
+    """How one site's mask values became classes, where no name or `label_map` said how."""
+
+    names: Mapping[int, str] = field(default_factory=dict)
+    """What the site's masks call each such class."""
+    unnamed: frozenset[int] = frozenset()
+    """The classes whose values have no name at all."""
+
+
+def between_sites(
+    uses: Mapping[str, ValueUse], classes: Sequence[str], findings: Findings, strict: bool
+) -> None:
+    """Report sites that seem to number their masks differently."""
+    remedy = "Give each a `label_map`"
+    for (a, one), (b, other) in combinations(uses.items(), 2):
+        for index in sorted(one.names.keys() & other.names.keys()):
+            if _differ(names := [one.names[index], other.names[index]]):
+                findings.problems.append(
+                    f"the class {classes[index]!r} would be {names[0]!r} at {a}, but "
+                    f"{names[1]!r} at {b}. {remedy}"
+                )
+        own = [sorted(one.unnamed - other.unnamed), sorted(other.unnamed - one.unnamed)]
+        if all(own):
+            text = (
+                f"only {a}'s masks hold {some(own[0])} and only {b}'s hold {some(own[1])}, so they "
+                f"may number one structure differently. {remedy}, or say with `annotates` which "
+                "classes each outlines"
+            )
+            (findings.problems if strict else findings.warnings).append(text)

@@ -1,0 +1,235 @@
+"""From a case's mask files to one class index for each pixel.
+
+A name decides the class wherever there is one: a segment's, a file's, or the one that the data
+set's description gives a value. Otherwise the value does.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.data.cases import Findings, Legend, MaskFile, some
+from secure_fl.data.label_clashes import NameRecord
+from secure_fl.data.labels import ANY_OTHER, Labels, plain
+from secure_fl.data.mask_values import is_colour, is_paint, numbers_of, parse_value, show, values_in
+from secure_fl.data.samples import IGNORED
+from secure_fl.data.scan import Scan, Segment, Unusable
+from secure_fl.errors import ConfigError
+
+_MOST_VALUES_TO_MAP = 16
+_DEFAULT_NAME = re.compile(r"(segment|segmentation|label|roi|structure|mask|untitled)?[0-9]*")
+
+Label = NDArray[np.uint8]
+Piece = tuple[int, NDArray[np.intp]]
+"""A class, and the flat positions of some of its pixels."""
+
+
+class ReportedLater(Unusable):
+    """A mask's classes are not known. `MaskLabels.conclude` reports all such masks together."""
+
+
+def is_default_name(name: str) -> bool:
+    """Whether a name is one that an editor gives a new segment, such as `Segment_1`."""
+    return bool(_DEFAULT_NAME.fullmatch(plain(name)))
+
+
+def is_stack(mask: Scan) -> bool:
+    """Whether a mask is a set of structures that may overlap, and not one image of values."""
+    return bool(mask.segments) and (len(mask.array) > 1 or bool(mask.ids.instance))
+
+
+def _paint(pieces: Iterable[Piece], shape: tuple[int, ...]) -> Label:
+    """Where structures overlap the smaller lies on top, as a tumour does on its organ."""
+    by_class: dict[int, list[NDArray[np.intp]]] = defaultdict(list)
+    for index, pixels in pieces:
+        if index:
+            by_class[index].append(pixels)
+    label = np.zeros(shape, np.uint8)
+    for index in sorted(by_class, key=lambda i: (i == IGNORED, -sum(map(len, by_class[i])), i)):
+        label.flat[np.concatenate(by_class[index])] = index
+    return label
+
+
+class MaskLabels:
+    """Decodes one site's masks, and remembers what can only be judged over all of them."""
+
+    def __init__(self, labels: Labels, legend: Legend, ignored: Iterable[int | str] = ()) -> None:
+        self._labels = labels
+        self._legend = legend
+        parsed = ((parse_value(key), index) for key, index in labels.mapped.items())
+        self._values = {value: index for value, index in parsed if value is not None}
+        self._ignored = {*map(parse_value, ignored), *legend.ignored} - set(self._values)
+        self.names = NameRecord(labels.classes)
+        self._saw_names = bool(legend.names)
+        self._unknown: dict[Path, list[int]] = {}
+        self._colours: dict[int, Path] = {}
+
+    def decode(self, files: Sequence[MaskFile], read: Callable[[Path], Scan]) -> Label:
+        """Return a case's class indices. `read` gives a file on the grid of the case's image."""
+        wanted = [file for file in files if self._structure(file) != 0]
+        masks = ((file, read(file.path)) for file in wanted or files[:1])
+        pieces: list[Piece] = []
+        for file, mask in masks:
+            if len(files) == 1 and not is_stack(mask) and (file.tentative or not file.structure):
+                return self._label_image(file, mask)
+            pieces += self._pieces(file, mask)
+            shape = mask.shape
+        unknown = [file for file in files if file.structure and not self._is_known(file)]
+        self.names.beside({index for index, _ in pieces}, [str(f.structure) for f in unknown])
+        return _paint(pieces, shape)
+
+    def _is_known(self, file: MaskFile) -> bool:
+        return file.tentative or self._by_name(str(file.structure)) is not None
+
+    def _structure(self, file: MaskFile) -> int | None:
+        """Return the class of a file that holds one structure: 0 if the study has none such."""
+        if not file.structure or file.tentative:
+            return None
+        self._saw_names = True
+        if not self._is_known(file):
+            self.names.stray(file.structure, file.path)
+        return self._by_name(file.structure) or 0
+
+    def _by_name(self, name: str) -> int | None:
+        index = self._labels.named(name)
+        if index is None and plain(name) == "background":
+            return 0
+        return self._labels.any_other if index is None else index
+
+    def _pieces(self, file: MaskFile, mask: Scan) -> Iterator[Piece]:
+        if (index := self._structure(file)) is not None:
+            numbers = mask.array.any(axis=0) if mask.segments else numbers_of(mask)
+            ignored = np.isin(numbers, [value for value in self._ignored if value is not None])
+            yield index, np.flatnonzero((numbers != 0) & ~ignored)
+            yield IGNORED, np.flatnonzero(ignored)
+        elif is_stack(mask):
+            yield from self._segments(file.path, mask)
+        else:
+            label = self._label_image(file, mask)
+            yield from ((index, np.flatnonzero(label == index)) for index in values_in(label))
+
+    def _segments(self, path: Path, mask: Scan) -> Iterator[Piece]:
+        self._saw_names = True
+        found, strays = set(), []
+        for segment in mask.segments:
+            pixels = np.flatnonzero(mask.array[segment.layer] == segment.value)
+            if (index := self._segment_class(segment, mask, path)) is not None:
+                found.add(index)
+                yield index, pixels
+            elif len(pixels):
+                strays.append(segment.name)
+                self.names.stray(segment.name, path)
+        self.names.beside(found, strays)
+
+    def _segment_class(self, segment: Segment, mask: Scan, path: Path) -> int | None:
+        numbered = [each.value for each in mask.segments].count(segment.value) == 1
+        by_value = segment.value in self._values or is_default_name(segment.name)
+        if numbered and by_value and self._labels.named(segment.name) is None:
+            index = self._value_class(segment.value, segment.name, path, alone=False)
+            if index is not None:
+                return index
+        return self._by_name(segment.name)
+
+    def _label_image(self, file: MaskFile, mask: Scan) -> Label:
+        numbers = numbers_of(mask)
+        values = values_in(numbers)
+        marked = [value for value in values if value and value not in self._ignored]
+        names = self._names_of(file, mask, marked)
+        alone = len(marked) == 1
+        indices = [self._value_class(v, names.get(v, ""), file.path, alone) for v in values]
+        if None in indices:
+            self._unknown[file.path] = values
+            raise ReportedLater
+        if indices == values:
+            return numbers.astype(np.uint8)
+        return np.array(indices, dtype=np.uint8)[np.searchsorted(values, numbers)]
+
+    def _names_of(self, file: MaskFile, mask: Scan, marked: list[int]) -> dict[int, str]:
+        names = dict(self._legend.names)
+        if file.structure and not self._values and self._labels.named(file.structure) is not None:
+            self._saw_names = True
+            binary = len(marked) == 1 and (marked[0] == 1 or is_paint(marked[0]))
+            names |= {marked[0]: file.structure} if binary else {}
+        for segment in mask.segments:
+            self._saw_names = True
+            if self._labels.named(segment.name) is not None or not is_default_name(segment.name):
+                names[segment.value] = segment.name
+                self.names.per_file = True
+        return names
+
+    def _value_class(self, value: int, name: str, path: Path, alone: bool) -> int | None:
+        """Return the class of a value. `alone` says that it is the mask's only structure."""
+        if value in self._ignored:
+            return IGNORED
+        if name and (index := self._labels.alias(name)) is not None:
+            return index
+        named = self._by_name(name) if name else None
+        if value in self._values:
+            index = self._values[value]
+        elif named is not None and (value or self._labels.named(name) is not None):
+            self.names.by_name(named, name, value)
+            return named
+        else:
+            index = self._unnamed_class(value, path, alone)
+        if index is not None and value and not is_default_name(name):
+            contradicts = self._labels.named(name) not in (None, index)
+            self.names.by_value(index, name, value, path, value in self._values, contradicts)
+        elif index and value not in self._values:
+            self.names.by_position(index, path)
+        return index
+
+    def _unnamed_class(self, value: int, path: Path, alone: bool) -> int | None:
+        if value == 0:
+            return 0
+        if self._values or self._labels.any_other is not None:
+            return self._labels.any_other
+        if 0 < value < len(self._labels.classes):
+            return value
+        if not (alone and len(self._labels.classes) == 2 and is_paint(value)):
+            return None
+        if is_colour(value):
+            self._colours[value] = path
+        return 1
+
+    def conclude(self, findings: Findings, strict: bool) -> None:
+        """Report what is wrong over all masks. `strict` is as for `NameRecord.conclude`."""
+        keys = [key for key in self._labels.mapped if key != ANY_OTHER and parse_value(key) is None]
+        if keys and not self._saw_names and not findings.problems:
+            raise ConfigError(
+                f"label_map: {keys[0]!r} is not a mask value, and the masks name no segments. "
+                "Write a whole number, or a colour in quotes, such as '#ff0000'"
+            )
+        if self._unknown:
+            findings.problems.append(self._unknown_values())
+        if len(self._colours) > 1:
+            where = some(f"{show(value)} in {path.name}" for value, path in self._colours.items())
+            findings.problems.append(
+                f"the masks use several colours ({where}), but `classes` lists one structure. "
+                "Give this site a `label_map` that names the class of each colour"
+            )
+        self.names.conclude(findings, strict)
+
+    def _unknown_values(self) -> str:
+        values: list[Any] = sorted({value for held in self._unknown.values() for value in held})
+        count, classes = len(self._unknown), self._labels.classes
+        which = some((path.name for path in self._unknown), 3)
+        start = f"{count} mask{' holds' if count == 1 else 's hold'} the values "
+        start += f"{{{some(map(show, values), _MOST_VALUES_TO_MAP)}}} ({which}), but "
+        if self._values:
+            return start + "the label map leaves some out. Give this site a `label_map` with all"
+        start += f"`classes` lists {len(classes)}. "
+        if len(values) > max(_MOST_VALUES_TO_MAP, len(classes)):
+            return start + (
+                "Save masks without JPEG or smoothing, and do not swap them with images. If each "
+                f"object has its own number, add `label_map: {{'*': {classes[1]}}}` to this site"
+            )
+        pairs = ", ".join(f"{show(v)}: {'...' if v else classes[0]}" for v in values)
+        return start + (
+            f"Add `label_map: {{{pairs}}}` to this site, and put any value that means "
+            "'not annotated' in its `ignore_values`"
+        )
