@@ -1,6 +1,5 @@
-"""Finding, in one pass and without training, everything that would stop a study."""
+"""Finding, in one pass, everything that would stop a study."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -10,7 +9,6 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import Findings
 from secure_fl.data.label_clashes import between_sites
 from secure_fl.data.report import SHEET, SiteCheck, check_site
-from secure_fl.data.site import load_site
 from secure_fl.errors import InputError
 
 __all__ = ["Check", "SiteCheck", "check_study"]
@@ -32,32 +30,23 @@ class Check:
         return (*of_sites, *self.study_problems)
 
 
-def _try_model(config: StudyConfig, site: SiteConfig) -> None:
-    """Set up training as a site would, but on phantoms and with a ledger that is thrown away."""
-    from secure_fl.training.learner import Learner
+def _try_training(config: StudyConfig, sites: Sequence[SiteConfig], findings: Findings) -> None:
+    """Take a step for each site that would train differently from the ones before it."""
+    from secure_fl.site.trial_step import try_training
 
-    stand_in = SiteConfig(name=site.name, data="phantom:0:3", dp=site.dp)
-    data = load_site(config, stand_in)
-    if not config.dp_at(site.name):
-        Learner(config, stand_in, data)
-        return
-    from secure_fl.training.private import open_privacy
-
-    with tempfile.TemporaryDirectory() as folder:
-        privacy = open_privacy(config, stand_in, data, Path(folder, "ledger"), cap=None)
-        try:
-            Learner(config, stand_in, data, privacy=privacy)
-        finally:
-            if privacy:
-                privacy.close()
-
-
-def _model_problems(config: StudyConfig, sites: Sequence[SiteConfig]) -> Iterator[str]:
-    for site in {config.dp_at(site.name): site for site in sites}.values():
-        try:
-            _try_model(config, site)
-        except InputError as error:
-            yield str(error)
+    kinds = {
+        (
+            config.dp_at(s.name),
+            (s.resources or config.resources).wanted_device,
+            s.annotates,
+            s.trains,
+        ): s
+        for s in sites
+    }
+    for site in kinds.values():
+        found = try_training(config, site)
+        findings.problems += [text for text in found.problems if text not in findings.problems]
+        findings.warnings += [text for text in found.warnings if text not in findings.warnings]
 
 
 def _with_dp(config: StudyConfig, report: SiteCheck) -> SiteCheck:
@@ -109,5 +98,6 @@ def check_study(
         listener(reports[-1])
     study = Findings(warnings=list(_shared_images(digests)))
     between_sites(uses, config.classes, study, strict=config.version > 1)
-    study.problems += dict.fromkeys(_model_problems(config, chosen)) if model else {}
+    if model:
+        _try_training(config, chosen, study)
     return Check(tuple(reports), tuple(study.problems), tuple(study.warnings))

@@ -4,7 +4,9 @@ import shutil
 import stat
 
 import pytest
+import torch
 import yaml
+from torch import nn
 
 from secure_fl.cli.main import main
 from tests.data.files import manifest, paired, save, scene
@@ -98,3 +100,37 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(check, tmp_path, monkey
     code, _ = check({"a": tmp_path / "Zoë"}, "--data-only")
     assert code == 2
     assert rb"Zo\xeb" in terminal.buffer.getvalue()
+
+
+class Fussy(nn.Conv2d):
+    """Works on the one or two images of a forward trial, and fails on a full training batch."""
+
+    def __init__(self, in_channels, out_channels, failure):
+        super().__init__(in_channels, out_channels, 1)
+        self.failure = failure
+
+    def forward(self, images):
+        if self.training and torch.is_grad_enabled() and len(images) == 7:
+            if self.failure == "memory":
+                torch.empty(2**48, dtype=torch.uint8)
+            if self.failure == "nan":
+                return super().forward(images) * torch.nan
+            raise KeyError("seven")
+        return super().forward(images)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [("memory", "7 image(s) runs out of memory"), ("nan", "gives NaN"), ("other", "KeyError")],
+)
+def test_a_failure_in_a_full_training_step_is_foreseen(check, failure, message):
+    model = f"model={{backbone: '{__name__}:Fussy', arguments: {{failure: {failure}}}}}"
+    assert check({"a": "phantom:0:3"}, "--set", model, "training.batch_size=6")[0] == 0
+    code, out = check({"a": "phantom:0:3"}, "--set", model, "training.batch_size=7")
+    assert (code, message in out) == (2, True)
+
+
+def test_the_step_is_taken_on_the_studys_device(check, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    code, out = check({"a": "phantom:0:3"}, "--set", "resources.device=cuda")
+    assert (code, "no `cuda` device" in out) == (2, True)

@@ -1,0 +1,97 @@
+"""One real training step on made-up images, by which `check` foresees a failure in round 1."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from secure_fl.config.limits import require_limits
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.cases import Findings
+from secure_fl.data.samples import SiteData, Split
+from secure_fl.data.site import load_site
+from secure_fl.errors import SecureFLError
+from secure_fl.site.trainee import choose_device
+from secure_fl.training.learner import Learner
+from secure_fl.training.private import open_privacy
+
+
+def _phantoms(config: StudyConfig, site: SiteConfig) -> SiteData:
+    """Draw three phantoms, and repeat the one for training until it fills a batch."""
+    # The network sees `image_size` whatever the spacing, which could make a phantom huge.
+    update = {"preprocessing": config.preprocessing.model_copy(update={"spacing": None})}
+    data = load_site(
+        config.model_copy(update=update), SiteConfig(name=site.name, data="phantom:0:3")
+    )
+    count = config.training.batch_size
+    train = Split([data.train.samples[0]] * count, tuple((index,) for index in range(count)))
+    return replace(data, train=train)
+
+
+def _one_step(config: StudyConfig, site: SiteConfig) -> StudyConfig:
+    """Return the study with rounds of one step, in which under DP every patient takes part."""
+    update: dict[str, object] = {
+        "training": config.training.model_copy(update={"steps": 1, "epochs": None})
+    }
+    if dp := config.dp_at(site.name):
+        require_limits(config)
+        # `check` judges delta against the site's own number of patients.
+        own = {"steps": 1, "sample_rate": 1.0, "delta": min(dp.delta, 1e-5)}
+        private = site.model_copy(update={"dp": dp.model_copy(update=own)})
+        update["sites"] = tuple(private if each is site else each for each in config.sites)
+    return config.model_copy(update=update)
+
+
+def _take_step(config: StudyConfig, site: SiteConfig, device: str, findings: Findings) -> None:
+    data, config = _phantoms(config, site), _one_step(config, site)
+    site = config.site(site.name)
+    with ExitStack() as stack:
+        ledger = Path(stack.enter_context(tempfile.TemporaryDirectory()), "ledger")
+        if privacy := open_privacy(config, site, data, ledger, cap=None):
+            stack.callback(privacy.close)
+        learner = Learner(config, site, data, device=device, privacy=privacy)
+        findings.warnings += learner.warnings
+        rollback = learner.train(1).rollback
+    if rollback == "non_finite":
+        findings.problems.append(
+            "model: one training step gives NaN or infinite values. Check the model, the loss and "
+            "the transforms, or lower `training.learning_rate`"
+        )
+    elif rollback == "out_of_range":
+        findings.warnings.append(
+            "one training step moves weights past `quantisation.weights`, and such a round is "
+            "undone. Lower `training.learning_rate`"
+        )
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    # PyTorch has no type of error for the CPU's memory.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    own = on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return own or _is_out_of_memory(error.__cause__)
+
+
+def try_training(config: StudyConfig, site: SiteConfig) -> Findings:
+    """Train for one step as `site` would: on its device, at the study's batch size, under its DP.
+
+    No patient's image is used, and the ledger is thrown away.
+    """
+    findings, device = Findings(), ""
+    try:
+        device = choose_device((site.resources or config.resources).wanted_device)
+        _take_step(config, site, device, findings)
+    except Exception as error:  # A study's own model, loss and transforms may raise anything.
+        step = f"a training step on `{device}` with {config.training.batch_size} image(s)"
+        if _is_out_of_memory(error):
+            text = f"{step} runs out of memory. Lower `training.batch_size` or `image_size`"
+        elif isinstance(error, SecureFLError):
+            text = str(error)
+        else:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            text = f"{step} fails ({cause}). Correct the model, or `training`"
+        findings.problems.append(text)
+    return findings
