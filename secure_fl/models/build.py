@@ -12,6 +12,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.models.network import Network
 from secure_fl.models.partition import partition
+from secure_fl.models.portable import PortableDraws
 from secure_fl.models.size import within_memory
 
 # Layers draw their initial weights from torch's one global generator.
@@ -48,7 +49,7 @@ def restore_network(
 
 
 def _seeded(config: StudyConfig, seed: int, description: Mapping[str, Any] | None) -> Network:
-    with _generator, torch.random.fork_rng(devices=[]), within_memory():
+    with _generator, torch.random.fork_rng(devices=[]), within_memory(), PortableDraws():
         torch.default_generator.manual_seed(seed)
         if config.model.backbone not in BACKBONES:
             from secure_fl.models.own import build_own

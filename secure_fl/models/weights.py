@@ -37,7 +37,7 @@ def find(weights: str, name: str) -> Path | None:
         raise ConfigError(
             f"model.weights: {weights} is a file. Give the folder that holds it and {name}"
         )
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights)
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", weights)
     if not is_hub_name or place.suffix in (*_CHECKPOINTS, ".safetensors"):
         raise ConfigError(
             f"model.weights: {weights} does not exist. Give a path, or a hub name: `owner/model`"
@@ -45,24 +45,28 @@ def find(weights: str, name: str) -> Path | None:
     return _from_hub(weights, name)
 
 
-def _from_hub(repository: str, name: str) -> Path | None:
+def _from_hub(weights: str, name: str) -> Path | None:
     """What is cached is used without a request, so a site needs the network only once."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+    repository, _, revision = weights.partition("@")
     try:
-        cached = try_to_load_from_cache(repository, name)
+        cached = try_to_load_from_cache(repository, name, revision=revision or None)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repository, name))
-    except (errors.EntryNotFoundError, OSError, ValueError) as error:
+        return Path(hf_hub_download(repository, name, revision=revision or None))
+    # A proxy's refusal or a cut download raises the errors of whichever client the hub uses.
+    except Exception as error:
         unreachable = isinstance(error, errors.LocalEntryNotFoundError)
         if isinstance(error, errors.EntryNotFoundError) and not unreachable:
             return None
+        command = f"hf download {repository}" + f" --revision {revision}" * bool(revision)
         raise ConfigError(
-            f"model.weights: {repository} is not a folder, and could not be fetched from the "
-            f"Hugging Face hub ({type(error).__name__}). Check the name and the network, or "
-            "download it elsewhere and give its folder"
-        ) from None
+            f"model.weights: {weights} is not a folder, and could not be fetched from the "
+            f"Hugging Face hub ({type(error).__name__}). Check the name, the network and any "
+            f"proxy. Or bring the weights by hand: run `{command}` on a machine that can, and "
+            "copy its ~/.cache/huggingface/hub here; or give their folder in `model.weights`"
+        ) from error
 
 
 def weights_file(weights: str) -> Path:

@@ -1,12 +1,14 @@
 """A network's weights as flat vectors, and as the state that a checkpoint holds."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from secure_fl.models.build import describe_network
 from secure_fl.models.network import Network
 from secure_fl.update import Vector
 
@@ -33,6 +35,10 @@ class Parameters:
         """All that training can change."""
         frozen = {k: v for k, v in network.state_dict().items() if k not in self.changing}
         self.frozen_digest = digest_of(frozen)
+        if architecture := describe_network(network):
+            # Read from files beside the weights, such as preprocessor_config.json.
+            described = json.dumps(architecture, sort_keys=True).encode()
+            self.frozen_digest = hashlib.sha256(self.frozen_digest + described).digest()
         self.initial_digest = hashlib.sha256(self.frozen_digest + digest_of(self.changing)).digest()
 
     def read(self) -> Vector:

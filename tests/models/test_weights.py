@@ -1,6 +1,7 @@
 """Pretrained backbones compute what their libraries compute, and bad weights are refused."""
 
 import json
+import shutil
 import sys
 
 import huggingface_hub
@@ -12,6 +13,7 @@ from secure_fl.errors import ConfigError
 from secure_fl.models.build import build_network
 from secure_fl.models.resnet import _resnet
 from secure_fl.models.transformer import build_transformer
+from secure_fl.training.parameters import Parameters
 from tests.models.studies import TINY_MONAI, images, save_monai, save_transformer, study
 
 
@@ -104,7 +106,7 @@ def test_a_missing_library_names_the_extra(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("weights", "cause", "requests"),
     [
-        ("nobody/no-model", "could not be fetched.*give its folder", 1),
+        ("nobody/no-model", "could not be fetched.*by hand", 1),
         ("weights/mine.safetensors", "does not exist", 0),
         ("/absent/folder", "does not exist", 0),
     ],
@@ -112,7 +114,7 @@ def test_a_missing_library_names_the_extra(monkeypatch, tmp_path):
 def test_only_a_hub_name_is_asked_of_the_hub(weights, cause, requests, monkeypatch):
     asked = []
 
-    def offline(*arguments):
+    def offline(*arguments, revision):
         asked.append(arguments)
         raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
 
@@ -120,3 +122,29 @@ def test_only_a_hub_name_is_asked_of_the_hub(weights, cause, requests, monkeypat
     with pytest.raises(ConfigError, match=cause):
         build_network(study({"backbone": "resnet18", "weights": weights}))
     assert len(asked) == requests
+
+
+def test_cut_download_of_a_pinned_revision_says_how_to_bring_it_by_hand(monkeypatch):
+    class RemoteProtocolError(Exception):
+        """Like the HTTP client's own, it is no OSError."""
+
+    def cut(repository, name, revision):
+        assert (repository, revision) == ("nobody/no-model", "0123abc")
+        raise RemoteProtocolError
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", cut)
+    remedy = "RemoteProtocolError.*hf download nobody/no-model --revision 0123abc"
+    with pytest.raises(ConfigError, match=remedy):
+        build_network(study({"backbone": "resnet18", "weights": "nobody/no-model@0123abc"}))
+
+
+def test_sites_compare_the_content_of_weights_and_preprocessing_but_not_their_place(tmp_path):
+    def digest(name, preprocessing):
+        shutil.copytree(tmp_path / "saved", tmp_path / name)
+        (tmp_path / name / "preprocessor_config.json").write_text(preprocessing)
+        config = study({"backbone": "dinov2", "weights": str(tmp_path / name)})
+        return Parameters(build_network(config)).initial_digest
+
+    save_transformer("dinov2", tmp_path / "saved")
+    usual = digest("north", '{"image_mean": [0.5]}')
+    assert digest("south", '{"image_mean":[0.5]}') == usual != digest("east", '{"image_mean": [0]}')
