@@ -192,11 +192,7 @@ def _holds_paths(cells: Sequence[str]) -> bool:
 
 def _images(table: Table, paths: Paths, taken: Collection[int]) -> list[Source]:
     headings = table.headings
-    first = _one(headings, "image")
-    by_channel = first is None or bool(
-        re.match("image_(?!path|file|name|id|index)", headings[first])
-    )
-    if first is not None and not by_channel:
+    if (first := _one(headings, "image")) is not None:
         names, found = list(map(plain, headings)), [first]
         while names.count(following := f"image{len(found) + 1}") == 1:
             found.append(names.index(following))

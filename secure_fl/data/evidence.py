@@ -11,7 +11,6 @@ from pathlib import Path
 from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Case, Listing, some
 from secure_fl.data.formats import stem_of
-from secure_fl.data.infer import STATE_IT
 from secure_fl.data.layouts import CLASS_FOLDERS
 from secure_fl.data.patients import FEWEST_PATIENTS
 from secure_fl.data.words import (
@@ -59,7 +58,8 @@ def _are_patients_or_files(listing: Listing) -> bool:
     )
     one_each = all(len({case.patient for case in cases}) == 1 for cases in groups.values())
     named = are_class_names(groups)
-    by_ids = listing.identified and one_each and not named and len(groups) > FEWEST_PATIENTS
+    enough = len(groups) > FEWEST_PATIENTS or not listing.listed
+    by_ids = listing.identified and one_each and enough and not named
     of_several = listing.identified and not one_each
     return 2 * own > len(listing.cases) or by_ids or (are_ids(groups) and not of_several)
 
@@ -81,7 +81,9 @@ def _folders_are_classes(listing: Listing, elsewhere: Counter[str]) -> bool:
         return grades or (len(names) <= FEWEST_PATIENTS and max(map(len, names)) == 1)
     if any(is_person(name) or re.search("[0-9]", name) for name in names):
         return False
-    return len(names) <= FEWEST_PATIENTS or all(elsewhere[fold_id(name)] > 1 for name in names)
+    # Two folders are too few to be a site's patients, and three unless they could be surnames.
+    few = len(names) < FEWEST_PATIENTS + (not any(name.istitle() and name[1:] for name in names))
+    return few or all(elsewhere[fold_id(name)] > 1 for name in names)
 
 
 def _column_is_classes(listing: Listing) -> bool:
@@ -98,7 +100,8 @@ def require_classes(paths: Sequence[Path], listings: Sequence[Listing], stated: 
         names = _by_label(listing)
         what = f"{path}: its {len(names)} {'folders' if by_folder else 'labels'} ({some(names, 3)})"
         remedy = (
-            f"No masks were found in them. {STATE_IT}"
+            "No masks were found in them. List the files in a manifest, or give patterns: --image "
+            "and --label, or for classes one such as --image '{patient}/{class}/*'"
             if by_folder
             else "Name the manifest's column of classes or masks with --label"
         )

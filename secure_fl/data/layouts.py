@@ -20,7 +20,7 @@ from secure_fl.data.patterns import read_patterns
 from secure_fl.data.scan import Unusable
 from secure_fl.data.side_tables import ids_from_tables, tables_in
 from secure_fl.data.walk import visible
-from secure_fl.data.words import are_class_names, is_class_name, side_in
+from secure_fl.data.words import MASK, are_class_names, is_class_name, mentions, side_in
 
 CLASS_FOLDERS = "a folder for each class"
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr")
@@ -102,6 +102,16 @@ def _described(path: Path, wanted: Wanted, findings: Findings) -> Listing:
     return replace(listing, cases=cases, legend=descriptions.legend_of(description))
 
 
+def _warn_of_other_masks(used: Path, findings: Findings) -> None:
+    beside = (path for path in visible(used.parent) if path.is_dir() and path != used)
+    if others := [path.name for path in beside if mentions(path.name, MASK)]:
+        findings.warn(
+            f"the masks are those in {used.name}, and not those in {some(others)}. To choose, give "
+            "this site a `layout` (for `init`, --image and --label)",
+            None,
+        )
+
+
 def _images_and_labels(root: Path, dims: int, findings: Findings) -> Listing | None:
     try:
         pairs = {_pair_in(folder): side for folder, side in _side_folders(root).items()}
@@ -109,7 +119,11 @@ def _images_and_labels(root: Path, dims: int, findings: Findings) -> Listing | N
         return None
     if None in pairs:
         return None
-    cases = (c for own, side in pairs.items() if own for c in pair(root, own, side, dims, findings))
+    cases = []
+    for own, side in pairs.items():
+        if own:
+            cases += pair(root, own, side, dims, findings)
+            _warn_of_other_masks(own[1], findings)
     return Listing("images and labels", tuple(cases))
 
 
@@ -137,13 +151,11 @@ def _with_masks(root: Path, wanted: Wanted, findings: Findings) -> Listing:
 
 
 def _from_tables(root: Path, wanted: Wanted, findings: Findings) -> Listing | None:
-    """Use a folder's one table of labelled images, or its tables for train, val and test."""
+    """Use a folder's one table or datalist of labelled images, or those for train, val and test."""
     usable: dict[Path, tuple[Listing, Findings]] = {}
-    for path in tables_in(root):
+    for path in (*tables_in(root), *(p for p in visible(root) if p.suffix.lower() == ".json")):
         with suppress(Unusable):
-            listing = read_manifest(
-                path, wanted.task, wanted.layout, wanted.is_class, own := Findings()
-            )
+            listing = _file(path, wanted, own := Findings())
             first = listing.cases[:20]
             files = ([*c.images[:1], *(m.path for m in c.masks[:1])] for c in first)
             if "submission" not in fold(path.name) and any(all(map(Path.exists, f)) for f in files):
@@ -204,10 +216,10 @@ def _with_classes(root: Path, wanted: Wanted, findings: Findings) -> Listing:
 
 
 def _folder(root: Path, wanted: Wanted, findings: Findings) -> Listing:
-    if wanted.layout.images and any("{" in t or "*" in t for t in wanted.layout.images):
-        return read_patterns(root, wanted.layout, wanted.masks, wanted.dims, findings)
     if manifest := _named(root, ("manifest.csv", "manifest.tsv")):
         return _file(manifest, wanted, findings)
+    if any("{" in text or "*" in text for text in wanted.layout.images):
+        return read_patterns(root, wanted.layout, wanted.masks, wanted.dims, findings)
     if wanted.layout != _UNSTATED:
         if listing := _from_tables(root, wanted, findings):
             return listing

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from secure_fl.config.text import fold
 from secure_fl.data.cases import MAX_CASES, Findings, some
-from secure_fl.data.formats import is_hidden, stem_of
+from secure_fl.data.formats import is_hidden, stem_of, suffix_of
 from secure_fl.data.scan import Unusable
 from secure_fl.data.words import MASK, mentions
 
@@ -136,6 +136,10 @@ class Paths:
             return mentions(os.path.relpath(path, self.root), MASK) == masks
 
         choosy = any(suits(path) for _, found in tried for path in found)
+        # Classes such as `1` or `benign` may be the names of some files and folders too.
+        like_classes = 2 * len(set(sample)) <= len(sample) or not choosy
+        if masks and like_classes and not any(suffix_of(Path(cell)) for cell in sample):
+            return None
 
         def finder(cell: str) -> Path:
             length, found = self._candidates(cell)

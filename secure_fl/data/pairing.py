@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 from secure_fl.data.cases import SIDE_NAMES
 from secure_fl.data.formats import channel_of
@@ -29,23 +29,35 @@ class Pair:
     masks: Sequence[tuple[str, Item]]
 
 
+Names = Callable[[Item], Sequence[str]]
+"""Gives the names in a file's path, outermost first, with whatever could mislead taken out."""
+
+
+def _within(part: Words, later: Sequence[Words]) -> bool:
+    return any(each[at : at + len(part)] == part for each in later for at in range(len(each)))
+
+
 class _Side:
     """The words in the paths of all images, or of all masks."""
 
     def __init__(
-        self, items: Sequence[Item], split: Callable[[str], list[str]], stem: Callable[[Item], str]
+        self, items: Sequence[Item], split: Callable[[str], list[str]], names: Names
     ) -> None:
-        self.stems = {item: split(stem(item)) for item in items}
-        self.words = {item: [*split("/".join(item.folders)), *self.stems[item]] for item in items}
+        self.parts = {item: [split(name) for name in names(item)] for item in items}
+        self.words = {item: list(chain(*parts)) for item, parts in self.parts.items()}
         self.stem_counts = Counter(item.stem for item in items)
         self.counts = Counter(word for own in self.words.values() for word in set(own))
         self.constant = {word for word, count in self.counts.items() if count == len(items)}
 
     def by_key(self, shared: set[str], once: bool) -> dict[Words, list[Item]]:
+        """Group files by their shared words. With `once`, `p1/p1_ct` has the key of `p1/ct`."""
         groups = defaultdict(list)
-        for item, own in self.words.items():
-            key = [word for word in own if word in shared]
-            groups[tuple(dict.fromkeys(key) if once else key)].append(item)
+        for item, parts in self.parts.items():
+            keys = [tuple(word for word in part if word in shared) for part in parts]
+            kept = (
+                key for at, key in enumerate(keys) if not (once and _within(key, keys[at + 1 :]))
+            )
+            groups[tuple(chain(*kept))].append(item)
         return groups
 
     def is_numbered_alone(self, item: Item, shared: set[str]) -> bool:
@@ -62,7 +74,7 @@ def _channel(item: Item, images: _Side, shared: set[str]) -> str:
 
 def _structure(item: Item, masks: _Side, images: _Side) -> str:
     """Name a mask by the words of its path that neither say `mask` nor belong to the case."""
-    stem = masks.stems[item]
+    stem = masks.parts[item][-1]
     own = [word for word in tokens(item.stem) if not MASK.fullmatch(word)]
     # `rib_left_1` keeps its number, though some patient may have it too.
     stands_alone = own and own[0].isalpha() and own[0] not in images.counts
@@ -98,19 +110,34 @@ def _finely(text: str) -> list[str]:
     return [word for part in parts for word in part]
 
 
-def _without_channel(item: Item) -> str:
+def _as_they_are(item: Item) -> Sequence[str]:
+    return *item.folders, item.stem
+
+
+def _without_channel(item: Item) -> Sequence[str]:
     """Keep nnU-Net's `_0001` from being taken for the number of a case."""
     case, channel = channel_of(item.stem)
-    return item.stem if channel is None else f"{case} {UNNAMED_CHANNEL}{'x' * channel}"
+    return *item.folders, case + ("" if channel is None else f" {UNNAMED_CHANNEL}{'x' * channel}")
+
+
+def _without_mask_number(item: Item) -> Sequence[str]:
+    return [_NUMBERED_MASK.sub(r"\1", name) for name in _as_they_are(item)]
+
+
+def _folders_alone(item: Item) -> Sequence[str]:
+    """Keep the 2 in `rib_left_2` from being taken for the number of a case."""
+    return *item.folders, ""
 
 
 def pair_by_words(images: Sequence[Item], masks: Sequence[Item]) -> list[Pair]:
     """Try several ways to cut paths into words, and keep the one that finds the most cases."""
     best: list[Pair] = []
-    image_stems = (lambda item: item.stem, _without_channel)
-    mask_stems = (lambda item: item.stem, lambda item: _NUMBERED_MASK.sub(r"\1", item.stem))
-    for split, image_stem, mask_stem in product((tokens, _finely), image_stems, mask_stems):
-        sides = _Side(images, split, image_stem), _Side(masks, split, mask_stem)
+    of_images, of_masks = (
+        (_as_they_are, _without_channel),
+        (_as_they_are, _without_mask_number, _folders_alone),
+    )
+    for split, image_names, mask_names in product((tokens, _finely), of_images, of_masks):
+        sides = _Side(images, split, image_names), _Side(masks, split, mask_names)
         for once in (False, True):
             best = max(best, list(_pairs(*sides, once)), key=_score)
         if _score(best) == (min(len(images), len(masks)), len(images) + len(masks)):

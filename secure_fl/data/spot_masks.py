@@ -49,6 +49,8 @@ class _Looks:
 
     def _is_mask(self, path: Path, named: bool) -> bool | None:
         """Returns None for a file that cannot be read."""
+        if path.is_dir() and not named:
+            return False  # A whole series is slow to read, and hardly ever a mask.
         if (path, named) not in self._seen:
             self._seen[path, named] = None
             for dims in (self._dims, 5 - self._dims):

@@ -22,6 +22,7 @@ from secure_fl.data.guess import Guess, as_multilabel, guess, lists_findings
 from secure_fl.data.manifest import manifest_text
 from secure_fl.data.mask_values import show
 from secure_fl.data.starter_classes import Classes, SiteSettings, label_classes, mask_classes
+from secure_fl.data.words import are_class_names
 from secure_fl.errors import DataError, InputError
 
 Flips = Literal["none", "left-right", "all"]
@@ -236,8 +237,11 @@ def _notes(name: str, found: Guess, manifest: Path | None) -> Iterator[str]:
     yield f"{name}: {len(found.listing.cases)} images; {found.listing.layout}"
     left_out = "left out: " if manifest else ""
     yield from (f"{name}: {left_out}{text}" for text in found.findings.problems[:5])
+    yield from (f"{name}: {text}" for text in found.findings.warnings)
+    tops = {case.name.partition("/")[0] for case in found.listing.cases if "/" in case.name}
+    if found.listing.inferred and len(tops) > 1 and are_class_names(tops):
+        yield f"{name}: to tell {some(sorted(tops), 3)} apart instead, give --task classification"
     if manifest:
-        yield from (f"{name}: {text}" for text in found.findings.warnings)
         yield (
             f"{name}: look over {manifest}, above all who is one patient. It names patients and "
             "files, so keep it at the site"

@@ -48,6 +48,8 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
     cohort = next(members for members in config.cohort_members if name in members)
     # A site that only tests sends no update, so there is nothing to hide or to spend.
     trains = config.site(name).trains
+    # A layout says who is one patient. Unless the operator has approved it, it could be each image.
+    regroups = config.site(name).layout is not None and not policy.configurations
     return {
         "policy_smallest_cohort": trains and len(cohort) < policy.smallest_cohort,
         "policy_roster": list(map(set, config.cohort_members)) != list(map(set, policy.cohorts)),
@@ -56,7 +58,9 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
         "policy_epsilon_cap": dp is not None and cap is not None and dp.epsilon > cap,
         "policy_delta_cap": dp is not None and dp.delta > policy.delta_cap,
         "policy_patients": (
-            dp is not None and dp.each_image_is_a_patient and not policy.each_image_is_a_patient
+            dp is not None
+            and (dp.each_image_is_a_patient or regroups)
+            and not policy.each_image_is_a_patient
         ),
         "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
         "policy_model_weights": model.weights not in (None, *policy.model_weights),

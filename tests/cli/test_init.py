@@ -12,6 +12,7 @@ from secure_fl.config.load import load_config
 from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError, DataError, InputError
 from tests.data.files import manifest, paired, save, scene, series
+from tests.data.scanner import organs, scanned
 from tests.data.test_inferred import NAMES, build
 from tests.data.test_label_names import REGIONS, blocks, jpeg_masks, nnunet, numbered_per_file
 from tests.data.test_tables import table
@@ -258,3 +259,22 @@ def test_a_cvat_export_keeps_the_names_of_its_colours(tmp_path):
     )
     (tmp_path / "a/labelmap.txt").write_text(lines)
     assert started(tmp_path, tmp_path / "a")[2].classes == {"background": 3, "polyp": 3, "tool": 2}
+
+
+def test_classes_that_are_also_the_names_of_files_are_not_masks(tmp_path):
+    for n in range(6):
+        save(tmp_path / f"a/{n}.png", scene(n)[0])
+    rows = "".join(f"{n}.png,{n % 2}\n" for n in range(6))
+    (tmp_path / "a/manifest.csv").write_text("image,label\n" + rows)
+    assert started(tmp_path, tmp_path / "a")[0].classes == ("0", "1")
+
+
+def test_a_planning_export_gives_its_organs_as_classes(tmp_path):
+    for n in range(3):
+        made = scanned(
+            tmp_path / f"a/p{n}/ct", (n + 100) * organs().astype(np.int16), PatientID=f"p{n}"
+        )
+        made.rtstruct(tmp_path / f"a/p{n}/RS.dcm", organs(), ("Liver", "BODY"))
+    config, _, site = started(tmp_path, tmp_path / "a")
+    assert site.classes == {"background": 3, "Liver": 3}
+    assert config.sites[0].label_map == {"BODY": "background"}

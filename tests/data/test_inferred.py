@@ -6,6 +6,7 @@ import pytest
 from secure_fl.config.load import load_config
 from secure_fl.errors import ConfigError
 from tests.data.files import by_name, findings, load, save, scene, series, sides
+from tests.data.scanner import organs, scanned
 
 N = 5
 NAMES = ["Adler", "Berg", "Costa", "Diaz", "Endo"]
@@ -235,3 +236,39 @@ def test_a_layout_is_hashed_and_cannot_leave_the_sites_data(tmp_path):
     for outside in ("../{id}.png", "/etc/{id}", "C:/{id}"):
         with pytest.raises(ConfigError, match="inside the site's `data`"):
             config(f'{{image: "{outside}"}}')
+
+
+def test_a_structures_number_is_not_taken_for_a_patients(tmp_path):
+    for n in range(1, 4):
+        save(tmp_path / f"{n}/ct.png", scene(n)[0])
+        for k in (1, 2):
+            save(tmp_path / f"{n}/seg/rib_{k}.png", np.eye(12, 16, 3 * k, dtype=np.uint8))
+    label = load(tmp_path, classes=["bg", "rib_1", "rib_2"]).val.samples[0].label
+    assert np.array_equal(label, np.eye(12, 16, 3) + 2 * np.eye(12, 16, 6))
+
+
+@pytest.mark.parametrize(
+    ("slices", "outline"),
+    [
+        ("{p}/study/CT {n}", "{p}/study/300.0-outlines {n}/1-1.dcm"),
+        ("export{n}", "export{n}/RS.1.2.dcm"),
+        ("images/a{n}", "labels/z{m}.dcm"),
+    ],
+)
+def test_dicom_outlines_find_their_series_by_its_uid(tmp_path, slices, outline):
+    for n in range(4):
+        fields = {"n": n, "m": 3 - n, "p": f"P{min(n, 2)}"}
+        labels = np.roll(organs(), n, 2)
+        made = scanned(
+            tmp_path / slices.format(**fields), 100 * labels.astype(np.int16), PatientID=fields["p"]
+        )
+        (path := tmp_path / outline.format(**fields)).parent.mkdir(exist_ok=True)
+        (made.seg if n % 2 else made.rtstruct)(path, labels)
+    settings = {
+        "preprocessing": {"window": [0, 200]},
+        "image_size": list(organs().swapaxes(0, 1).shape),
+    }
+    data = load(tmp_path, classes=["bg", "liver", "tumour"], **settings)
+    assert (len(by_name(data)), sorted(sides(data))) == (4, ["P0", "P1", "P2"])
+    for sample in by_name(data).values():
+        assert np.array_equal(np.rint(2 * sample.image[0]), sample.label)

@@ -149,3 +149,11 @@ def test_every_code_is_explained_to_the_operator_and_in_the_manual(request):
     codes = set(Code.__args__) - {"ok"}
     assert set(MEANINGS) == codes
     assert not [code for code in codes if f"`{code}`" not in manual and "policy_" not in code]
+
+
+def test_under_dp_a_layout_needs_the_operators_approval():
+    job = tiny_study(dp=DP, at={0: {"layout": {"image": "{patient}", "label": "m/{patient}"}}})
+    make_homes(job, **STRICT, configurations=())
+    with pytest.raises(Refusal, match="unapproved `layout`"):
+        admit("site-a", job, site_home("site-a"), simulated=False)
+    admit("site-b", job, site_home("site-b"), simulated=False)
