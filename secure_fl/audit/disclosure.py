@@ -58,6 +58,14 @@ _KINDS = (
         when="Every round.",
     ),
     MessageKind(
+        type="position",
+        title="Position",
+        content="Signed: whether the site can take part, as a fixed word; counts of rounds and of "
+        "changes of members, with its limit on those; a keyed hash of its cohort's last sum.",
+        readers="The coordinator and the site's cohort.",
+        when="Every round.",
+    ),
+    MessageKind(
         type="vote",
         title="Encrypted vote",
         content="One bit for each unit: whether it should stay local. Padded, encrypted, signed.",
@@ -74,7 +82,7 @@ _KINDS = (
     MessageKind(
         type="hello",
         title="Public key",
-        content="A fresh public key, and hashes of the roster, configuration and initial weights.",
+        content="A fresh public key; hashes of the run, roster, configuration and initial weights.",
         readers=_PUBLIC,
         when=_EPOCH,
     ),
@@ -96,7 +104,8 @@ _KINDS = (
         type="reply",
         title="Status reply",
         content="A fixed code, the round, counts of bytes and parameters, the kind of device, the "
-        "pinned public keys, and flags such as a spent budget. Never an error's text.",
+        "pinned public keys, the policy's limits on absence, and flags such as a spent budget or "
+        "a lost round. Never an error's text.",
         readers="The study's operator.",
         when="After every step.",
     ),

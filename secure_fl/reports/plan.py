@@ -117,7 +117,7 @@ def _plan(config: StudyConfig) -> StudyPlan:
 def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
     unsent = set() if config.merge_rule.votes else {"vote", "mask"}
     if not config.merge_rule.uploads:
-        unsent |= {"upload", "decision"}
+        unsent |= {"upload", "decision", "position"}
     return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)
 
 
