@@ -172,13 +172,18 @@ def make_extract(
 
 
 def predict(
-    model: StrPath, *images: StrPath, out: StrPath, device: str = "auto", overwrite: bool = False
+    model: StrPath,
+    *images: StrPath,
+    out: StrPath,
+    device: str = "auto",
+    overwrite: bool = False,
+    dicom: Literal["seg", "capture"] | None = None,
 ) -> list[Path]:
     """Apply an exported model to files or folders of images; return the files written."""
     from secure_fl.export.predict import load_model
 
     loaded = load_model(_path(model), device)
-    return loaded.predict_files(map(_path, images), _path(out), overwrite=overwrite)
+    return loaded.predict_files(map(_path, images), _path(out), overwrite=overwrite, dicom=dicom)
 
 
 def compare(

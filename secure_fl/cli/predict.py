@@ -17,6 +17,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where results go")
     parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
+    parser.add_argument(
+        "--dicom",
+        choices=("seg", "capture"),
+        help="write a DICOM image's mask as one DICOM SEG, which a PACS can show, or as a "
+        "secondary capture for each file (default: seg, or capture for a study of version 1)",
+    )
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
     parser.set_defaults(run=_run)
 
@@ -25,7 +31,7 @@ def _run(args: argparse.Namespace) -> int:
     from secure_fl.export.predict import TABLE, load_model
 
     model = load_model(args.model, args.device)
-    written = model.predict_files(args.images, args.out, overwrite=args.overwrite)
+    written = model.predict_files(args.images, args.out, overwrite=args.overwrite, dicom=args.dicom)
     print(f"Wrote {len(written)} result{'s' * (len(written) != 1)} to {args.out}")
     if model.outputs.per_pixel:
         print("Mask values: " + ", ".join(f"{i} {name}" for i, name in enumerate(model.classes)))

@@ -5,6 +5,7 @@ accepted only if that grid was evidently made from the image's.
 """
 
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -91,7 +92,9 @@ def _outside() -> Unusable:
     return Unusable(f"marks pixels that lie outside the image. See that it is its mask. {_REMEDY}")
 
 
-def pasted(array: NDArray[Any], indices: list[NDArray[Any]], shape: tuple[int, ...]) -> Any:
+def pasted(
+    array: NDArray[Any], indices: list[NDArray[Any]], shape: tuple[int, ...]
+) -> NDArray[Any]:
     """Put (channels, *axes) at `indices` of an empty grid."""
     inside = [(each >= 0) & (each < size) for each, size in zip(indices, shape, strict=True)]
     kept = array[(slice(None), *np.ix_(*inside))]
@@ -143,6 +146,27 @@ def _slice_for_slice(mask: Geometry, image: Geometry) -> bool:
         if steps_alike and max(in_plane, min(np.abs(end).max() for end in ends)) <= TOLERANCE:
             return True
     return False
+
+
+def _squared(image: Geometry) -> Iterator[Geometry]:
+    """Yield the grids that ITK may give a tilted or uneven series: square, from its first slice."""
+    if image.first_slice is None or not (image.uneven or _is_tilted(image)):
+        return
+    (axis, first), affine = image.first_slice, np.asarray(image.affine)
+    true, normal = affine[:3, axis], np.cross(*np.delete(affine[:3, :3], axis, axis=1).T)
+    along = normal * (normal @ true) / (normal @ normal)
+    for step in (along * np.linalg.norm(true) / np.linalg.norm(along), along):
+        square = affine.copy()
+        square[:3, axis], square[:3, 3] = step, affine[:3, 3] + first * (true - step)
+        yield Geometry(image.shape, square)
+
+
+def on_lattice(paste: Callable[[Geometry], NDArray[Any] | None], image: Geometry) -> Placed | None:
+    """Try `paste` on the image's grid, and then on ITK's versions of it."""
+    for grid in (image, *_squared(image)):
+        if (array := paste(grid)) is not None:
+            return array, (SLICE_FOR_SLICE,) * (grid is not image)
+    return None
 
 
 def _corners(geometry: Geometry) -> NDArray[Any]:
@@ -205,12 +229,17 @@ def _placed(array: NDArray[Any], mask: Geometry, image: Geometry) -> Placed | No
     array, mask = turned(array, mask, image)
     if _slice_for_slice(mask, image):
         return array, (SLICE_FOR_SLICE,)
-    indices = lattice(mask, image)
-    if indices and all((np.diff(each) == 1).all() for each in indices):
-        if not _is_crop(array, [int(each[0]) for each in indices], image.shape):
+
+    def paste(grid: Geometry) -> NDArray[Any] | None:
+        indices = lattice(mask, grid)
+        if not (indices and all((np.diff(each) == 1).all() for each in indices)):
             return None
-        partial = any(i[0] > 0 or i[-1] < n - 1 for i, n in zip(indices, image.shape, strict=True))
-        return pasted(array, indices, image.shape), (CROPPED,) * partial
+        is_crop = _is_crop(array, [int(each[0]) for each in indices], grid.shape)
+        return pasted(array, indices, grid.shape) if is_crop else None
+
+    if placed := on_lattice(paste, image):
+        partial = any(own < size for own, size in zip(mask.shape, image.shape, strict=True))
+        return placed[0], (*placed[1], *[CROPPED] * partial)
     return (resampled(array, mask, image), (RESAMPLED,)) if _has_same_field(mask, image) else None
 
 

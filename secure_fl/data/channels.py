@@ -1,7 +1,6 @@
-"""Which file or plane of an image is which channel."""
+"""Reading the channels of one image, in the order that the study names."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from secure_fl.config.data import channel_key
-from secure_fl.data.formats import channel_of, grid_difference, read_scan, stem_of
+from secure_fl.data.channel_names import MODALITIES, are_names, order_by_names, order_by_paths
+from secure_fl.data.formats import grid_difference, read_scan
 from secure_fl.data.scan import CT_NOTE, Scan, Unusable, check_size, in_memory
 
 UNCONFIRMED = (
@@ -19,120 +19,10 @@ UNCONFIRMED = (
 MISPLACED_CT = "hold Hounsfield units in another channel than the one named CT. Check their order"
 CT_WINDOW = "[-1000, 1000]"
 
-# By `channel_key`: well-known channels, and the `Modality` that DICOM gives each.
-_MODALITIES = {
-    "ct": "CT",
-    "pet": "PT",
-    **dict.fromkeys(("mr", "t1", "t1ce", "t2", "flair", "adc", "dwi"), "MR"),
-}
-# nnU-Net also uses a channel's name to choose its normalisation. These name no channel.
-_NO_NAMES = ("", "zscore", "nonct", "nonorm", "rescaleto01", "rgbto01")
-_FOLDERS_SEARCHED = 2
-_LONGEST_NAME = 4
-"""In words."""
-
-Found = tuple[int, int, int, str]
-"""Where a path names a channel: folders up, first and last word there, and the name's key."""
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
-
-
-def _parts(path: Path) -> list[list[str]]:
-    """Return the words of a file's name, and of each folder above it, nearest first."""
-    return [_words(stem_of(path)), *(_words(folder.name) for folder in path.parents)]
-
-
-def _find(path: Path, keys: Sequence[str]) -> Found | None:
-    """Find a channel's name in a path. The last and longest wins: `t1_ce` is not `t1`."""
-    for level, words in enumerate(_parts(path)[: 1 + _FOLDERS_SEARCHED]):
-        for stop in range(len(words), 0, -1):
-            for start in range(max(0, stop - _LONGEST_NAME), stop):
-                if (key := channel_key("".join(words[start:stop]))) in keys:
-                    return level, start, stop, key
-    return None
-
-
-def named_channel(path: Path, names: Sequence[str]) -> tuple[int, object] | None:
-    """Return which of `names` a path shows, and the rest of it, which an image's files share."""
-    keys = [channel_key(name) for name in names]
-    if not (found := _find(path, [*keys, *_MODALITIES])) or found[3] not in keys:
-        return None
-    level, start, stop, key = found
-    parts = _parts(path)
-    del parts[level][start:stop]
-    return keys.index(key), tuple(map(tuple, parts))
-
-
-def is_numbered(paths: Sequence[Path]) -> bool:
-    """Whether these are `case_0000`, `case_0001` and so on, in order."""
-    named = [channel_of(stem_of(path)) for path in paths]
-    return named == [(named[0][0], number) for number in range(len(paths))]
-
-
-def channel_tags(paths: Sequence[Path]) -> tuple[str, ...]:
-    """Return the words in which the files of one image differ, as `("t2", "flair")`, or nothing.
-
-    They may hold part of a patient's id, so use them only if every image gives the same.
-    """
-    if len(paths) < 2 or is_numbered(paths):
-        return ()
-    known = [_find(path, list(_MODALITIES)) for path in paths]
-    for level in range(min(1 + _FOLDERS_SEARCHED, *(len(path.parts) for path in paths))):
-        words = [_parts(path)[level] for path in paths]
-        common = set.intersection(*map(set, words))
-        tags = ["_".join(word for word in own if word not in common) for own in words]
-        # `t1` beside `t1_ce` has no word of its own.
-        tags = [tag or (each[3] if each else "") for tag, each in zip(tags, known, strict=True)]
-        if all(tags) and len(set(map(channel_key, tags))) == len(paths):
-            return tuple(tags)
-    return ()
-
-
-def _are_names(stated: Sequence[str]) -> bool:
-    keys = {channel_key(name) for name in stated}
-    return len(keys) == len(stated) > 0 and keys.isdisjoint(_NO_NAMES)
-
-
-def _by_names(own: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    keys = [channel_key(name) for name in own]
-    if any(channel_key(name) not in keys for name in wanted):
-        raise Unusable(
-            f"has the channel{'s' * (len(own) > 1)} {', '.join(own)}, but `channel_names` is "
-            f"{', '.join(wanted)}. Supply those channels, under those names"
-        )
-    return [keys.index(channel_key(name)) for name in wanted]
-
-
-def order_by_paths(paths: Sequence[Path], wanted: Sequence[str]) -> list[int] | None:
-    """Return which file holds each wanted channel, or None if their names do not settle it.
-
-    Raises `Unusable` where the names contradict `wanted`.
-    """
-    if len(paths) < 2 or is_numbered(paths):
-        return None
-    keys = [channel_key(name) for name in wanted]
-    found = [
-        (each or (0, 0, 0, ""))[3] for each in (_find(p, [*keys, *_MODALITIES]) for p in paths)
-    ]
-    if all(found.count(key) == 1 for key in keys):
-        return [found.index(key) for key in keys]
-    if len(set(found)) == 1:  # A word that all share, such as the name of their folder.
-        return None
-    known = all(key in _MODALITIES for key in keys)
-    for path, own, key in zip(paths, found, keys, strict=False):
-        if own != key and (own in keys or (known and own not in ("", "mr"))):
-            raise Unusable(
-                f"its file {path.name} is named like the channel {own}, where {key} is expected. "
-                f"Give one file for each of {', '.join(wanted)}, with that name in its own"
-            )
-    return None
-
 
 def _order_by_modality(scan: Scan, wanted: Sequence[str]) -> list[int] | None:
     """Return which channel is each wanted one, if DICOM's modalities settle it."""
-    needed = [_MODALITIES.get(channel_key(name), "") for name in wanted]
+    needed = [MODALITIES.get(channel_key(name), "") for name in wanted]
     if len(set(needed)) == len(needed) and sorted(needed) == sorted(scan.modalities):
         return [scan.modalities.index(each) for each in needed]
     return None
@@ -140,8 +30,8 @@ def _order_by_modality(scan: Scan, wanted: Sequence[str]) -> list[int] | None:
 
 def _check_modalities(scan: Scan, names: Sequence[str]) -> None:
     for name, modality in zip(names, scan.modalities, strict=False):
-        needed = _MODALITIES.get(channel_key(name))
-        if needed and modality in _MODALITIES.values() and modality != needed:
+        needed = MODALITIES.get(channel_key(name))
+        if needed and modality in MODALITIES.values() and modality != needed:
             raise Unusable(
                 f"has a DICOM series of modality {modality} as its channel {name}. "
                 "List the right series, or correct `channel_names`"
@@ -219,17 +109,17 @@ def read_channels(
     `stated` is what the data's description calls each file, or each channel of a single one.
     `wanted` is the study's `channel_names`: the result has those channels, in that order.
     """
-    stated = stated if _are_names(stated) else ()
+    stated = stated if are_names(stated) else ()
     files = None
     if wanted:
         by_description = len(stated) == len(paths) > 1
-        files = _by_names(stated, wanted) if by_description else order_by_paths(paths, wanted)
+        files = order_by_names(stated, wanted) if by_description else order_by_paths(paths, wanted)
     scan = _joined([paths[index] for index in files] if files else paths, dims)
     count = 1 if scan.colour and len(wanted) == 1 else len(scan.array)
     if not wanted or (scan.colour and count == 1):
         return _with_ct(scan, stated)
     if len(stated) == count and not files:
-        scan = _picked(scan, _by_names(stated, wanted))
+        scan = _picked(scan, order_by_names(stated, wanted))
     elif count != len(wanted):
         raise Unusable(
             f"has {count} channel{'s' * (count > 1)}, but `channel_names` lists {len(wanted)} "
@@ -249,7 +139,7 @@ def starter_lines(names: Sequence[str], ct: Sequence[bool]) -> tuple[list[str], 
     `ct` says of each channel whether it is CT. `names` may be empty.
     """
     top = []
-    if _are_names(names):
+    if are_names(names):
         listed = json.dumps(list(names), ensure_ascii=False)
         top = [f"channel_names: {listed}   # every site's channels are checked against these"]
     elif len(ct) > 1 and len(ct) != 3:

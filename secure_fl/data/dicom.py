@@ -22,9 +22,9 @@ from secure_fl.data.dicom_frames import (
     referenced_series,
     stack_frames,
 )
-from secure_fl.data.formats import is_dicom, series_files
+from secure_fl.data.formats import is_dicom, reading, series_files
 from secure_fl.data.geometry import LPS_TO_RAS, place, unplace
-from secure_fl.data.scan import Scan, wrong_axes
+from secure_fl.data.scan import Scan, Unusable, wrong_axes
 
 UNEVEN = "have unevenly spaced slices, and are resampled to even ones"
 SERIES_NUMBER = 9001
@@ -69,9 +69,11 @@ def series_uid(path: Path) -> str | None:
     return _first_stated(path, "SeriesInstanceUID")
 
 
-def modality(path: Path) -> str | None:
-    """Return the `Modality` of an image or a series. Never raises."""
-    return _first_stated(path, "Modality")
+def is_volume(folder: Path) -> bool:
+    """Whether a folder's DICOM images are the slices of one volume."""
+    with suppress(Unusable), reading():
+        return len(stack_frames(image_frames(folder)).frames) > 1
+    return False
 
 
 def has_many_frames(path: Path) -> bool:
@@ -146,8 +148,13 @@ def _volume(frames: Sequence[Frame], mask: bool) -> Scan:
     stack = stack_frames(frames)
     decoded = zip(*(_values(frame, mask) for frame in stack.frames), strict=True)
     array, padding = (np.stack(slices, axis=2) for slices in decoded)
+    scan = place(array, stack.affine, 3, centres=stack.centres)
+    onward = np.linalg.solve(np.asarray(scan.affine)[:, :3], stack.affine[:3, 2])
+    axis = int(np.abs(onward).argmax())
     return replace(
-        place(array, stack.affine, 3, centres=stack.centres),
+        scan,
+        # ITK orders slices the other way round.
+        first_slice=(axis, len(frames) - 1 if onward[axis] > 0 else 0),
         padding=place(padding, stack.affine, 3).array if padding.any() else None,
         notes=(UNEVEN,) * (stack.centres is not None and not mask),
     )
@@ -175,7 +182,7 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
     return replace(scan, colour=len(scan.array) == 3, modalities=modalities, ids=ids_of(first))
 
 
-def as_frames(source: Path, labels: NDArray[Any]) -> tuple[list[Frame], NDArray[Any]]:
+def as_frames(source: Path, labels: NDArray[np.uint8]) -> tuple[list[Frame], NDArray[Any]]:
     """Turn labels on `read(source)` into (frames, rows, columns), and return those frames too."""
     frames = image_frames(source)
     if len(frames) == 1:

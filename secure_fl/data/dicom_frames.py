@@ -128,7 +128,7 @@ def referenced_series(header: Any) -> list[str]:
 
 def _frames_of(path: Path, header: Any, within: str) -> list[Frame]:
     if holds_outlines(header):
-        raise Unusable("is a DICOM SEG or RTSTRUCT, not an image. List it as its series' mask")
+        raise Unusable("is a DICOM SEG or RTSTRUCT, not an image. Use it as its series' mask")
     stores = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
     if "Rows" not in header or not any(name in header for name in stores):
         raise Unusable(f"{within}holds no pixels: it is cut short, or no image. Export it again")
@@ -199,7 +199,8 @@ def _lacks_slices(gaps: NDArray[np.float64], thicknesses: Sequence[float]) -> bo
     changes = np.flatnonzero(np.abs(np.diff(gaps)) > _ROUNDING * gaps[:-1]) + 1
     for start, stop in itertools.pairwise([0, *changes, len(gaps)]):
         around = [gaps[i] for i in (start - 1, stop) if 0 <= i < len(gaps)]
-        thicker = max(thicknesses[start : stop + 1]) > 1.5 * min(thicknesses)
+        thickest = max(thicknesses[start : stop + 1])
+        thicker = thickest > 1.5 * min(thicknesses) and gaps[start] < 1.5 * thickest
         if stop - start > 2 or not around or thicker:
             continue
         times = gaps[start] / np.array(around)

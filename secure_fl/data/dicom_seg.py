@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,9 @@ def _own_grid(frames: Sequence[Frame]) -> tuple[Geometry, NDArray[Any]]:
     return Geometry(shape, affine, Uneven(2, tuple((rise / step).tolist()))), slices
 
 
-def _slice_by_slice(array: NDArray[Any], own: Geometry, image: Geometry, first: Frame) -> Any:
+def _slice_by_slice(
+    array: NDArray[Any], own: Geometry, first: Frame, image: Geometry
+) -> NDArray[Any] | None:
     """Put each stored slice on the image's slice at its place. Returns None if there is none."""
     array, own = align.turned(array, own, image)
     indices = align.lattice(own, image)
@@ -111,7 +114,7 @@ def _slice_by_slice(array: NDArray[Any], own: Geometry, image: Geometry, first: 
     in_plane = all((np.diff(each) == 1).all() for a, each in enumerate(indices) if a != across)
     if thicker or not in_plane or not gaps.all():
         return None
-    return np.asarray(align.pasted(array, indices, image.shape))
+    return align.pasted(array, indices, image.shape)
 
 
 def _without_gaps(array: NDArray[Any], own: Geometry) -> tuple[NDArray[Any], Geometry]:
@@ -150,8 +153,8 @@ def read(path: Path, header: Any, image: Geometry, same_space: bool, elsewhere: 
         return layered(_structures(header, [], []), image.shape, 2)
     own, slices = _own_grid(frames)
     mask = layered(_structures(header, frames, slices.tolist()), own.shape, 2)
-    if (array := _slice_by_slice(mask.array, own, image, frames[0])) is not None:
-        return replace(mask, array=array)
+    if direct := align.on_lattice(partial(_slice_by_slice, mask.array, own, frames[0]), image):
+        return replace(mask, array=direct[0], notes=direct[1])
     array, own = _without_gaps(mask.array, own)
     pixels = [np.sort(np.linalg.norm(np.asarray(g.affine)[:3, :3], axis=0)) for g in (own, image)]
     # With the pixel size of the very series that it names, a SEG beside that grid is misplaced.

@@ -23,7 +23,7 @@ _PRODUCT = "secure-fl"
 _TISSUE = Code("85756007", "SCT", "Tissue")
 _ALGORITHM = Code("123110", "DCM", "Artificial Intelligence")
 _LONGEST_LABEL = 64
-_NEEDED = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+_NEEDED = ("SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
 # The standard lets these be empty, and anonymisers often remove them.
 _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
@@ -52,14 +52,18 @@ def _sources(frames: Sequence[Frame]) -> list[Any]:
     """Return the headers of the frames' files, made regular enough for highdicom."""
     headers = list({frame.path: frame.header for frame in frames}.values())
     first = headers[0]
-    needed = (*_NEEDED, *["FrameOfReferenceUID"] * (len(frames) > 1))
-    if missing := [name for name in needed if not all(header.get(name) for header in headers)]:
+    if missing := [name for name in _NEEDED if not all(header.get(name) for header in headers)]:
         raise Unusable(
             f"lacks `{missing[0]}`, by which a DICOM SEG refers to it. Export it with its UIDs, "
             "or pass `--dicom capture`"
         )
     thickness = frames[0].value("SliceThickness") or 1
+    # Where an export dropped these, a new one stands in: frames refer to their images directly.
+    placed = frames[0].plane() is not None
+    shared_uids = ("StudyInstanceUID", *["FrameOfReferenceUID"] * placed)
+    uids = {name: first.get(name) or uid.generate_uid() for name in shared_uids}
     for header in headers:
+        header.update(uids)
         for name in _MAY_BE_EMPTY:
             setattr(header, name, header.get(name) or "")
         if "ImageOrientationPatient" in first:  # They differ by rounding at most.
@@ -73,11 +77,10 @@ def _sources(frames: Sequence[Frame]) -> list[Any]:
     return headers
 
 
-def write_seg(source: Path, labels: NDArray[Any], names: Sequence[str], target: Path) -> None:
+def write_seg(source: Path, labels: NDArray[np.uint8], names: Sequence[str], target: Path) -> None:
     """Write one binary SEG for the series or file `source`, with a segment for each name.
 
-    `labels` lies on `read_scan(source)`. It holds each pixel's position in `names`, from 1, or it
-    is boolean with one more axis at the end, for segments that may overlap.
+    `labels` lies on `read_scan(source)`, and holds each pixel's position in `names`, from 1.
     """
     with reading("cannot be given a DICOM SEG ({}). Pass `--dicom capture`"):
         frames, stored = as_frames(source, labels)

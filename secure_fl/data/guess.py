@@ -12,7 +12,8 @@ from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
 from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Case, Findings, Listing, NoLabels, UnclearMasks
-from secure_fl.data.channels import channel_tags, read_channels
+from secure_fl.data.channel_names import channel_tags
+from secure_fl.data.channels import read_channels
 from secure_fl.data.formats import suffix_of
 from secure_fl.data.labels import NO, YES, findings_in
 from secure_fl.data.layouts import Wanted, find_cases

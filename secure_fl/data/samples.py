@@ -48,6 +48,10 @@ class Origin:
     """Reads the class indices on the image's own grid. None for classification."""
     files: int = 1
     """How many files its channels came from."""
+    channels: tuple[str, ...] = ()
+    """What the site calls them, in its own order, where `predict` needs to know."""
+    slice_of: tuple[str, int, float | None] | None = None
+    """If it was cut from a volume: that one's name, its index, and the mm between slices."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,3 +82,10 @@ class SiteData:
     """For each image's name, a hash of its pixels, its label and its side."""
     keep_split: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """Stores the split in the site's folder, if `read_site` left that undone."""
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """`Origin.channels`, if several patients all give the same. Else it could be an id."""
+        origins = [*self.train.origins, *self.val.origins, *self.test.origins]
+        orders = {origin.channels for origin in origins}
+        return orders.pop() if len(orders) == 1 < len({o.patient for o in origins}) else ()

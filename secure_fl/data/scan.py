@@ -80,6 +80,7 @@ class Geometry:
     affine: NDArray[np.float64] | None = None
     uneven: Uneven | None = None
     ids: DicomIds = DicomIds()
+    first_slice: tuple[int, int] | None = None
 
     def centres(self, axis: int) -> NDArray[np.float64]:
         """Return where each pixel along an axis lies, in the units that `affine` takes."""
@@ -117,6 +118,8 @@ class Scan:
     """Shaped like `array`: the values that the file marks as no part of the image."""
     uneven: Uneven | None = None
     ids: DicomIds = DicomIds()
+    first_slice: tuple[int, int] | None = None
+    """For a DICOM series: the axis and index of the slice from which ITK counts."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,7 +127,7 @@ class Scan:
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.shape, self.affine, self.uneven, self.ids)
+        return Geometry(self.shape, self.affine, self.uneven, self.ids, self.first_slice)
 
 
 def by(shape: Iterable[float]) -> str:

@@ -1,7 +1,7 @@
 """Volumes in a 2D study: cutting them into slices, and stacking the slices' results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from secure_fl.data.channels import read_channels
 from secure_fl.data.prepare import Recipe
+from secure_fl.data.samples import Origin
 from secure_fl.data.scan import Scan, Uneven, WrongAxes
 
 PLANES = ("sagittal", "coronal", "axial")
@@ -58,6 +59,16 @@ class Slicing:
         """Undo `cut`, for every slice in order."""
         planes = [np.swapaxes(each, -1, -2)[..., ::-1, ::-1] for each in slices]
         return np.stack(planes, axis=self.axis - 3)
+
+    def origin(self, volume: Origin, index: int, spacing: tuple[float, ...] | None) -> Origin:
+        """Return a slice's origin, from one that has its grid but the volume's name and mask."""
+        whole = volume.mask
+        return replace(
+            volume,
+            name=f"{volume.name}, slice {index + 1}",
+            mask=whole and (lambda: self.cut(whole(), index)),
+            slice_of=(volume.name, index, spacing[self.axis] if spacing else None),
+        )
 
     def scans(self, volume: Scan) -> list[Scan]:
         axes = [axis for axis in (2, 1, 0) if axis != self.axis]

@@ -58,7 +58,10 @@ def in_volumes(
     """Stack those of a patient's images that are slices of one volume. The others pass as is."""
     slices: list[tuple[tuple[str, Any], float | None, Origin, MaskPair]] = []
     for origin, pair in images:
-        if settings.slices_as_volume:
+        if origin.slice_of:
+            volume, index, gap = origin.slice_of
+            slices.append(((volume, index), gap or settings.slice_spacing, origin, pair))
+        elif settings.slices_as_volume:
             slices.append((("", _natural(origin.name)), settings.slice_spacing, origin, pair))
         else:
             yield pair

@@ -85,6 +85,8 @@ def _metadata(description: Description) -> dict[str, Any]:
     recipe = description.recipe
     size, patch = list(recipe.image_size), recipe.preprocessing.patches
     channels = [f"channel {index}" for index in range(recipe.channels)]
+    if recipe.channel_names:
+        channels = list(recipe.channel_names) * (recipe.channels // len(recipe.channel_names))
     names, output_size = (
         list(recipe.outputs.names),
         list(recipe.outputs.shape(recipe.image_size)[1:]),

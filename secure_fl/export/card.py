@@ -22,7 +22,7 @@ it is not a medical device, and it was tested on no other site's patients.
 |---|---|
 {outputs}
 | Backbone | `{backbone}`{licence} |
-| Input | {channels} channel(s); {fit} |
+| Input | {channels}; {fit} |
 | Intensity | {intensity} |
 | Training | {training} |
 | Data | {data} |
@@ -47,6 +47,11 @@ def _outputs(config: StudyConfig) -> str:
         for name, members in (config.regions or {}).items()
     )
     return f"| Classes | {classes} |" + (f"\n| Regions | {regions} |" if regions else "")
+
+
+def _channels(config: StudyConfig) -> str:
+    names = ", ".join(map(as_text, config.channel_names or ()))
+    return f"{config.input_channels} channel(s)" + f": {names}" * bool(names)
 
 
 def _fit(config: StudyConfig) -> str:
@@ -128,7 +133,7 @@ def model_card(
         outputs=_outputs(config),
         backbone=config.model.backbone,
         licence="; any pretrained weights in it keep their own licence" if pretrained else "",
-        channels=config.input_channels,
+        channels=_channels(config),
         fit=_fit(config),
         intensity=_intensity(config),
         training=f"{len(config.sites)} site(s), up to {config.rounds} rounds, merge "

@@ -5,7 +5,7 @@ import json
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -25,6 +25,8 @@ from secure_fl.models.network import Network
 
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
+
+DicomOutput = Literal["seg", "capture"]
 
 # The keys of each section in format 1. Any other is written only when it is not at its default.
 _FORMAT_1: dict[tuple[str, ...], str] = {
@@ -49,6 +51,10 @@ class Description(Versioned):
     recipe: Recipe
     files_an_image: Count
     """Above 1 where the site keeps each channel in its own file."""
+    site_channels: tuple[str, ...] = ()
+    """What all of the site's cases call their channels, in its order, if `predict` needs that."""
+    dicom_output: DicomOutput = "capture"
+    """What `predict` writes for DICOM input, unless told otherwise."""
     model: ModelConfig
     network: dict[str, Any]
     """Whatever else the backbone needs to be rebuilt without its download."""
@@ -74,7 +80,12 @@ def plain_state(network: Network) -> dict[str, Tensor]:
 
 
 def write_model(
-    network: Network, config: StudyConfig, site: SiteConfig, files: int, folder: Path
+    network: Network,
+    config: StudyConfig,
+    site: SiteConfig,
+    files: int,
+    folder: Path,
+    channels: tuple[str, ...] = (),
 ) -> Description:
     try:
         save_file(plain_state(network), folder / WEIGHTS)
@@ -89,6 +100,8 @@ def write_model(
         site=site.name,
         recipe=Recipe.of(config, site),
         files_an_image=files,
+        site_channels=channels,
+        dicom_output="seg" if config.version > 1 and config.outputs.per_pixel else "capture",
         model=model,
         network=describe_network(network),
         weights_sha256=_sha256(folder / WEIGHTS),

@@ -5,30 +5,24 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from secure_fl.data.cases import Findings, some
-from secure_fl.data.channels import read_channels
-from secure_fl.data.formats import (
-    channel_of,
-    result_name,
-    stem_of,
-    suffix_of,
-    write_labels,
-)
+from secure_fl.data.formats import write_labels
 from secure_fl.data.prepare import prepare_image
 from secure_fl.data.samples import Grid
 from secure_fl.data.scan import Unusable
-from secure_fl.data.walk import find_images, is_series
+from secure_fl.data.slices import Slicing
 from secure_fl.errors import DataError, InputError
+from secure_fl.export.inputs import Inputs, Job
 from secure_fl.export.model_files import (
     Description,
+    DicomOutput,
     bare_network,
     parse_description,
     read_description,
@@ -42,52 +36,7 @@ StrPath = str | os.PathLike[str]
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True)
-class _Job:
-    files: tuple[Path, ...]
-    target: Path
-
-
-def _expand(inputs: Iterable[Path], dims: int) -> Iterator[tuple[Path, Path]]:
-    """Yield each image, and its subfolder within the folder that was named."""
-    for path in inputs:
-        try:
-            if not path.is_dir() or is_series(path, dims):
-                yield path, Path()
-                continue
-            if not (items := find_images(path, dims, Findings())):
-                raise Unusable("holds no images. Name a folder that does")
-        except Unusable as error:
-            raise DataError(f"{path}: {error}") from None
-        yield from ((item.path, Path(*item.folders)) for item in items)
-
-
-def _check_channels(files: Sequence[Path], count: int) -> None:
-    named = [channel_of(stem_of(file)) for file in files]
-    numbered = any(channel is not None for _, channel in named)
-    if len(files) != count or (numbered and named != [(named[0][0], c) for c in range(count)]):
-        raise DataError(
-            f"{some(files)}: the model takes {count} files an image, one for each channel. "
-            "Name each image's files in the order of its channels"
-        )
-
-
-def _told_apart(jobs: list[_Job]) -> list[_Job]:
-    """Put results into subfolders where inputs from several folders have the same name."""
-
-    def distinct(jobs: list[_Job]) -> bool:
-        return len({str(job.target).casefold() for job in jobs}) == len(jobs)
-
-    if distinct(jobs):
-        return jobs
-    top = os.path.commonpath([job.files[0].parent for job in jobs])
-    jobs = [_Job(j.files, j.files[0].parent.relative_to(top) / j.target.name) for j in jobs]
-    if distinct(jobs):
-        return jobs
-    raise DataError("two inputs differ only in extension or letter case. Predict them separately")
-
-
-def _check_targets(targets: Sequence[Path], jobs: Sequence[_Job], overwrite: bool) -> None:
+def _check_targets(targets: Sequence[Path], jobs: Sequence[Job], overwrite: bool) -> None:
     inputs = {file.resolve() for job in jobs for file in job.files}
     holders = {folder for file in inputs for folder in (file, *file.parents)}
     for target in targets:
@@ -105,6 +54,14 @@ def _move_into_place(draft: Path, target: Path) -> None:
         file.replace(target / file.name)
 
 
+@contextmanager
+def _named(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Unusable as error:
+        raise DataError(f"{job.files[0]}: {error}") from None
+
+
 class Model:
     """A site's exported model, with its preprocessing. `load_model` makes one."""
 
@@ -116,10 +73,12 @@ class Model:
         self.image_size = description.recipe.image_size
         self.outputs = description.recipe.outputs
         """`names` says what each of the network's outputs stands for: a class, or a region."""
+        self.channel_names = description.recipe.channel_names
         self._recipe = description.recipe
         self._inferer: Inferer | None = None
         self._task = task_of(description.as_study())
-        self._files_an_image = description.files_an_image
+        self._inputs = Inputs(description)
+        self._dicom = description.dicom_output
 
     @classmethod
     def for_bundle(cls, description: str) -> Self:
@@ -134,26 +93,40 @@ class Model:
         return other
 
     def preprocess(self, *files: StrPath) -> Floats:
-        """One image as the network takes it: (channels, *axes), from 0 to 1."""
-        return self._prepare([Path(file) for file in files])[0]
+        """One image as the network takes it: (channels, *axes), from 0 to 1.
+
+        For a volume and a 2D model, a first axis runs over the slices.
+        """
+        prepared, slicing = self._prepare(Job(tuple(map(Path, files))))
+        return np.stack([image for image, _ in prepared]) if slicing else prepared[0][0]
 
     def predict(self, *files: StrPath) -> NDArray[np.uint8] | Floats:
         """One image's class probabilities or, for segmentation, the class of each pixel.
 
         Pixels are as a viewer shows them: rows and columns, or RAS axes.
         """
-        output, grid = self._run([Path(file) for file in files])
-        return self._task.decide(output, grid) if self.outputs.per_pixel else output
+        return self._run(Job(tuple(map(Path, files))))
 
     def predict_files(
-        self, images: Iterable[StrPath], out: StrPath, *, overwrite: bool = False
+        self,
+        images: Iterable[StrPath],
+        out: StrPath,
+        *,
+        overwrite: bool = False,
+        dicom: DicomOutput | None = None,
     ) -> list[Path]:
         """Write a result for each file, DICOM folder or image in a folder; return their paths.
 
-        An unusable image does not stop the others: a `DataError` at the end names them all.
+        An unusable image does not stop the others: a `DataError` at the end names them all. `dicom`
+        says whether a DICOM image's mask is a SEG or a secondary capture for each of its files.
         """
+        if dicom and (dicom not in get_args(DicomOutput) or not self.outputs.per_pixel):
+            raise InputError(
+                "dicom: is `seg` or `capture`, and only for masks. Correct or remove it"
+            )
         named = [images] if isinstance(images, str | os.PathLike) else images
-        jobs, folder = self._jobs(Path(image) for image in named), Path(out)
+        jobs = self._inputs.jobs(map(Path, named), seg=(dicom or self._dicom) == "seg")
+        folder = Path(out)
         tables = [] if self.outputs.per_pixel else [folder / TABLE]
         _check_targets([folder / job.target for job in jobs] + tables, jobs, overwrite)
         if folder.exists() and not folder.is_dir():
@@ -171,47 +144,41 @@ class Model:
             raise DataError("\n  ".join([done + "; the rest are done:" * bool(rows), *failures]))
         return [folder / job.target for job in jobs]
 
-    def _prepare(self, files: Sequence[Path]) -> tuple[Floats, Grid]:
-        if not files:
+    def _prepare(self, job: Job) -> tuple[list[tuple[Floats, Grid]], Slicing | None]:
+        """Return the network's input: one image, or each slice of a volume for a 2D model."""
+        if not job.files:
             raise InputError("no image was named. Give a file, or one for each channel")
-        try:
-            return prepare_image(read_channels(files, self._recipe.dims), self._recipe)
-        except Unusable as error:
-            raise DataError(f"{files[0]}: {error}") from None
+        with _named(job):
+            scan = self._inputs.read(job)
+            slicing = Slicing.of(scan, self._recipe)
+            parts = slicing.scans(scan) if slicing else [scan]
+            return [prepare_image(part, self._recipe) for part in parts], slicing
 
-    def _run(self, files: Sequence[Path]) -> tuple[Floats, Grid]:
-        image, grid = self._prepare(files)
-        (output,) = self._task.probabilities(self.network, [image], self._inferer)
-        return output, grid
+    def _run(self, job: Job) -> NDArray[Any]:
+        """Return an image's mask, or else its probabilities."""
+        prepared, slicing = self._prepare(job)
+        images, grids = zip(*prepared, strict=True)
+        outputs = self._task.probabilities(self.network, images, self._inferer)
+        results: list[NDArray[Any]] = [
+            self._task.decide(output, grid) if self.outputs.per_pixel else output
+            for output, grid in zip(outputs, grids, strict=True)
+        ]
+        return slicing.stack(results) if slicing else results[0]
 
-    def _jobs(self, inputs: Iterable[Path]) -> list[_Job]:
-        absolute = (Path(os.path.normpath(path.absolute())) for path in inputs)
-        found, count = (
-            list(dict(_expand(absolute, self._recipe.dims)).items()),
-            self._files_an_image,
-        )
-        if not found:
-            raise InputError("no image was named. Give files or folders")
-        jobs = []
-        for start in range(0, len(found), count):
-            files = tuple(path for path, _ in found[start : start + count])
-            first = files[0]
-            if count > 1:
-                _check_channels(files, count)
-                first = first.with_name(channel_of(stem_of(first))[0] + suffix_of(first))
-            name = result_name(first) if self.outputs.per_pixel else f"{stem_of(first)}.json"
-            jobs.append(_Job(files, found[start][1] / name))
-        return _told_apart(jobs)
-
-    def _write(self, job: _Job, target: Path) -> dict[str, Any]:
+    def _write(self, job: Job, target: Path) -> dict[str, Any]:
         """Write one result atomically, and return its row of the table."""
-        output, grid = self._run(job.files)
+        output = self._run(job)
         drafts = target.parent / f".draft-{os.getpid()}"
         drafts.mkdir(parents=True, exist_ok=True)
         draft, row = drafts / target.name, {}
         try:
-            if self.outputs.per_pixel:
-                write_labels(job.files[0], self._task.decide(output, grid), draft)
+            if job.as_seg:
+                from secure_fl.data.dicom_seg_writer import write_seg
+
+                with _named(job):
+                    write_seg(job.files[0], output, self.classes[1:], draft)
+            elif self.outputs.per_pixel:
+                write_labels(job.files[0], output, draft)
             else:
                 result = decided(self.outputs, self._task.decide(output), output)
                 draft.write_text(json.dumps(result, indent=1) + "\n")

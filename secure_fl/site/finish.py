@@ -46,7 +46,8 @@ def export_tested(
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     files = min((origin.files for origin in data.test.origins or data.train.origins), default=1)
-    write_bundle(network, write_model(network, config, site, files, draft), draft)
+    description = write_model(network, config, site, files, draft, data.channels)
+    write_bundle(network, description, draft)
     (draft / "README.md").write_text(model_card(config, site, data, evaluation, epsilon), "utf-8")
     if data.test.patients:
         draw_examples(network, task_of(config, site), data.test, folder / EXAMPLES)

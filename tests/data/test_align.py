@@ -115,6 +115,8 @@ def test_a_mask_that_itk_made_from_the_series_lines_up(tmp_path, grid):
         mask = read_mask(tmp_path / name, image.geometry)
         assert np.array_equal(mask.array, image.array)
         assert (align.SLICE_FOR_SLICE in mask.notes) == ("tilted" in grid or "uneven" in grid)
+    SimpleITK.WriteImage(SimpleITK.ReadImage(files)[1:, 2:, 1:8], tmp_path / "crop.nrrd")
+    assert np.array_equal(read_mask(tmp_path / "crop.nrrd", image.geometry).array, image.array)
 
 
 @pytest.mark.parametrize("grid", ["tilted", "uneven"])

@@ -16,6 +16,7 @@ from secure_fl.data.outlines import OTHER_SERIES
 from secure_fl.data.rtstruct import fill
 from secure_fl.data.scan import Unusable
 from tests.data.files import dicom
+from tests.data.files import series as bare_series
 from tests.data.scanner import GRIDS, SHAPE, flattened, item, organs, scanned
 from tests.data.test_formats import enhanced
 
@@ -193,17 +194,15 @@ def test_a_written_seg_lies_on_its_source_series(tmp_path, grid):
     assert np.array_equal(flattened(on(series, path)), truth(series))
 
 
-def test_a_written_seg_holds_overlapping_regions_or_nothing_at_all(tmp_path):
-    series, path = scanned(tmp_path / "ct", **GRIDS["sagittal"]), tmp_path / "seg.dcm"
-    labels = truth(series)
-    for regions in (
-        np.stack([labels > 0, labels > 1], axis=-1),
-        np.zeros((*labels.shape, 2), bool),
-    ):
-        write_seg(series.folder, regions, ["whole", "core"], path)
-        mask = on(series, path)
-        read = np.stack([mask.array[s.layer] == s.value for s in mask.segments], axis=-1)
-        assert np.array_equal(read, regions)
+def test_a_seg_is_written_when_nothing_was_found_and_for_a_bare_export(tmp_path):
+    folder, path = bare_series(tmp_path / "mr", LABELS), tmp_path / "seg.dcm"
+    image = read_scan(folder, 3)
+    for labels in (image.array[0], 0 * image.array[0]):
+        write_seg(folder, labels, ["liver", "tumour"], path)
+        assert np.array_equal(flattened(read_mask(path, image.geometry)), labels)
+    bare_series(folder, LABELS, SeriesInstanceUID="")
+    with pytest.raises(Unusable, match=r"lacks `SeriesInstanceUID`.*--dicom capture"):
+        write_seg(folder, labels, ["liver", "tumour"], path)
 
 
 def test_a_seg_is_written_for_a_radiograph_and_read_only_onto_it(tmp_path):
@@ -222,10 +221,6 @@ def test_a_seg_is_written_for_an_enhanced_file_in_its_order_of_frames(tmp_path):
     file.update({"SOPClassUID": uid.EnhancedMRImageStorage, "StudyInstanceUID": "1.2"})
     file.save_as(source)
     image, names = read_scan(source, 3), ["liver", "tumour"]
-    with pytest.raises(Unusable, match=r"lacks `FrameOfReferenceUID`.*--dicom capture"):
-        write_seg(source, image.array[0], names, tmp_path / "seg.dcm")
-    file.FrameOfReferenceUID = "1.3"
-    file.save_as(source)
     write_seg(source, image.array[0], names, tmp_path / "seg.dcm")
     shown = frames_by_source(tmp_path / "seg.dcm")
     assert all((shown.get(n, 0) == frame).all() for n, frame in enumerate(file.pixel_array, 1))

@@ -87,8 +87,8 @@ def test_one_image_reads_alike_in_each_transfer_syntax():
     ("path", "dims", "message"),
     [
         (DICOM / "MR_truncated.dcm", 2, "cut short"),
-        (DICOM / "rtstruct.dcm", 2, "Export it as a NIfTI mask"),
-        (DICOM / "liver_1frame.dcm", 2, "Export it as a NIfTI mask"),
+        (DICOM / "rtstruct.dcm", 2, "not an image"),
+        (DICOM / "liver_1frame.dcm", 2, "not an image"),
         (DICOM / "rtdose.dcm", 3, "Convert it to NIfTI"),
         (NIFTI / "0.dcm", 2, "mosaic"),
         (NIFTI / "row_major.dconn.nii", 3, "surface"),
