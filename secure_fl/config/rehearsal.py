@@ -30,11 +30,9 @@ def approved_as(config: StudyConfig) -> set[str]:
 
 def for_generated_images(config: StudyConfig, site: SiteConfig) -> tuple[StudyConfig, SiteConfig]:
     """Return what to load a rehearsal's images with: none of the settings that describe files."""
-    own = {
-        "data": generated_data(config, site.name),
-        "part": None,
-        "label_map": None,
-        "ignore_values": (),
-    }
+    kept = site.model_dump(include={"name", "role", "annotates", "shift"})
     unspaced = config.preprocessing.model_copy(update={"spacing": None})
-    return config.model_copy(update={"preprocessing": unspaced}), site.model_copy(update=own)
+    return (
+        config.model_copy(update={"preprocessing": unspaced}),
+        SiteConfig(**kept, data=generated_data(config, site.name)),
+    )

@@ -101,6 +101,7 @@ def test_a_site_checks_the_limits_itself():
 
 def test_a_rehearsal_of_the_approved_study_touches_neither_data_nor_ledger(tmp_path):
     own = {"data": "no-such-folder", "part": "1/50", "label_map": {0: "background", 9: "organ"}}
+    own["layout"] = {"image": "{patient}/ct.png", "label": "{patient}/mask.png"}
     config = study(8, at=dict.fromkeys(range(3), own))
     make_homes(config, **TERMS, configurations=(config.digest().hex(),))
     for out in ("first", "second"):
@@ -133,6 +134,7 @@ def test_a_site_does_not_sum_with_cohort_mates_that_only_rehearse(tmp_path):
     [
         {"preprocessing": {"fit": "patches", "spacing": [0.001, 0.001], "window": [-160, 240]}},
         {"task": "classification", "classes": list("abcdefg"), "channels": 2},
+        {"task": "multilabel", "classes": list("abc")},
     ],
 )
 def test_a_simulation_rehearses_without_the_data(tmp_path, capsys, settings):
