@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from secure_fl.config.defaults import VERSION_2
 from secure_fl.config.limits import RANGES
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
@@ -109,6 +110,10 @@ def _default(field: FieldInfo) -> str:
     value = field.get_default(call_default_factory=True)
     if value is None or isinstance(value, BaseModel):
         return ""
+    return _written(value)
+
+
+def _written(value: object) -> str:
     return "`" + yaml.safe_dump([value], default_flow_style=True, width=999).strip()[1:-1] + "`"
 
 
@@ -141,11 +146,24 @@ apply to `model.arguments`, and to settings in combination.
 {rows}"""
 
 
+def _version_2() -> Iterator[str]:
+    yield "\n## Defaults of version 2\n"
+    yield (
+        "The tables below give the defaults of version 1, which a file without `version` has. "
+        "With `version: 2` these replace them, wherever the file is silent. `secure-fl check` "
+        "lists those that apply to a study.\n"
+    )
+    yield "| Key | Default | Applies to |\n|---|---|---|"
+    for entry in VERSION_2:
+        for key, value in entry.values.items():
+            yield f"| `{key}` | {_written(value)} | {entry.where} |"
+
+
 def render() -> str:
     keys: dict[type[BaseModel], str] = {StudyConfig: "Top level"}
     _find(StudyConfig, "", keys)
-    tables = "\n".join(line for model in keys for line in _table(model, keys))
-    return f"{INTRODUCTION}{tables}\n{_limits()}"
+    lines = [*_version_2(), *(line for model in keys for line in _table(model, keys))]
+    return INTRODUCTION + "\n".join([*lines, _limits()])
 
 
 if __name__ == "__main__":

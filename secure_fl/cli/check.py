@@ -49,6 +49,7 @@ def _show_site(site: "SiteCheck") -> None:
 
 def _run(args: argparse.Namespace) -> int:
     from secure_fl import api
+    from secure_fl.config.defaults import describe
     from secure_fl.config.load import load_config
     from secure_fl.storage.pins import pinned
 
@@ -64,6 +65,7 @@ def _run(args: argparse.Namespace) -> int:
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
     _show("model", [config.model.backbone + " (not tried)" * args.data_only])
     _show("code", map(pinned, config.code))
+    _show("defaults", [describe(config)])
     _show("warning", check.study_warnings)
     _show("PROBLEM", check.study_problems)
     if count := len(check.problems):

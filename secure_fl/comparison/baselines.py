@@ -248,10 +248,14 @@ def _resumed(trial: Trial, name: str, history: _History, **training: object) -> 
 
 def _fine_tuned(trial: Trial, options: methods.FineTuned, history: _History) -> None:
     rate = trial.config.training.learning_rate * options.rate
+    falling = trial.config.fca.tailoring > 0 if options.falling is None else options.falling
+    first = trial.config.rounds + 1
     for site in trial.honest:
         learner = _resumed(trial, site.name, history, learning_rate=rate, schedule="constant")
-        first = trial.config.rounds + 1
-        play({site.name: learner}, range(first, first + options.tuning_rounds))
+        if falling:
+            learner.fine_tune(options.tuning_rounds)
+        else:
+            play({site.name: learner}, range(first, first + options.tuning_rounds))
         trial.score(site.name, learner)
 
 

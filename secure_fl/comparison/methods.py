@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, ValidationError
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
+from secure_fl.config.defaults import without_defaults
 from secure_fl.config.reader import read_values
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
@@ -35,6 +36,8 @@ class FedAvg(Section):
 class FineTuned(FedAvg):
     tuning_rounds: Count = 4
     rate: Positive = 1.0
+    falling: bool | None = None
+    """Whether the rate falls over those rounds. By default it does if FCA's own does."""
 
 
 class FedProx(FedAvg):
@@ -224,7 +227,7 @@ def _check_changeable(label: str, key: str, kind: type[Section], fixed: Mapping[
 
 
 def _changed(config: StudyConfig, changes: Mapping[str, Any], place: str) -> StudyConfig:
-    raw = config.model_dump()
+    raw = without_defaults(config)
     if "cohort_size" in changes:
         # Every site is simulated on this machine, so there is no peer to hide from.
         raw |= {"cohorts": None, "allow_peer_visibility": True}

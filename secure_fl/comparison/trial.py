@@ -88,10 +88,11 @@ class Trial:
         )
 
     def score(self, name: str, learner: Learner) -> None:
-        """Evaluate an honest site's final model."""
+        """Tailor an honest site's model, if its method does that, and evaluate it."""
         if self.config.site(name).fault:
             return
         task = task_of(self.config, self.config.site(name))
+        learner.tailor()
         found = evaluate(learner.network, task, self.data[name], self.split)
         if isinstance(found, Untested):
             return

@@ -33,6 +33,8 @@ class AugmentationConfig(Section):
     """Share of each axis."""
     intensity: Fraction = 0.1
     """Strength of changes to brightness and contrast."""
+    gamma: Annotated[float, Field(ge=0, le=4)] = 0.0
+    """Intensities are raised to a power between 1 / (1 + this) and 1 + this."""
     flip_axes: tuple[Annotated[int, Field(ge=0, le=2)], ...] = ()
     """Axes that may be mirrored. None by default, since left and right often matter."""
     views: Count | None = 16
@@ -50,6 +52,8 @@ class TrainingConfig(Section):
     """Images a step."""
     balance_classes: bool = True
     """Classification without DP: draw every class equally often, however rare."""
+    foreground_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Segmentation without DP: the least share of drawn images that show a structure."""
     optimiser: Literal["adamw", "sgd"] = "adamw"
     """`sgd` has momentum 0.9."""
     learning_rate: Positive = 3e-3
@@ -84,6 +88,9 @@ class FcaConfig(Section):
 
     temperature: Positive | Literal["auto"] = "auto"
     """1 is the plain posterior, a large one plain averaging; `auto` asks the validation data."""
+    tailoring: Fraction = 0.0
+    """`fca_smooth` without DP: above 0, sites share one model to the end, and then each tailors it
+    for this share of `rounds`. At 0 they tailor in every merge."""
     warmup_rounds: Count = 3
     """`fca_binary`: rounds before the sites vote on which units are local."""
     specificity: Fraction = 0.25

@@ -21,16 +21,18 @@ class ModelConfig(Section):
     weights: str | None = None
     """Pretrained weights: a hub name, a folder, a MONAI bundle, or a safetensors or `.pt` file.
     Default: the usual ones."""
+    encoder: Literal["frozen", "adapted", "trained"] = "frozen"
+    """`resnet18`: adapters only read its stages, sit between its blocks, or it learns itself."""
     adapter: Literal["bottleneck", "sam_med2d"] = "bottleneck"
     """The design of the adapters in a frozen backbone."""
     adapter_width: Count | None = None
     """Inner channels of each adapter. Default: 16 for `bottleneck`, full width for `sam_med2d`."""
     adapter_blocks: Count | None = None
     """`dinov2`, `sam`: how many last blocks get adapters. Default: a third; `sam_med2d` all."""
-    decoder: Literal["pyramid", "shallow"] | None = None
-    """Segmentation on `resnet18`, `dinov2`, `sam`. Default: `shallow` if any site has DP."""
+    decoder: Literal["pyramid", "detailed", "shallow"] | None = None
+    """`resnet18`, `dinov2`, `sam`. Default: `pyramid`, or `shallow` if any site has DP."""
     width: Count | None = None
-    """Channels of the decoder, or of the first level of a network that is trained whole."""
+    """Channels of the decoder, or of the first level of a network trained from scratch."""
     arguments: dict[str, JsonValue] = Field(default={})
     """Passed to MONAI's constructor (`unet`, `segresnet`) or to your own factory."""
     head: str | None = None
@@ -67,8 +69,9 @@ class ModelConfig(Section):
             raise ValueError("`backbone: bundle` needs the bundle's folder. Name it in `weights`")
         own = self.backbone not in BACKBONES
         monai = self.backbone in ("unet", "segresnet")
-        adapted = not own and (self.weights is not None or not monai)
+        adapted = not own and (self.weights is not None or not monai) and self.encoder != "trained"
         used = {
+            "encoder": self.backbone == "resnet18",
             "adapter": adapted,
             "adapter_width": adapted,
             "adapter_blocks": self.backbone in ("dinov2", "sam"),
@@ -79,8 +82,8 @@ class ModelConfig(Section):
         }
         for key, field in type(self).model_fields.items():
             if not used.get(key, True) and getattr(self, key) != field.default:
-                whole = (
-                    " without `weights`" if monai and key in ("adapter", "adapter_width") else ""
-                )
-                raise ValueError(f"`{key}` has no effect on {self.backbone}{whole}. Remove it")
+                case = ""
+                if key in ("adapter", "adapter_width") and not own:
+                    case = " without `weights`" if monai else " with `encoder: trained`"
+                raise ValueError(f"`{key}` has no effect on {self.backbone}{case}. Remove it")
         return self

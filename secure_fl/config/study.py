@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +14,7 @@ from secure_fl.config.base import Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
 from secure_fl.config.data import PreprocessingConfig, check_channel_names
+from secure_fl.config.defaults import with_defaults
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.evaluation import EvaluationConfig
 from secure_fl.config.hashed import hashed_settings
@@ -158,6 +160,11 @@ class StudyConfig(Section):
     tensorboard: bool = False
     """Also write each site's metrics for TensorBoard, in its own folder."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _version_defaults(cls, raw: object) -> object:
+        return with_defaults(raw) if isinstance(raw, dict) else raw
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key, names in (("sites", self.site_names), ("classes", self.classes)):
@@ -175,6 +182,8 @@ class StudyConfig(Section):
             check_channel_names(names, self.input_channels, len(self.image_size), windows)
         if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
             raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
+        if self.tailoring_rounds and any(map(self.dp_at, self.site_names)):
+            raise ValueError("fca.tailoring: would train without DP. Remove it, or remove `dp`")
         key = "cohorts" if self.cohorts else "cohort_size"
         check_cohorts(
             key, self.cohort_members, self.site_names, self.allow_peer_visibility, self.testers
@@ -251,6 +260,12 @@ class StudyConfig(Section):
     @property
     def merge_rule(self) -> MergeRule:
         return rule_named(self.merge)
+
+    @property
+    def tailoring_rounds(self) -> int:
+        """Rounds that each site trains alone after the last one."""
+        share = self.fca.tailoring if self.merge_rule.tailors else 0
+        return math.ceil(round(share * self.rounds, 6))
 
     @property
     def input_channels(self) -> int:

@@ -184,6 +184,12 @@ class Rollback(InRound):
     reason: str
 
 
+class KeepsRejecting(InRound):
+    """This site has rejected every sum for several rounds running, and so is training alone."""
+
+    event = "keeps_rejecting"
+
+
 class RoundMerged(InRound):
     event = "merged"
     accepted: dict[int, bool]

@@ -33,6 +33,8 @@ class Offer:
     """`fca.temperature`; None for `auto`."""
     validated: bool
     """Whether the site has validation patients on whom to choose between several targets."""
+    tailors_at_end: bool = False
+    """Whether the site will tailor its model after the last round, and so need not do it now."""
 
     @property
     def models(self) -> list[Vector]:
@@ -63,6 +65,8 @@ class MergeRule(ABC):
     """Whether the units' moments go with them."""
     votes = False
     """Whether sites vote on local units, which then leave the upload, as the moments do."""
+    tailors = False
+    """Whether `fca.tailoring` applies."""
 
     def rounds_with_moments(self, rounds: int, warmup_rounds: int) -> int:
         """Return how many rounds upload moments, which DP must pay for."""
@@ -107,9 +111,13 @@ class BinaryFca(Average):
 class SmoothFca(MergeRule):
     """Each unit is a mean weighted towards the sources whose activations resemble the site's."""
 
-    uploads_moments = True
+    uploads_moments = tailors = True
 
     def combine(self, offer: Offer) -> Iterator[Target]:
+        if offer.tailors_at_end:
+            local = locality(offer.scores(offer.temperature or 1.0), offer.sites)
+            yield Target(average(offer.models, offer.sites), local)
+            return
         choose = offer.temperature is None and offer.validated
         for temperature in _TEMPERATURES if choose else (offer.temperature or 1.0,):
             score = offer.scores(temperature)

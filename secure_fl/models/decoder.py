@@ -7,12 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from secure_fl.config.model import ModelConfig
+from secure_fl.config.outputs import Outputs
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.adapters import CONVOLUTIONS
 
 _WIDTH = 32
 _SHALLOW_WIDTH = 8
+_DETAIL_WIDTH = 8
+# The share of the backbone's channels left out of each step, against overfitting to few patients.
+_DROPOUT = 0.25
+# In log-odds. Most of a scan is background, which would take many steps to learn.
+_BACKGROUND_ODDS = 2.0
 # Keeps a channel that is nearly constant over an image from being blown up.
 _VARIANCE_FLOOR = 1e-2
 
@@ -21,6 +28,15 @@ def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(x.shape[2:]) == tuple(size):
         return x
     return F.interpolate(x, size=list(size), mode="bilinear" if len(size) == 2 else "trilinear")
+
+
+@torch.no_grad()
+def bias_to_background(head: nn.Module, outputs: Outputs) -> None:
+    bias = head.get_parameter("bias")
+    if outputs.has_background:
+        bias.zero_()[0] = _BACKGROUND_ODDS
+    else:
+        bias.fill_(-_BACKGROUND_ODDS)
 
 
 class Decoder(nn.Module):
@@ -48,6 +64,39 @@ class Decoder(nn.Module):
             merged = lateral if x is None else lateral + _resize(x, lateral.shape[2:])
             x = self.refine[level](merged.contiguous())
         return _resize(self.head(x), self.size)
+
+
+class DetailedDecoder(nn.Module):
+    """The pyramid, then two narrow convolutions at full resolution, for small and thin structures.
+
+    The first map is the image itself. Three things keep this path from collapsing to background:
+    each channel is normalised by itself, the head starts biased to the background, and the
+    pyramid's output also reaches the head directly.
+    """
+
+    def __init__(
+        self, channels: Sequence[int], width: int, outputs: Outputs, size: Sequence[int]
+    ) -> None:
+        super().__init__()
+        conv = CONVOLUTIONS[len(size)]
+        self.dropout = (nn.Dropout2d if len(size) == 2 else nn.Dropout3d)(_DROPOUT)
+        self.pyramid = Decoder(channels[1:], width, _DETAIL_WIDTH, size)
+        self.edges, self.refine = (
+            nn.Sequential(
+                conv(count, _DETAIL_WIDTH, 3, padding=1),
+                nn.GroupNorm(_DETAIL_WIDTH, _DETAIL_WIDTH),
+                nn.ReLU(),
+            )
+            for count in (channels[0], _DETAIL_WIDTH)
+        )
+        self.head = conv(_DETAIL_WIDTH, len(outputs), 1)
+        bias_to_background(self.head, outputs)
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        coarse = self.pyramid([self.dropout(x) for x in maps[1:]])
+        fine = self.refine(coarse + self.edges(maps[0].contiguous()))
+        logits: Tensor = self.head(coarse + fine)
+        return logits
 
 
 class ShallowDecoder(nn.Module):
@@ -100,6 +149,11 @@ class Classifier(nn.Module):
         return logits
 
 
+def image_for_readout(model: ModelConfig, images: Tensor) -> tuple[Tensor, ...]:
+    """The image as a first map, if the decoder reads it."""
+    return (4 * images - 2,) if model.decoder == "detailed" else ()
+
+
 def with_decoder_named(config: StudyConfig) -> StudyConfig:
     """Spell out a decoder that DP chose, so that the model stays the same where `dp` is dropped."""
     model = config.model
@@ -111,7 +165,8 @@ def with_decoder_named(config: StudyConfig) -> StudyConfig:
 
 def make_readout(
     config: StudyConfig, channels: Sequence[int]
-) -> Decoder | ShallowDecoder | Classifier:
+) -> Decoder | DetailedDecoder | ShallowDecoder | Classifier:
+    """`channels` are those of the backbone's maps. `detailed` reads the image before them."""
     model, classes, size = with_decoder_named(config).model, len(config.outputs), config.image_size
     if not config.outputs.per_pixel:
         if model.decoder:
@@ -119,4 +174,7 @@ def make_readout(
         return Classifier(channels, model.width or _WIDTH, classes, len(size))
     if model.decoder == "shallow":
         return ShallowDecoder(channels, model.width or _SHALLOW_WIDTH, classes, size)
+    if model.decoder == "detailed":
+        channels = [config.input_channels, *channels]
+        return DetailedDecoder(channels, model.width or _WIDTH, config.outputs, size)
     return Decoder(channels, model.width or _WIDTH, classes, size)

@@ -43,6 +43,10 @@ class Network(nn.Module, ABC):
         """The parameters that training changes, and that checkpoints hold."""
         return {name: p for name, p in self.named_parameters() if p.requires_grad}
 
+    def pretrained(self) -> list[nn.Parameter]:
+        """Parameters that come from pretraining. Those that are trainable learn more slowly."""
+        return []
+
     def shared(self) -> dict[str, nn.Parameter]:
         """The trainable parameters that enter an update. Buffers never do."""
         return {name: p for name, p in self.trainable().items() if name not in self.kept_local}

@@ -1,5 +1,8 @@
-"""`resnet18`: a frozen, pretrained ResNet-18 to its third stage, with adapters and a readout."""
+"""`resnet18`: a pretrained ResNet-18 to its third stage, with adapters and a readout."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -9,43 +12,103 @@ from torch.nn import functional as F
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.models.adapters import make_adapter
-from secure_fl.models.decoder import make_readout
+from secure_fl.models.decoder import image_for_readout, make_readout
 from secure_fl.models.light_monai import monai
 from secure_fl.models.network import Features, Network
 from secure_fl.models.weights import fill, read_tensors, require_photographic
 
 _WEIGHTS = "timm/resnet18.a1_in1k"
 _CHANNELS = (64, 128, 256)
+_BLOCKS = 2
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class AdaptedResNet(Network):
-    """Adapters read the second and third stages, so that all frozen computation can be cached."""
-
+class _ResNet(Network):
     def __init__(self, config: StudyConfig, stages: nn.ModuleList) -> None:
         super().__init__()
-        self.stages = stages
-        self.adapters = nn.ModuleList(make_adapter(config.model, c) for c in _CHANNELS[1:])
+        self.settings, self.stages = config.model, stages
+        self.adapters = nn.ModuleList(make_adapter(config.model, c) for c in self._adapted())
         self.readout = make_readout(config, _CHANNELS)
+
+    @abstractmethod
+    def _adapted(self) -> Sequence[int]:
+        """The channels at each adapter."""
 
     @property
     def head(self) -> nn.Module:
         return self.readout.head
 
+
+class FrozenResNet(_ResNet):
+    """Adapters read the second and third stages, so that all frozen computation can be cached."""
+
+    def _adapted(self) -> Sequence[int]:
+        return _CHANNELS[1:]
+
     def encode(self, images: Tensor) -> Features:
-        mean, deviation = (images.new_tensor(v).view(3, 1, 1) for v in (_MEAN, _DEVIATION))
-        x = ((images - mean) / deviation).contiguous(memory_format=torch.channels_last)
-        maps = []
-        for stage in self.stages:
-            x = stage(x)
-            # Each image's map on one scale, whatever its contrast.
-            maps.append(F.group_norm(x.contiguous(), 1))
-        return tuple(maps)
+        x = _normalised(images)
+        maps = [_on_one_scale(x := stage(x)) for stage in self.stages]
+        return *image_for_readout(self.settings, images), *maps
 
     def decode(self, features: Features) -> Tensor:
-        adapted = [adapter(x) for adapter, x in zip(self.adapters, features[1:], strict=True)]
-        logits: Tensor = self.readout((features[0], *adapted))
+        adapted = [adapter(x) for adapter, x in zip(self.adapters, features[-2:], strict=True)]
+        logits: Tensor = self.readout((*features[:-2], *adapted))
         return logits
+
+
+class AdaptedResNet(_ResNet):
+    """An adapter follows each block after the first stage, so that later blocks build on it."""
+
+    def _adapted(self) -> Sequence[int]:
+        return [channels for channels in _CHANNELS[1:] for _ in range(_BLOCKS)]
+
+    def encode(self, images: Tensor) -> Features:
+        return *image_for_readout(self.settings, images), self.stages[0](_normalised(images))
+
+    def decode(self, features: Features) -> Tensor:
+        *maps, x = features
+        maps.append(_on_one_scale(x))
+        adapters = iter(self.adapters)
+        for stage in self.stages[1:].children():
+            for block in stage.children():
+                x = block(x.contiguous(memory_format=torch.channels_last))
+                x = next(adapters)(x) if self.adapters else x
+            maps.append(_on_one_scale(x))
+        logits: Tensor = self.readout(maps)
+        return logits
+
+
+class TrainedResNet(AdaptedResNet):
+    """No adapters: the second and third stages' convolutions learn. BatchNorm stays frozen."""
+
+    def __init__(self, config: StudyConfig, stages: nn.ModuleList) -> None:
+        super().__init__(config, deepcopy(stages))
+        for module in self.stages[1:].modules():
+            if isinstance(module, nn.Conv2d):
+                module.requires_grad_(True)
+
+    def _adapted(self) -> Sequence[int]:
+        return ()
+
+    def pretrained(self) -> list[nn.Parameter]:
+        return list(self.stages.parameters())
+
+
+_ENCODERS: dict[str, type[FrozenResNet | AdaptedResNet]] = {
+    "frozen": FrozenResNet,
+    "adapted": AdaptedResNet,
+    "trained": TrainedResNet,
+}
+
+
+def _normalised(images: Tensor) -> Tensor:
+    mean, deviation = (images.new_tensor(v).view(3, 1, 1) for v in (_MEAN, _DEVIATION))
+    return ((images - mean) / deviation).contiguous(memory_format=torch.channels_last)
+
+
+def _on_one_scale(x: Tensor) -> Tensor:
+    """Standardise each image's map, so that its contrast does not matter."""
+    return F.group_norm(x.contiguous(), 1)
 
 
 def _resnet() -> Any:
@@ -81,6 +144,5 @@ def _frozen_stages(weights: str) -> nn.ModuleList:
 def build_resnet18(config: StudyConfig, pretrained: bool = True) -> Network:
     """With `pretrained` off the backbone is random and private, for saved weights to go into."""
     require_photographic(config)
-    if not pretrained:
-        return AdaptedResNet(config, _stages(_resnet()))
-    return AdaptedResNet(config, _frozen_stages(config.model.weights or _WEIGHTS))
+    stages = _frozen_stages(config.model.weights or _WEIGHTS) if pretrained else _stages(_resnet())
+    return _ENCODERS[config.model.encoder](config, stages)

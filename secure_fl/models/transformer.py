@@ -11,7 +11,7 @@ from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.adapters import make_adapter
-from secure_fl.models.decoder import make_readout
+from secure_fl.models.decoder import image_for_readout, make_readout
 from secure_fl.models.network import Features, Network
 from secure_fl.models.trunks import (
     USUAL_WEIGHTS,
@@ -60,7 +60,7 @@ class AdaptedTransformer(Network):
 
     def __init__(self, config: StudyConfig, trunk: Trunk) -> None:
         super().__init__()
-        self.trunk = trunk
+        self.trunk, self.settings = trunk, config.model
         self.architecture = trunk.architecture
         rows, columns = (max(1, round(size / trunk.patch)) for size in config.image_size)
         self.grid = (rows, columns)
@@ -86,7 +86,8 @@ class AdaptedTransformer(Network):
         tokens = trunk.attend(self.first, tokens, self.grid)
         if not self.segments:
             return (tokens,)
-        return tokens, F.pixel_unshuffle(4 * _resized(images, self.cells, _CELL) - 2, _CELL)
+        cells = F.pixel_unshuffle(4 * _resized(images, self.cells, _CELL) - 2, _CELL)
+        return tokens, *image_for_readout(self.settings, images), cells
 
     def decode(self, features: Features) -> Tensor:
         tokens, *detail = features

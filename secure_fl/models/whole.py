@@ -3,18 +3,16 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from secure_fl.config.outputs import Outputs
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
+from secure_fl.models.decoder import bias_to_background
 from secure_fl.models.ladder import Ladder, crop, monai_network, unroll
 from secure_fl.models.network import Features, Network
 
 _WIDTH = 8
-# In log-odds. Most of a scan is background, which would take many rounds to learn.
-_BACKGROUND_ODDS = 2.0
 _FIXED = ("spatial_dims", "in_channels", "out_channels", "use_conv_final")
 
 
@@ -38,12 +36,7 @@ class _Segmenter(_Whole):
         # Each channel by itself: under one common scale, a small structure never stands out.
         self.norm = nn.GroupNorm(channels, channels)
         self.output = convolution(channels, len(outputs), 1)
-        with torch.no_grad():
-            bias = self.output.get_parameter("bias")
-            if outputs.has_background:
-                bias.zero_()[0] = _BACKGROUND_ODDS
-            else:
-                bias.fill_(-_BACKGROUND_ODDS)
+        bias_to_background(self.output, outputs)
 
     @property
     def head(self) -> nn.Module:

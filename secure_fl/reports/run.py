@@ -33,6 +33,7 @@ _SCORES = {
 }
 _REASONS = {
     "disagrees": "It saw the validation images too differently from the site's own model.",
+    "different": "It looks like ordinary training on other data, but would have hurt here.",
     "raises_loss": "A step towards it raised the validation loss.",
     "merge_worse": "The merged model was clearly worse, so the merge was undone.",
     "non_finite": "It gave values that are not finite.",

@@ -19,29 +19,40 @@ class Behaviour:
 
     loss: float
     score: float
+    patients: int
+    guessing_loss: float
+    """The loss, on the same data, of a model that finds every class equally likely."""
     image_rows: Rows
     """The head's input, averaged over positions: one row an image."""
     pixel_rows: Rows | None
     """The head's input at a fixed sample of positions; None for classification."""
 
+    @property
+    def beats_guessing(self) -> bool:
+        return self.loss < self.guessing_loss
+
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
+    """What screening made of one candidate. `Screened.reason` lists the reasons."""
+
     reason: str
     agreement: float | None = None
     loss_change: float | None = None
+    loss: float = math.inf
+    """The candidate's own validation loss, where `guarded` measured it."""
 
     @property
     def accepted(self) -> bool:
-        return self.reason in ("accepted", "unscreened")
+        return self.reason in ("accepted", "in_step", "unscreened")
 
 
-def ntk(own: Behaviour, candidate: Behaviour, guard: GuardConfig) -> Verdict:
+def ntk(own: Behaviour, candidate: Behaviour, guard: GuardConfig) -> Judgement:
     """LIGHTYEAR as published: one kernel row an image, and nothing else."""
     value = agreement(own.image_rows, candidate.image_rows)
     if value is None:
-        return Verdict("unscreened")
-    return Verdict("accepted" if value >= guard.tau else "disagrees", value)
+        return Judgement("unscreened")
+    return Judgement("accepted" if value >= guard.tau else "disagrees", value)
 
 
 def guarded(
@@ -51,24 +62,53 @@ def guarded(
     guard: GuardConfig,
     *,
     first_round: bool,
-    noised: bool,
-) -> Verdict:
-    """The kernel test on finer rows, then a loss test, which also sees the head."""
+    tolerated: float | None,
+) -> Judgement:
+    """Tell a broken candidate from one that was only trained on different images.
+
+    `tolerated` is given for a candidate whose weights look like a round of ordinary training. If a
+    step towards it keeps the loss below that, it is accepted, whatever the kernel says.
+    """
     if not math.isfinite(candidate.loss):
-        return Verdict("non_finite")
-    if own.pixel_rows is None or candidate.pixel_rows is None:
-        value = agreement(own.image_rows, candidate.image_rows, unbiased=True)
-    else:
-        value = agreement(own.pixel_rows, candidate.pixel_rows)
+        return Judgement("non_finite")
+    value = _agreement(own, candidate)
+    if candidate.loss <= own.loss:
+        return Judgement("accepted", value)
+    limit = tolerated if tolerated is not None and candidate.beats_guessing else -math.inf
+    if candidate.loss <= limit:
+        return Judgement("in_step", value)
+    stepped = loss_after_step()
+    if not math.isfinite(stepped):
+        return Judgement("non_finite", value)
+    change = loss_change(own.loss, stepped)
+    if stepped <= limit:
+        return Judgement("in_step", value, change)
     tau = guard.tau * (_FIRST_ROUND_ALLOWANCE if first_round else 1)
-    # DP noise alone sets honest models apart, and a site that rejects them drifts further still.
-    excused = noised and loss_change(own.loss, candidate.loss) <= guard.margin
-    if value is not None and value < tau and not excused:
-        return Verdict("disagrees", value)
-    change = loss_change(own.loss, loss_after_step())
-    if not math.isfinite(change):
-        return Verdict("non_finite", value)
-    return Verdict("accepted" if change <= guard.margin else "raises_loss", value, change)
+    # Disagreement counts only against a candidate that is also clearly the worse model. Otherwise
+    # the fault may lie with the site's own model, or with DP noise.
+    worse = loss_change(own.loss, candidate.loss) > guard.margin
+    disagrees = worse and value is not None and value < tau
+    if change <= guard.margin and not disagrees:
+        return Judgement("accepted", value, change)
+    if tolerated is not None or (candidate.beats_guessing and not disagrees):
+        return Judgement("different", value, change)
+    return Judgement("disagrees" if disagrees else "raises_loss", value, change)
+
+
+def _agreement(own: Behaviour, candidate: Behaviour) -> float | None:
+    if own.pixel_rows is None or candidate.pixel_rows is None:
+        return agreement(own.image_rows, candidate.image_rows, unbiased=True)
+    return agreement(own.pixel_rows, candidate.pixel_rows)
+
+
+def tolerated_loss(own: Behaviour, shared_loss: float, guard: GuardConfig) -> float:
+    """The loss up to which a site keeps sharing. `shared_loss` is its best merged model's so far.
+
+    Its own model is a poor yardstick, having just been fitted to the site's kind of images. Few
+    validation patients are a noisy judge, so they widen the margin.
+    """
+    usual = max(own.loss, shared_loss)
+    return usual + guard.margin * (1 + 2 / math.sqrt(own.patients)) * max(usual, _LOSS_FLOOR)
 
 
 def loss_change(before: float, after: float) -> float:

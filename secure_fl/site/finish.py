@@ -21,6 +21,7 @@ EXAMPLES = "examples.png"
 
 def finish(learner: Learner, folder: Path) -> Evaluation:
     """Evaluate on the test patients, and write the results and the model into `folder`."""
+    learner.tailor()
     learner.write_records(folder)
     config = with_decoder_named(learner.config)
     return export_tested(

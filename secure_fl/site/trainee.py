@@ -21,6 +21,7 @@ from secure_fl.federation.dp_events import DpPlan, Spent
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.screening.history import KEEPS_REJECTING, REJECTING_ROUNDS
 from secure_fl.site.workshop import Workshop
 from secure_fl.storage.checkpoints import Checkpoint, Checkpoints
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
@@ -155,6 +156,9 @@ class Trainee:
         trained, self._unmerged = self._unmerged.trained, None
         with self.timed("merge"):
             merged = self.learner.merge(round_, sources)
+        if sources and merged.rejecting == REJECTING_ROUNDS:
+            self._journal.record(events.KeepsRejecting(round=round_))
+            note(self._place.home, f"Round {round_}: {KEEPS_REJECTING}")
         verdicts = [Verdict(**finite(dataclasses.asdict(each))) for each in merged.decisions]
         metrics = RoundMetrics(
             round=round_,

@@ -40,10 +40,17 @@ def augment(
 
     contrast, brightness = rng.uniform(-settings.intensity, settings.intensity, 2)
     image = warp(image, "bilinear")
+    if settings.gamma:
+        image = _with_gamma(image, (1 + settings.gamma) ** rng.uniform(-1, 1))
     image = image + 2 * contrast * (image - image.mean()) + brightness
     if label.ndim > 1:
         label = warp(label[None].float(), "nearest")[0].to(label.dtype)
     return image, label
+
+
+def _with_gamma(image: Tensor, exponent: float) -> Tensor:
+    # Blurring or a simulated shift may leave a value just below 0, which has no real power.
+    return image.sign() * image.abs().pow(exponent)
 
 
 def _affine(

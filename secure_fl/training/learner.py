@@ -20,25 +20,27 @@ from secure_fl.merge.means import local_units
 from secure_fl.merge.scores import Moments
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
+from secure_fl.screening.history import History
 from secure_fl.screening.screen import Behaviour, loss_change
 from secure_fl.tasks.own_code import vet_own_code
 from secure_fl.tasks.table import task_of
 from secure_fl.training.following import follow
 from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
-from secure_fl.training.merging import Merger
+from secure_fl.training.merging import Merger, Own
 from secure_fl.training.moments import measure_moments
-from secure_fl.training.optimiser import Optimiser, balanced_batches, batches, steps_a_round
+from secure_fl.training.optimiser import Optimiser, steps_a_round
 from secure_fl.training.parameters import Parameters
 from secure_fl.training.records import LearnerState, Merged, Trained
+from secure_fl.training.sampling import Odds, batches, drawing_odds
 from secure_fl.training.seeds import seeded
-from secure_fl.training.validate import observe, spread_over_patients
+from secure_fl.training.tailoring import tailored
+from secure_fl.training.validate import Panel, observe
 from secure_fl.training.views import Batch, Views
 from secure_fl.update import Layout, Source, Update, Vector
 
 if TYPE_CHECKING:
     from secure_fl.training.private import SitePrivacy
 
-_VALIDATION_IMAGES = 64
 _FAR_WORSE = 4.0
 _SATURATIONS = 3
 
@@ -78,8 +80,9 @@ class Learner:
         # Under DP, a patient's augmentation must not follow from their place among the others.
         self._train = self._views(data.train, secrets.randbits(63) if privacy else salt)
         self._val = self._views(data.val, 0)
-        self._val_indices = spread_over_patients(data.val, _VALIDATION_IMAGES)
-        self._merger = Merger(config, self._units, self._observe if self._val_indices else None)
+        self._panel = Panel.of(data.val)
+        observe_with = self._observe if self._panel.indices else None
+        self._merger = Merger(config, self._units, observe_with, partial=self.task.partial)
         self._local: NDArray[np.bool_] | None = None
         self._specificity = np.zeros(len(self._units))
         self._locality = np.ones(len(self._units))
@@ -88,7 +91,9 @@ class Learner:
         self._anchor: Vector | None = None
         self._upload = np.zeros(self.shared_parameters, np.float32)
         self._seen: Vector | None = None
+        self._history = History()
         self._saturations = 0
+        self._tailored = False
         if privacy:
             privacy.bind(self.network, self.task.losses)
 
@@ -132,6 +137,7 @@ class Learner:
         if not self.site.trains:
             return Trained(Update(self._upload, self._moments), None, None, None)
         before, loss_before = self._snapshot(), self._validation_loss()
+        self._history.begin_round(self.weights(), loss_before)
         loss = self._fit(round_)
         self._behaviour = None
         rollback = self._check(loss_before) if self._self_check else None
@@ -153,15 +159,50 @@ class Learner:
             return merged
         sent = self._sent()
         self._seen = peers_saw(self.config, self.site, self._seen, self._upload, sent, sources)
-        own = Update(self.weights(), self._moments)
-        filled = [self._with_local_units(source, own.weights) for source in sources]
-        outcome = self._merger.merge(round_, own, self._current(), filled)
+        weights, history = self.weights(), self._history
+        reach = history.reach(weights, self._parameters.sizes)
+        own = Own(Update(weights, self._moments), self._current(), reach, history.shared_loss or 0)
+        filled = [self._with_local_units(source, weights) for source in sources]
+        outcome = self._merger.merge(round_, own, filled)
         self._parameters.write(outcome.weights)
         self._behaviour, self._locality = outcome.behaviour, outcome.locality
         if outcome.specificity is not None:
             self._specificity = outcome.specificity
+        history.end_round([each.accepted for each in outcome.decisions], self._validation_loss())
         score = outcome.behaviour.score if outcome.behaviour else None
-        return Merged(outcome.decisions, self._validation_loss(), score, outcome.temperature)
+        return Merged(
+            outcome.decisions,
+            self._validation_loss(),
+            score,
+            outcome.temperature,
+            history.rejecting,
+        )
+
+    def fine_tune(self, rounds: int) -> None:
+        """Train alone after the last round, at a falling rate. Nothing of it is ever uploaded."""
+        before, self._optimiser.closing_rounds = self._snapshot(), rounds
+        for extra in range(1, rounds + 1):
+            self._fit(self.config.rounds + extra)
+        self._behaviour = None
+        if not self._parameters.finite():
+            self._load(before)
+
+    def tailor(self) -> None:
+        """Turn the shared model into this site's own, if the study asks for that.
+
+        Call it last, and store no state afterwards: a study that is extended goes on from the
+        shared model.
+        """
+        # A site that lacks some labels would forget them, and its validation could not tell.
+        able = self.site.trains and not self.task.partial
+        if self._tailored or not (able and self.config.tailoring_rounds):
+            return
+        shared = self.weights()
+        self.fine_tune(self.config.tailoring_rounds)
+        loss = (lambda weights: self._observe(weights).loss) if self._panel.indices else None
+        own = tailored(shared, self.weights(), self._units, self._locality, loss)
+        self.assign(own.weights)
+        self._locality, self._tailored = own.kept, True
 
     def wants_vote(self, round_: int) -> bool:
         config = self.config
@@ -182,9 +223,9 @@ class Learner:
     def state(self) -> LearnerState:
         arrays = {name: tensor.cpu().numpy() for name, tensor in self._snapshot().items()}
         arrays |= {"specificity": self._specificity, "locality": self._locality}
-        optional = {"mask": self._local, "seen": self._seen}
+        optional = {"mask": self._local, "seen": self._seen, "start": self._history.start}
         arrays |= {name: array for name, array in optional.items() if array is not None}
-        return LearnerState(arrays, {"saturations": self._saturations})
+        return LearnerState(arrays, {"saturations": self._saturations, **self._history.values()})
 
     def restore(self, state: LearnerState) -> None:
         arrays = state.arrays
@@ -193,6 +234,8 @@ class Learner:
         self._local, self._seen = arrays.get("mask"), arrays.get("seen")
         self._moments = np.zeros(self.layout.moments, np.float32)
         self._saturations = state.values["saturations"]
+        self._history = History.stored(arrays.get("start"), state.values)
+        self._tailored = False
 
     def epsilon(self) -> float | None:
         """The privacy spent so far; None without DP."""
@@ -236,13 +279,11 @@ class Learner:
     def _batches(self, rng: np.random.Generator) -> Iterator[list[int]]:
         settings, images = self.config.training, len(self.data.train.samples)
         steps = steps_a_round(settings, images, self.network)
-        if settings.balance_classes and self._strata is not None:
-            return balanced_batches(self._strata, settings.batch_size, steps, rng)
-        return batches(images, settings.batch_size, steps, rng)
+        return batches(images, self._odds, settings.batch_size, steps, rng)
 
     @cached_property
-    def _strata(self) -> NDArray[np.int64] | None:
-        return self.task.strata(self.data.train.samples)
+    def _odds(self) -> Odds | None:
+        return drawing_odds(self.task, self.data.train, self.config.training)
 
     def _step(self, batch: Batch) -> torch.Tensor:
         cuda = self._device.type == "cuda"
@@ -279,6 +320,9 @@ class Learner:
     def _measure(self, round_: int) -> Vector:
         if not self.layout.moments:
             return np.zeros(0, np.float32)
+        if self.config.tailoring_rounds and round_ < self.config.rounds:
+            # Only the last round's scores are used.
+            return Moments.unknown(len(self._units)).to_vector(self.config.quantisation.moments)
         patients = self.data.train.patients
         moments = measure_moments(
             self.network, self._units, self._train, patients, self._privacy, round_
@@ -300,10 +344,10 @@ class Learner:
     def _observe(self, weights: Vector | None = None) -> Behaviour:
         if weights is not None:
             self._parameters.write(weights)
-        return observe(self.network, self.task, self._val.plain(self._val_indices))
+        return observe(self.network, self.task, self._panel, self._val.plain(self._panel.indices))
 
     def _current(self) -> Behaviour | None:
-        if self._behaviour is None and self._val_indices:
+        if self._behaviour is None and self._panel.indices:
             self._behaviour = self._observe()
         return self._behaviour
 

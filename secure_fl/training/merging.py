@@ -11,8 +11,16 @@ from secure_fl.merge.means import step_towards
 from secure_fl.merge.rules import Offer
 from secure_fl.merge.scores import Floats
 from secure_fl.merge.units import Units
-from secure_fl.screening.screen import Behaviour, Verdict, guarded, loss_change, ntk
-from secure_fl.training.records import Decision
+from secure_fl.screening.reach import Reach
+from secure_fl.screening.screen import (
+    Behaviour,
+    Judgement,
+    guarded,
+    loss_change,
+    ntk,
+    tolerated_loss,
+)
+from secure_fl.training.records import Screened
 from secure_fl.update import Source, Update, Vector
 
 # Sharing costs a little loss at once and repays it in later rounds, so the most global merge within
@@ -29,55 +37,89 @@ class Outcome:
     """For each unit, 0 if it was averaged plainly and 1 if it stayed the site's own."""
     temperature: float | None = None
     specificity: Floats | None = None
-    decisions: tuple[Decision, ...] = ()
+    decisions: tuple[Screened, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Own:
+    """A site's model after a round's training."""
+
+    update: Update
+    behaviour: Behaviour | None
+    reach: Reach | None
+    """None if the site does not know where it began the round."""
+    shared_loss: float
+    """The lowest validation loss of its initial model and of any merge so far; 0 if unknown."""
 
 
 class Merger:
-    """`observe` runs a model over the validation data; it is None at a site that has none."""
+    """`observe` runs a model over the validation data; it is None at a site that has none.
+
+    A `partial` site labels only some classes. Its validation cannot see the others being lost, so
+    it takes the most global merge.
+    """
 
     def __init__(
-        self, config: StudyConfig, units: Units, observe: Callable[[Vector], Behaviour] | None
+        self,
+        config: StudyConfig,
+        units: Units,
+        observe: Callable[[Vector], Behaviour] | None,
+        *,
+        partial: bool,
     ) -> None:
+        self._partial = partial
         self._config, self._units, self._observe = config, units, observe
         self.screening_seconds = 0.0
 
-    def merge(
-        self, round_: int, own: Update, behaviour: Behaviour | None, sources: Sequence[Source]
-    ) -> Outcome:
+    def merge(self, round_: int, own: Own, sources: Sequence[Source]) -> Outcome:
         started = time.process_time()
-        verdicts = [self._screen(round_, own, behaviour, source) for source in sources]
+        judged = {source: self._screen(round_, own, source) for source in sources}
         self.screening_seconds += time.process_time() - started
-        accepted = [s for s, verdict in zip(sources, verdicts, strict=True) if verdict.accepted]
-        outcome = unmerged = Outcome(own.weights, behaviour, np.ones(len(self._units)))
+        accepted = {source: each for source, each in judged.items() if each.accepted}
+        outcome = unmerged = Outcome(own.update.weights, own.behaviour, np.ones(len(self._units)))
         if accepted and self._config.merge_rule.uploads:
-            outcome = self._combine(round_, own, accepted)
-        if self._clearly_worse(outcome.behaviour, behaviour):
-            outcome = replace(unmerged, specificity=outcome.specificity)
-            verdicts = [replace(v, reason="merge_worse") if v.accepted else v for v in verdicts]
-        decisions = tuple(
-            Decision(source.cohort, v.accepted, v.reason, v.agreement, v.loss_change)
-            for source, v in zip(sources, verdicts, strict=True)
+            outcome = self._combine(round_, own.update, list(accepted))
+        if self._harmful(round_, own, outcome, list(accepted)):
+            kept = replace(unmerged, specificity=outcome.specificity)
+            best = min(accepted, key=lambda source: accepted[source].loss)
+            # Two good models can have a bad one between them. A site with a poor model of its own
+            # would stay behind for good, unless it takes the better one as it is.
+            adopted = self._clearly_better(accepted[best].loss, own.behaviour)
+            outcome = self._adopt(best, kept) if adopted else kept
+            dropped = [source for source in accepted if not (adopted and source is best)]
+            judged |= {s: replace(accepted[s], reason="merge_worse") for s in dropped}
+        screened = tuple(
+            Screened(source.cohort, each.accepted, each.reason, each.agreement, each.loss_change)
+            for source, each in judged.items()
         )
-        return replace(outcome, decisions=decisions)
+        return replace(outcome, decisions=screened)
 
-    def _screen(
-        self, round_: int, own: Update, behaviour: Behaviour | None, source: Source
-    ) -> Verdict:
+    def _screen(self, round_: int, own: Own, source: Source) -> Judgement:
         observe, guard = self._observe, self._config.guard
-        if self._config.screening == "none" or observe is None or behaviour is None:
-            return Verdict("unscreened")
+        if self._config.screening == "none" or observe is None or own.behaviour is None:
+            return Judgement("unscreened")
         candidate = observe(source.mean.weights)
         if self._config.screening == "ntk":
-            return ntk(behaviour, candidate, guard)
-        stepped = step_towards(own.weights, source.mean.weights, _TRIAL_STEP)
-        return guarded(
-            behaviour,
+            return ntk(own.behaviour, candidate, guard)
+        stepped = step_towards(own.update.weights, source.mean.weights, _TRIAL_STEP)
+        judgement = guarded(
+            own.behaviour,
             candidate,
             lambda: observe(stepped).loss,
             guard,
             first_round=round_ == 1,
-            noised=any(map(self._config.dp_at, self._config.site_names)),
+            tolerated=self._tolerated(round_, own, [source]),
         )
+        return replace(judgement, loss=candidate.loss)
+
+    def _tolerated(self, round_: int, own: Own, sources: Sequence[Source]) -> float | None:
+        """None unless the sources look like ordinary training, and time is left to recover."""
+        time_left = self._config.tailoring_rounds or self._patience(round_) or self._partial
+        if not (time_left and own.behaviour and own.reach):
+            return None
+        if not all(own.reach.covers(source.mean.weights) for source in sources):
+            return None
+        return tolerated_loss(own.behaviour, own.shared_loss, self._config.guard)
 
     def _combine(self, round_: int, own: Update, accepted: Sequence[Source]) -> Outcome:
         setting = self._config.fca.temperature
@@ -87,6 +129,7 @@ class Merger:
             units=self._units,
             temperature=None if setting == "auto" else setting,
             validated=self._observe is not None,
+            tailors_at_end=self._config.tailoring_rounds > 0,
         )
         tried = []
         for target in self._config.merge_rule.combine(offer):
@@ -95,14 +138,28 @@ class Merger:
             tried.append(
                 Outcome(weights, behaviour, target.locality, target.temperature, target.specificity)
             )
-        return self._most_global(round_, tried)
+        return tried[0] if self._partial else self._most_global(round_, tried)
 
     def _most_global(self, round_: int, tried: Sequence[Outcome]) -> Outcome:
         losses = np.nan_to_num([o.behaviour.loss if o.behaviour else 0 for o in tried], nan=1e30)
-        patience = _PATIENCE * max(0.0, 1 - round_ / (_PATIENT_UNTIL * self._config.rounds))
-        return tried[int(np.argmax(losses <= losses.min() * (1 + patience)))]
+        return tried[int(np.argmax(losses <= losses.min() * (1 + self._patience(round_))))]
 
-    def _clearly_worse(self, merged: Behaviour | None, own: Behaviour | None) -> bool:
-        if self._config.screening != "guarded" or merged is None or own is None:
+    def _patience(self, round_: int) -> float:
+        return _PATIENCE * max(0.0, 1 - round_ / (_PATIENT_UNTIL * self._config.rounds))
+
+    def _harmful(self, round_: int, own: Own, merged: Outcome, sources: Sequence[Source]) -> bool:
+        if self._config.screening != "guarded" or not (own.behaviour and merged.behaviour):
             return False
-        return not loss_change(own.loss, merged.loss) <= self._config.guard.margin
+        change = loss_change(own.behaviour.loss, merged.behaviour.loss)
+        if not sources or change <= self._config.guard.margin:
+            return False
+        tolerated = self._tolerated(round_, own, sources)
+        return tolerated is None or not merged.behaviour.loss <= tolerated
+
+    def _clearly_better(self, loss: float, own: Behaviour | None) -> bool:
+        return own is not None and loss_change(own.loss, loss) < -self._config.guard.margin
+
+    def _adopt(self, source: Source, kept: Outcome) -> Outcome:
+        weights = source.mean.weights
+        behaviour = self._observe(weights) if self._observe else None
+        return replace(kept, weights=weights, behaviour=behaviour, locality=0 * kept.locality)

@@ -1,11 +1,9 @@
 """The optimiser, its schedule, the FedProx term and the length of a round."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fl.config.learning import TrainingConfig
@@ -14,6 +12,8 @@ from secure_fl.models.network import Network
 _FEWEST_STEPS = 8
 _FEWEST_STEPS_FROM_SCRATCH = 24
 _COOLDOWN_SHARE = 0.3
+# At the full rate, pretrained weights would forget what they know in a few steps.
+_PRETRAINED_RATE = 0.1
 
 
 def steps_a_round(settings: TrainingConfig, images: int, network: Network) -> int:
@@ -26,35 +26,25 @@ def steps_a_round(settings: TrainingConfig, images: int, network: Network) -> in
     return max(steps, _FEWEST_STEPS_FROM_SCRATCH if from_scratch else _FEWEST_STEPS)
 
 
-def batches(images: int, size: int, steps: int, rng: np.random.Generator) -> Iterator[list[int]]:
-    """Full batches from one shuffled pass after another."""
-    passes = math.ceil(steps * size / images)
-    order = np.concatenate([rng.permutation(images) for _ in range(passes)])
-    yield from order[: steps * size].reshape(steps, size).tolist()
-
-
-def balanced_batches(
-    labels: NDArray[np.int64], size: int, steps: int, rng: np.random.Generator
-) -> Iterator[list[int]]:
-    """Batches in which every class that is present is equally likely."""
-    odds = 1 / np.bincount(labels)[labels]
-    yield from rng.choice(len(labels), (steps, size), p=odds / odds.sum()).tolist()
-
-
 class Optimiser:
     """Keeps its state across rounds; that state never leaves the site."""
 
     def __init__(self, network: Network, settings: TrainingConfig, rounds: int) -> None:
         self._settings, self._rounds = settings, rounds
         self._trainable, self._shared = network.trainable(), network.shared()
+        self.closing_rounds = 0
+        """After the last round, the rate starts anew and falls steadily over this many."""
         self.anchor: Sequence[Tensor] = ()
         """The shared parameters that the FedProx term pulls towards."""
-        parameters = list(self._trainable.values())
+        slow = {id(p) for p in network.pretrained()}
+        shares = {1.0: [p for p in self._trainable.values() if id(p) not in slow]}
+        shares[_PRETRAINED_RATE] = [p for p in self._trainable.values() if id(p) in slow]
+        groups = [{"params": own, "share": share} for share, own in shares.items() if own]
         rate, decay = settings.learning_rate, settings.weight_decay
         self.torch: torch.optim.Optimizer = (
-            torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay)
+            torch.optim.SGD(groups, rate, momentum=0.9, weight_decay=decay)
             if settings.optimiser == "sgd"
-            else torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+            else torch.optim.AdamW(groups, rate, weight_decay=decay, fused=True)
         )
         if settings.proximal:
             # A hook, so that under DP the pull is added after clipping and noise.
@@ -67,8 +57,10 @@ class Optimiser:
             "cosine": (1 - math.cos(math.pi * left)) / 2,
             "constant": 1.0,
         }[self._settings.schedule]
+        if self.closing_rounds and round_ > self._rounds:
+            factor = 1 - (round_ - self._rounds - 1) / self.closing_rounds
         for group in self.torch.param_groups:
-            group["lr"] = self._settings.learning_rate * factor
+            group["lr"] = self._settings.learning_rate * factor * group["share"]
 
     def state(self) -> dict[str, Tensor]:
         return {

@@ -30,6 +30,7 @@ class Parameters:
 
     def __init__(self, network: Network) -> None:
         self._shared = network.shared()
+        self.sizes = [p.numel() for p in self._shared.values() if p.numel()]
         self.initial = flatten(self._shared.values())
         self.changing: dict[str, Tensor] = {**network.trainable(), **_changing_buffers(network)}
         """All that training can change."""

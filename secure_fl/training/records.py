@@ -1,4 +1,4 @@
-"""What a learner tells its own site. Of all this, only `Decision.accepted` may leave it."""
+"""What a learner tells its own site. Of all this, only `Screened.accepted` may leave it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,13 +21,14 @@ class Trained:
 
 
 @dataclass(frozen=True)
-class Decision:
-    """A site's verdict on one cohort's mean."""
+class Screened:
+    """What a site made of one cohort's mean."""
 
     cohort: int
     accepted: bool
     reason: str
-    """`accepted`, `unscreened`, `non_finite`, `disagrees`, `raises_loss` or `merge_worse`."""
+    """Accepted: `accepted`, `in_step` or `unscreened`. Sound, but no help at this site:
+    `different` or `merge_worse`. Probably broken: `non_finite`, `disagrees` or `raises_loss`."""
     agreement: float | None = None
     loss_change: float | None = None
 
@@ -36,11 +37,13 @@ class Decision:
 class Merged:
     """The outcome of screening and merging. One decision for each source, in their order."""
 
-    decisions: tuple[Decision, ...]
+    decisions: tuple[Screened, ...]
     validation_loss: float | None
     validation_score: float | None
     """Dice or accuracy on the validation patients, 0 to 1."""
     temperature: float | None = None
+    rejecting: int = 0
+    """For how many rounds running the site has rejected every sum that it was offered."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

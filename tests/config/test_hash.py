@@ -48,3 +48,15 @@ def test_version_2_has_a_hash_of_its_own_that_its_hashed_settings_give_again(dig
     settings = study.agreed()
     settings["sites"] = [site | {"data": "elsewhere"} for site in settings["sites"]]
     assert StudyConfig.model_validate(settings).digest() == study.digest() != bytes.fromhex(digest)
+
+
+def test_version_2_set_back_to_the_defaults_of_version_1_keeps_its_hash_when_read_back():
+    old = {
+        "model": {"encoder": "frozen", "decoder": None},
+        "training": {"foreground_share": 0, "augmentation": {"gamma": 0}},
+        "fca": {"tailoring": 0},
+    }
+    study = StudyConfig.model_validate(PLAIN | old | {"version": 2})
+    settings = study.agreed() | {"sites": PLAIN["sites"]}
+    assert StudyConfig.model_validate(settings) == study
+    assert study.digest() != StudyConfig.model_validate(PLAIN | {"version": 2}).digest()

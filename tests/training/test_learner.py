@@ -84,18 +84,25 @@ def test_ntk_accepts_a_flipped_head_and_guarded_rejects_it():
     assert (flipped.reason, flipped.agreement > 0.9) == ("raises_loss", True)
 
 
-@pytest.mark.parametrize("kind", ["noise", "sign_flip", "random", "label_flip"])
+@pytest.mark.parametrize("kind", ["noise", "sign_flip", "random"])
 def test_guarded_rejects_a_faulty_peer_and_keeps_the_honest_one(kind):
     assert [d.accepted for d in after_warm_up(kind)] == [True, False]
 
 
-def test_screening_takes_two_passes_a_candidate_and_two_more(monkeypatch):
+def test_flipped_labels_are_rejected_by_their_second_round_and_before_they_do_harm():
+    sites = learners([None, None, {"kind": "label_flip", "start_round": 5}])
+    before, first, second = [play(sites, round_)[0] for round_ in range(1, 7)][-3:]
+    assert first.validation_score > before.validation_score - 0.02
+    assert [d.accepted for d in second.decisions] == [True, False]
+
+
+def test_screening_takes_one_pass_for_an_ordinary_candidate_and_two_more(monkeypatch):
     sites = learners([None] * 3, merge="average")
     play(sites, 1)
     passes, observe = [], learner.observe
     monkeypatch.setattr(learner, "observe", lambda *a: passes.append(1) or observe(*a))
     play(sites, 2)
-    assert len(passes) == 3 * (2 * 2 + 2)
+    assert len(passes) == 3 * (2 + 2)
 
 
 def test_gamma_decays_the_merge_step_from_one():
@@ -113,7 +120,7 @@ def test_a_non_finite_round_is_rolled_back_with_its_optimiser():
     trained = site.train(2)
     assert trained.rollback == "non_finite"
     np.testing.assert_array_equal(trained.update.weights, weights)
-    np.testing.assert_equal(site.state().arrays, before.arrays)
+    np.testing.assert_equal(site.state().arrays, before.arrays | {"start": weights})
 
 
 def test_repeated_saturation_names_the_setting():
