@@ -91,6 +91,9 @@ def _own_grid(frames: Sequence[Frame]) -> tuple[Geometry, NDArray[Any]]:
     step = step if np.isfinite(step) else 1.0
     # With gantry tilt, slices do not follow each other along their normal.
     direction = offsets[-1] / rise[-1] if len(rise) > 1 else normal
+    astray = planes[:, :, 2] - firsts[0, :, 2] - np.outer(rise[slices], direction)
+    if np.abs(np.linalg.pinv(planes[0, :, :2]) @ astray.T).max() > align.TOLERANCE:
+        raise Unusable("has frames that are shifted sideways against each other. Export it again")
     shape = (frames[0].header.Rows, frames[0].header.Columns, len(rise))
     affine = frame_affine(firsts[0], direction * step)
     return Geometry(shape, affine, Uneven(2, tuple((rise / step).tolist()))), slices

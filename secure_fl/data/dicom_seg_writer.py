@@ -90,6 +90,7 @@ def write_seg(source: Path, labels: NDArray[np.uint8], names: Sequence[str], tar
             source_images=_sources(frames),
             pixel_array=stored,
             segmentation_type="BINARY",
+            omit_empty_frames=bool(stored.any()),
             segment_descriptions=[_description(n, name) for n, name in enumerate(names, 1)],
             series_instance_uid=uid.generate_uid(),
             series_number=SERIES_NUMBER,

@@ -56,10 +56,9 @@ def _segments(header: dict[str, Any], layers: int) -> tuple[Segment, ...]:
         )
         for number in sorted(int(match[1]) for match in found if match)
     )
-    if not all(0 <= segment.layer < layers for segment in segments):
-        raise Unusable("names a segment in a layer that it lacks. Save it again in 3D Slicer")
-    # Names that do not tell their pixels apart are of no use.
-    return segments if len({(s.layer, s.value) for s in segments}) == len(segments) else ()
+    # A program that merged the layers may have kept the header, whose names no longer fit.
+    places = {(s.layer, s.value) for s in segments if 0 <= s.layer < layers}
+    return segments if len(places) == len(segments) else ()
 
 
 def _spatial_axes(header: dict[str, Any]) -> list[int]:

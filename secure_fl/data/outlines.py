@@ -15,7 +15,10 @@ OTHER_SERIES = "have outlines that were drawn on another series of the same exam
 
 def _frames_of_reference(header: Any) -> set[str]:
     items = [header, *header.get("ReferencedFrameOfReferenceSequence", [])]
-    return {str(item.FrameOfReferenceUID) for item in items if item.get("FrameOfReferenceUID")}
+    found = [item.get("FrameOfReferenceUID") for item in items]
+    structures = header.get("StructureSetROISequence", [])
+    found += [structure.get("ReferencedFrameOfReferenceUID") for structure in structures]
+    return {str(each) for each in found if each}
 
 
 def _read_file(path: Path, image: Geometry) -> Scan:

@@ -121,6 +121,15 @@ def test_outlines_of_another_patient_series_or_place_are_refused(tmp_path, write
             on(scanned(tmp_path / f"other{number}", **change), path)
 
 
+def test_a_seg_whose_frames_make_no_stack_is_refused(tmp_path):
+    series = scanned(tmp_path / "ct")
+    file = pydicom.dcmread(path := series.seg(tmp_path / "seg.dcm", LABELS))
+    file.PerFrameFunctionalGroupsSequence[1].PlanePositionSequence[0].ImagePositionPatient[0] += 2
+    file.save_as(path)
+    with pytest.raises(Unusable, match="shifted sideways"):
+        on(series, path)
+
+
 def test_a_seg_of_a_coarser_series_of_the_same_examination_is_resampled(tmp_path):
     pet = scanned(tmp_path / "pet", pixel=(3, 3), heights=9.0 * np.arange(9))
     fine = np.kron(100 * LABELS, np.ones((3, 3, 3), np.int16))[1:, 1:, 1:]
