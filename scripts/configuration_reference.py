@@ -24,6 +24,7 @@ INTRODUCTION = f"""\
 A study is one YAML file. `secure-fl init` writes one for your data, and `secure-fl check` tests it.
 
 ```yaml
+version: 2
 classes: [background, lung]
 image_size: [96, 96]
 sites:
