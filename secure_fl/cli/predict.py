@@ -28,7 +28,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl.export.predict import TABLE, load_model
+    from secure_fl.export.predict import load_model
+    from secure_fl.export.results import TABLE
 
     model = load_model(args.model, args.device)
     written = model.predict_files(args.images, args.out, overwrite=args.overwrite, dicom=args.dicom)

@@ -97,12 +97,12 @@ def pasted(
 ) -> NDArray[Any]:
     """Put (channels, *axes) at `indices` of an empty grid."""
     inside = [(each >= 0) & (each < size) for each, size in zip(indices, shape, strict=True)]
-    kept = array[(slice(None), *np.ix_(*inside))]
+    kept = array[np.ix_(range(len(array)), *inside)]
     if np.count_nonzero(kept) < np.count_nonzero(array):
         raise _outside()
     result = np.zeros((len(array), *shape), dtype=array.dtype)
     places = (each[within] for each, within in zip(indices, inside, strict=True))
-    result[(slice(None), *np.ix_(*places))] = kept
+    result[np.ix_(range(len(array)), *places)] = kept
     return result
 
 

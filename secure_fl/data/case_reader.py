@@ -11,7 +11,7 @@ import numpy as np
 
 from secure_fl.data.cases import Case, Findings, some
 from secure_fl.data.caveats import Caveat
-from secure_fl.data.channel_names import own_order
+from secure_fl.data.channel_names import order_clashes, own_order
 from secure_fl.data.intensity import notes_on
 from secure_fl.data.mask_labels import Label, ReportedLater
 from secure_fl.data.masks import read_mask
@@ -176,20 +176,9 @@ class CaseReader:
         self._last_mask = (case, label) if label.ndim > self._recipe.dims else None
         return label
 
-    def _check_orders(self) -> None:
-        first: dict[frozenset[str], tuple[str, ...]] = {}
-        for order, name in self._orders.items():
-            # Bare numbers, such as those of series, say nothing of what a channel shows.
-            named = not any(tag.isdecimal() for tag in order)
-            if named and (other := first.setdefault(frozenset(order), order)) != order:
-                self._findings.problems.append(
-                    f"{name}: has its channels as {', '.join(order)}, but {self._orders[other]} as "
-                    f"{', '.join(other)}. List them in one order, or set `channel_names`"
-                )
-
     def conclude(self) -> None:
         self._labels.conclude(self._findings)
-        self._check_orders()
+        self._findings.problems += order_clashes(self._orders)
         for note, names in self._notes.items():
             text = f"{len(names)} of the images ({some(names, 2)}) {note}"
             self._findings.warn(text, _CAVEATS.get(note, "other"))

@@ -1,7 +1,7 @@
 """What the names of an image's files, or a data set's description, say of its channels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,5 +138,19 @@ def own_order(
     """
     stated = tuple(stated) if are_names(stated) and len(stated) > 1 else ()
     if not wanted:
-        return (stated or channel_tags(paths)) if len(paths) > 1 else ()
+        return stated or channel_tags(paths)
     return stated if len(paths) == 1 or is_numbered(paths) else ()
+
+
+def order_clashes(orders: Mapping[tuple[str, ...], str]) -> Iterator[str]:
+    """Yield a problem for the same channels in two orders. Each order comes with who has it."""
+    first: dict[frozenset[str], tuple[str, ...]] = {}
+    for order, owner in orders.items():
+        keys = list(map(channel_key, order))
+        other = first.setdefault(frozenset(keys), order)
+        # Bare numbers, such as those of series, say nothing of what a channel shows.
+        if keys != list(map(channel_key, other)) and not any(map(str.isdecimal, keys)):
+            yield (
+                f"{owner}: has its channels as {', '.join(order)}, but {orders[other]} as "
+                f"{', '.join(other)}. List them in one order, or set `channel_names`"
+            )

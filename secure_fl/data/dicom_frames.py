@@ -187,7 +187,7 @@ def parallel_planes(frames: Sequence[Frame]) -> NDArray[np.float64]:
 def frame_affine(plane: NDArray[np.float64], step: NDArray[np.float64]) -> Affine:
     """Return the RAS affine of slices that start at `plane` and lie `step` apart."""
     columns = np.column_stack([plane[:, :2], step, plane[:, 2]])
-    return LPS_TO_RAS @ np.vstack([columns, [0, 0, 0, 1]])
+    return np.asarray(LPS_TO_RAS @ np.vstack([columns, [0, 0, 0, 1]]))
 
 
 def _lacks_slices(gaps: NDArray[np.float64], thicknesses: Sequence[float]) -> bool:

@@ -161,7 +161,7 @@ def read(path: Path, header: Any, image: Geometry, same_space: bool, elsewhere: 
     array, own = _without_gaps(mask.array, own)
     pixels = [np.sort(np.linalg.norm(np.asarray(g.affine)[:3, :3], axis=0)) for g in (own, image)]
     # With the pixel size of the very series that it names, a SEG beside that grid is misplaced.
-    if same_space and (elsewhere or not np.allclose(*pixels, rtol=0.01)):
+    if same_space and (elsewhere or not np.allclose(pixels[0], pixels[1], rtol=0.01)):
         return replace(mask, array=align.resampled(array, own, image), notes=(align.RESAMPLED,))
     placed = Scan(array, tuple(pixels[0]), np.asarray(own.affine)[:3], segments=mask.segments)
     return align.onto(placed, image)

@@ -52,7 +52,7 @@ class Slicing:
 
     def cut(self, volume: NDArray[Any], index: int) -> NDArray[Any]:
         """Return one slice of an array whose last three axes are the volume's."""
-        plane = np.moveaxis(volume, self.axis - 3, 0)[index]
+        plane: NDArray[Any] = np.moveaxis(volume, self.axis - 3, 0)[index]
         return np.swapaxes(plane[..., ::-1, ::-1], -1, -2)
 
     def stack(self, slices: Sequence[NDArray[Any]]) -> NDArray[Any]:

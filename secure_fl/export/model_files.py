@@ -100,7 +100,7 @@ def write_model(
         site=site.name,
         recipe=Recipe.of(config, site),
         files_an_image=files,
-        site_channels=channels,
+        site_channels=channels if files > 1 or config.channel_names else (),
         dicom_output="seg" if config.version > 1 and config.outputs.per_pixel else "capture",
         model=model,
         network=describe_network(network),

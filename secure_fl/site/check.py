@@ -7,6 +7,7 @@ from pathlib import Path
 
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import Findings
+from secure_fl.data.channel_names import order_clashes
 from secure_fl.data.label_clashes import between_sites
 from secure_fl.data.report import SHEET, SiteCheck, check_site
 from secure_fl.errors import InputError
@@ -89,14 +90,18 @@ def check_study(
         )
     chosen = [site for site in config.sites if not sites or site.name in sites]
     reports, digests, uses = [], {}, {}
+    orders: dict[tuple[str, ...], str] = {}
     for site in chosen:
         sheet = (out / site.name if out else home(site.name)) / SHEET
         report, survey = check_site(config, site, home(site.name), sheet)
         digests[site.name] = {entry.digest for entry in survey.entries if entry.digest}
         uses[site.name] = survey.value_use
+        if survey.entries and not config.channel_names:
+            orders.setdefault(survey.entries[0].origin.channels, site.name)
         reports.append(_with_dp(config, report))
         listener(reports[-1])
     study = Findings(warnings=list(_shared_images(digests)))
+    study.problems += order_clashes(orders)
     between_sites(uses, config.classes, study, strict=config.version > 1)
     if model:
         _try_training(config, chosen, study)

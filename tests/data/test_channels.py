@@ -112,6 +112,16 @@ def test_sites_that_number_their_channels_differently_train_on_the_same(tmp_path
     )
 
 
+def test_without_names_check_finds_two_sites_in_different_orders(tmp_path):
+    sites = [
+        {"name": f"s{i}", "data": str(described(tmp_path / str(i), names, lambda n: (ct(n),) * 2))}
+        for i, names in enumerate((("CT", "PET"), ("SUV", "CT"), ("CT", "PT")))
+    ]
+    config = study(".", channels=2, **VOLUMES).model_dump(exclude_defaults=True) | {"sites": sites}
+    report = secure_fl.check(config, out=tmp_path / "sheets", data_only=True)
+    assert [text[:40] for text in report.problems] == ["s1: has its channels as SUV, CT, but s0 "]
+
+
 def test_without_names_a_row_in_another_order_is_a_problem(tmp_path):
     rows = ["image,image_2,label"]
     for number in range(3):
