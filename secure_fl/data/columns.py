@@ -10,7 +10,7 @@ from secure_fl.config.layout import NO_COLUMN, LayoutConfig
 from secure_fl.config.text import fold, fold_id
 from secure_fl.data.cases import NoLabels, some
 from secure_fl.data.formats import suffix_of
-from secure_fl.data.labels import NO, UNSURE, YES, plain
+from secure_fl.data.labels import NO, UNSURE, YES, mark_in, plain
 from secure_fl.data.locate import Paths
 from secure_fl.data.patients import FEWEST_PATIENTS
 from secure_fl.data.scan import Unusable
@@ -221,7 +221,7 @@ def _marks(table: Table, taken: Collection[int], is_class: Callable[[str], bool]
     found = []
     for index, heading in enumerate(table.headings):
         if heading and index not in taken:
-            cells = {fold_id(cell) for cell in table.column(index)} - {""}
+            cells = set(map(mark_in, set(table.column(index)))) - {""}
             is_binary = cells <= YES | NO | UNSURE and bool(cells - UNSURE)
             if is_class(heading) or (is_binary and not _NOT_FINDINGS.fullmatch(plain(heading))):
                 found.append(Source((index,), heading))

@@ -15,13 +15,13 @@ from secure_fl.data.cases import Case, Findings, Listing, NoLabels, UnclearMasks
 from secure_fl.data.channel_names import channel_tags
 from secure_fl.data.channels import read_channels
 from secure_fl.data.formats import suffix_of
-from secure_fl.data.labels import NO, YES, findings_in
+from secure_fl.data.labels import NO, YES, findings_in, mark_in
 from secure_fl.data.layouts import Wanted, find_cases
 from secure_fl.data.mask_labels import is_default_name, is_stack
 from secure_fl.data.mask_values import is_paint, numbers_of, solid_values, values_in
 from secure_fl.data.masks import read_mask
 from secure_fl.data.patients import key_of
-from secure_fl.data.scan import Scan, Unusable
+from secure_fl.data.scan import Scan, Unusable, WrongAxes
 from secure_fl.errors import DataError
 
 _LOOKED_AT = {2: 200, 3: 12}
@@ -82,7 +82,7 @@ def lists_findings(listing: Listing) -> bool:
             labels[case.images].update(map(fold_id, findings_in(case.label, "|")))
             cells.add(case.label)
             continue
-        marks = [fold_id(cell) for cell in case.label.values()]
+        marks = list(map(mark_in, case.label.values()))
         if sum(mark in YES for mark in marks) != 1 or not set(marks) <= YES | NO | {""}:
             return True
     # `a, b` is one class, unless both `a` and `b` also occur without the other.
@@ -127,8 +127,19 @@ def _unnamed_values(mask: Scan) -> set[int]:
     return set(values) - named - {0}
 
 
+def _read(case: Case, dims: int) -> Scan:
+    try:
+        return read_channels(case.images, dims, case.channels)
+    except WrongAxes:
+        if dims == 3 or not case.masks:
+            raise
+    return read_channels(case.images, 3, case.channels)
+
+
 def _summary(case: Case, dims: int) -> ImageSummary:
-    scan = read_channels(case.images, dims, case.channels)
+    scan = _read(case, dims)
+    # A volume in a 2D study is cut into slices, which are mostly axial.
+    shape = scan.shape if len(scan.shape) == dims else scan.shape[1::-1]
     values: set[int] = set()
     names = []
     for file in case.masks:
@@ -146,7 +157,7 @@ def _summary(case: Case, dims: int) -> ImageSummary:
                 mask.array[segment.layer] == segment.value
             ):
                 names.append(segment.name)
-    return ImageSummary(case, scan.shape, scan.spacing, scan.ct, frozenset(values), tuple(names))
+    return ImageSummary(case, shape, scan.spacing, scan.ct, frozenset(values), tuple(names))
 
 
 def _look(listing: Listing, dims: int, causes: list[str]) -> Iterator[ImageSummary]:

@@ -16,13 +16,22 @@ ANY_OTHER = "*"
 """The key of `label_map` that stands for every value or name that is not listed."""
 YES = frozenset({"1", "true", "yes", "y", "x", "present", "positive"})
 NO = frozenset({"0", "false", "no", "n", "absent", "negative"})
-UNSURE = frozenset({"-1", "-1.0", "-1,0", "?", "uncertain", "unknown", "na", "n/a", "nan"})
+UNSURE = frozenset({"-1", "?", "uncertain", "unknown", "na", "n/a", "nan"})
+_MINUS = "\u2212"
 _NO_FINDING = frozenset({"", "nofinding", "nofindings", "none", "normal", "negative", "healthy"})
 
 
 def plain(name: str) -> str:
     """Drop case, spaces and punctuation, so that `Left Kidney` is `left_kidney`."""
     return re.sub(r"[\W_]", "", fold(name))
+
+
+def mark_in(cell: str) -> str:
+    """Spell a cell of a class's column in one way: `1.0E+00` is `1`."""
+    try:
+        return f"{float(fold(cell).replace(',', '.').replace(_MINUS, '-')):g}"
+    except ValueError:
+        return fold(cell)
 
 
 def is_no_finding(name: str) -> bool:
@@ -115,7 +124,7 @@ class Labels:
 
 
 def _the_marked_one(marks: Marks) -> str:
-    marked = [heading for heading, cell in marks.items() if fold_id(cell) in YES]
+    marked = [heading for heading, cell in marks.items() if mark_in(cell) in YES]
     if len(marked) != 1:
         raise Unusable(
             f"is marked in {some(marked) or 'none of the columns'}, but an image has one class. "
@@ -175,8 +184,8 @@ class FindingLabels:
         return np.array([1 if 1 in each else max(each) for each in cells], np.uint8)
 
     def _mark(self, heading: str, cell: str) -> int:
-        text = fold_id(cell)
-        if self._labels.alias(cell.removesuffix(".0")) == IGNORED:
+        text = mark_in(cell)
+        if self._labels.alias(text) == IGNORED:
             return IGNORED
         if text in UNSURE:
             self._unsure += 1

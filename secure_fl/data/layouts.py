@@ -11,7 +11,7 @@ from secure_fl.config.text import fold
 from secure_fl.data import descriptions
 from secure_fl.data.cases import SIDE_NAMES, Case, Findings, Listing, Side, some
 from secure_fl.data.folders import by_class, pair
-from secure_fl.data.formats import is_image, suffix_of
+from secure_fl.data.formats import is_dicom, is_image, suffix_of
 from secure_fl.data.infer import infer_layout
 from secure_fl.data.labels import Labels
 from secure_fl.data.manifest import read_manifest
@@ -246,10 +246,39 @@ def _file(path: Path, wanted: Wanted, findings: Findings) -> Listing:
     return _described(path, wanted, findings)
 
 
+def _attempt(root: Path, wanted: Wanted) -> tuple[Listing | Unusable, Findings]:
+    findings = Findings()
+    try:
+        return _folder(root, wanted, findings), findings
+    except Unusable as error:
+        return error, findings
+
+
+def _slices_or_volumes(root: Path, wanted: Wanted, findings: Findings) -> Listing:
+    """In a 2D study, a mask may belong to one DICOM file, or to a series that is then sliced."""
+    found, own = _attempt(root, wanted)
+    cases = found.cases if isinstance(found, Listing) else ()
+    one_each = all(len(case.images) == 1 for case in cases) and "left_out" not in own.caveats
+    if not cases or (not one_each and is_dicom(cases[0].images[0])):
+        volumes, of_volumes = _attempt(root, replace(wanted, dims=3))
+        series = (
+            [c for c in volumes.cases if c.images[0].is_dir()]
+            if isinstance(volumes, Listing)
+            else []
+        )
+        if series and len(series) >= len(cases):
+            found, own = volumes, of_volumes
+    findings.add(own)
+    if isinstance(found, Unusable):
+        raise found
+    return found
+
+
 def find_cases(path: Path, wanted: Wanted, findings: Findings) -> Listing:
     """List the cases in a manifest or folder. Raises `Unusable` if none can be listed."""
+    of_folder = _slices_or_volumes if wanted.masks and wanted.dims == 2 else _folder
     try:
-        listing = (_folder if path.is_dir() else _file)(path, wanted, findings)
+        listing = (of_folder if path.is_dir() else _file)(path, wanted, findings)
         if not listing.cases and not findings.problems:
             raise Unusable("holds no images. Add some, or correct `data`")
         return identify(listing, findings)
@@ -260,20 +289,8 @@ def find_cases(path: Path, wanted: Wanted, findings: Findings) -> Listing:
 
 def list_cases(path: Path, wanted: Wanted, findings: Findings) -> Listing:
     """List the cases in a manifest or folder, and add what is wrong to `findings`."""
-    listing, own = _attempt(path, wanted)
-    if not listing.cases and wanted.masks and wanted.dims == 2 and path.is_dir():
-        # A 2D study takes volumes as slices, so a mask may belong to a whole DICOM series.
-        volumes, of_volumes = _attempt(path, replace(wanted, dims=3))
-        if volumes.cases:
-            listing, own = volumes, of_volumes
-    findings.add(own)
-    return listing
-
-
-def _attempt(path: Path, wanted: Wanted) -> tuple[Listing, Findings]:
-    findings = Findings()
     try:
-        return find_cases(path, wanted, findings), findings
+        return find_cases(path, wanted, findings)
     except Unusable as error:
         findings.problems.append(f"{path}: {error}")
-        return Listing("unknown layout", ()), findings
+        return Listing("unknown layout", ())

@@ -110,7 +110,7 @@ def find_masks(items: Sequence[Item], dims: int) -> tuple[set[Item], bool]:
     masks = outlines | _named(rest, looks)
     named = bool(masks)
     rest = [item for item in rest if item not in masks]
-    if not rest or (not named and looks.are_masks(rest)):
+    if outlines or not rest or (not named and looks.are_masks(rest)):
         return masks, named
     groups = sorted(_by_tag(rest).values(), key=len, reverse=True)
     for group in groups[:_MOST_TAGS] + _same_stems(rest):

@@ -269,12 +269,13 @@ def test_classes_that_are_also_the_names_of_files_are_not_masks(tmp_path):
     assert started(tmp_path, tmp_path / "a")[0].classes == ("0", "1")
 
 
-def test_a_planning_export_gives_its_organs_as_classes(tmp_path):
+@pytest.mark.parametrize(("dims", "images"), [(None, 3), (2, 27)])
+def test_a_planning_export_gives_its_organs_as_classes(tmp_path, dims, images):
     for n in range(3):
         made = scanned(
             tmp_path / f"a/p{n}/ct", (n + 100) * organs().astype(np.int16), PatientID=f"p{n}"
         )
         made.rtstruct(tmp_path / f"a/p{n}/RS.dcm", organs(), ("Liver", "BODY"))
-    config, _, site = started(tmp_path, tmp_path / "a")
-    assert site.classes == {"background": 3, "Liver": 3}
+    config, _, site = started(tmp_path, tmp_path / "a", dims=dims)
+    assert (config.classes, sum(site.images.values())) == (("background", "Liver"), images)
     assert config.sites[0].label_map == {"BODY": "background"}

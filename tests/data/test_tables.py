@@ -106,7 +106,7 @@ def test_a_row_for_each_finding_and_a_column_for_each(tmp_path):
     path = table(tmp_path, "image,class_name", ["im{n},Mass"] * 3)
     path.write_text(path.read_text() + "im1,Effusion\n")
     assert labels(load(path, **FINDINGS)) == [[0, 1, 0], [1, 1, 0], [0, 1, 0]]
-    rows = ["im{n},1,1.0,0.0,", "im{n},0,-1.0,1.0,1.0", "im{n},1,9,,0"]
+    rows = ["im{n},1,1.0,0.0,", "im{n},0,\u22121.0,1.0E+00,yes", "im{n},1,9,,0"]
     path = table(tmp_path, "Path,Sex,Mass,Effusion,Pleural Thickening", rows)
     assert "has '9' under 'Mass'" in findings(path, **FINDINGS).problems[0]
     expected = [[0, 1, 0], [1, IGNORED, 1], [0, IGNORED, 0]]
