@@ -118,7 +118,8 @@ def test_without_names_check_finds_two_sites_in_different_orders(tmp_path):
         for i, names in enumerate((("CT", "PET"), ("SUV", "CT"), ("CT", "PT")))
     ]
     config = study(".", channels=2, **VOLUMES).model_dump(exclude_defaults=True) | {"sites": sites}
-    report = secure_fl.check(config, out=tmp_path / "sheets", data_only=True)
+    (path := tmp_path / "study.yaml").write_text(json.dumps(config))
+    report = secure_fl.check(path, out=tmp_path / "sheets", data_only=True)
     assert [text[:40] for text in report.problems] == ["s1: has its channels as SUV, CT, but s0 "]
 
 
