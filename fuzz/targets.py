@@ -55,7 +55,7 @@ class Messages:
         vote = next(session.vote(1, np.ones(3, np.uint8)))
         aggregator.add(upload)
         aggregator.add(next(self._session(1).upload(1, _LAYOUT, random_update(_LAYOUT, 1))))
-        mask, decision = session.sign_mask(1, np.ones(3, bool)), session.decide(1, {0: True})
+        mask, decision = session.sign_local_units(1, np.ones(3, bool)), session.decide(1, {0: True})
         whole = [self._hellos[0], upload, vote, mask, decision, *aggregator.sums()[0]]
         bodies = [bytes([m.kind]) + m.body for m in map(wire.parse, whole)]
         return [b"\0" + message for message in whole] + bodies
@@ -76,7 +76,7 @@ class Messages:
                 session.open_votes(1, [message])
             elif kind == "mask":
                 session = self._session(0)
-                session.check_mask(session.sign_mask(1, np.ones(3, bool)), [message])
+                session.check_local_units(session.sign_local_units(1, np.ones(3, bool)), [message])
             elif kind == "decision":
                 self._aggregator().decision(message)
             else:

@@ -30,7 +30,7 @@ def download_bytes(config: StudyConfig, weights: int, moments: int) -> int:
 def _message_bytes(sender: str, members: int, weights: int, moments: int) -> int:
     packing, scheme = Packing.for_cohort(members), scheme_for(members)
     slots = packing.slots_for(weights) + packing.slots_for(moments)
-    subject = Subject(NO_EPOCH, 1, 0, bytes(DIGEST_BYTES), slots)
+    subject = Subject(NO_EPOCH, 1, 0, (), bytes(DIGEST_BYTES), slots)
     first, last = subject.place(0), subject.place(subject.parts - 1)
     empty = Part(first._replace(parts=1), b"").body()
     envelope = len(encode(Message(Kind.UPLOAD, NO_EPOCH, empty, sender)))

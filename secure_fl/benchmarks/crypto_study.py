@@ -8,7 +8,7 @@ from secure_fl.config.runtime import QuantisationConfig
 from secure_fl.crypto.derive import digest
 from secure_fl.crypto.identity import Identity
 from secure_fl.protocol.aggregator import Aggregator
-from secure_fl.protocol.epoch import Terms
+from secure_fl.protocol.epoch import Terms, run_digest
 from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.roster import Roster
 from secure_fl.protocol.session import Session
@@ -19,12 +19,13 @@ from secure_fl.update import Layout, Update
 class BareStudy:
     """Every party's long-lived state, for cohorts of the given sizes."""
 
-    def __init__(self, *sizes: int) -> None:
+    def __init__(self, *sizes: int, allows_absence: bool = False) -> None:
         cohorts = [[f"site-{c}-{i}" for i in range(size)] for c, size in enumerate(sizes)]
         self.identities = {site: Identity.generate() for cohort in cohorts for site in cohort}
         self.strikes = {site: Strikes() for site in self.identities}
-        self.roster = Roster({site: key.public for site, key in self.identities.items()}, cohorts)
-        self.terms = Terms(digest("bare-config/v1"), digest("bare-initial/v1"))
+        keys = {site: identity.public for site, identity in self.identities.items()}
+        self.roster = Roster(keys, cohorts, allows_absence)
+        self.terms = Terms(digest("bare-config/v1"), digest("bare-initial/v1"), run_digest("bare"))
         self.ranges = QuantisationConfig()
 
     def handshake(self, site: str) -> Handshake:

@@ -20,6 +20,8 @@ COMMANDS: tuple[str, ...] = (
     "plan",
     "keygen",
     "run",
+    "suspend",
+    "clear",
     "audit",
     "predict",
     "compare",

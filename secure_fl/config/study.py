@@ -140,6 +140,8 @@ class StudyConfig(Section):
     """The cohorts by name, in place of `cohort_size`."""
     allow_peer_visibility: bool = False
     """Allows cohorts of 1 or 2, in which sites see each other's updates."""
+    absence: Literal["wait", "continue"] = "wait"
+    """`continue` sums over the sites present, if their policies allow it; `wait` needs them all."""
     merge: MergeName = "fca_smooth"
     """How accepted means enter a site's model; `none` trains alone."""
     fca: FcaConfig = FcaConfig()

@@ -33,13 +33,15 @@ class _Signatures(Versioned):
     messages: tuple[str, ...]
 
 
-def aggregator_in(out: Path) -> Callable[[steps.OpenAggregator], "AggregatorParty"]:
+def aggregator_in(
+    out: Path, deployment: str | None = None
+) -> Callable[[steps.OpenAggregator], "AggregatorParty"]:
     """How a `Host` opens the aggregator of the run in `out`."""
-    return functools.partial(AggregatorParty, folder=out / AGGREGATOR_FOLDER)
+    return functools.partial(AggregatorParty, folder=out / AGGREGATOR_FOLDER, deployment=deployment)
 
 
 class AggregatorParty:
-    def __init__(self, request: steps.OpenAggregator, folder: Path) -> None:
+    def __init__(self, request: steps.OpenAggregator, folder: Path, deployment: str | None) -> None:
         self._config = StudyConfig.model_validate(request.config)
         self._roster = roster_of(self._config, request.roster)
         self._signatures = folder / "mask.json"
@@ -52,7 +54,14 @@ class AggregatorParty:
             if not (folder / IDENTITY).exists():
                 create_identity(folder)
             self.journal = Recorder(folder, load_identity(folder))
-            pin(self.journal, "aggregator", request.run, self._config, request.roster)
+            pin(
+                self.journal,
+                "aggregator",
+                request.run,
+                self._config,
+                request.roster,
+                deployment=deployment,
+            )
             self.journal.record(events.Opened(completed=request.completed))
             self.close = stack.pop_all().close
 
@@ -114,9 +123,12 @@ class AggregatorParty:
         summed = tuple(sorted(self._sums))
         absent = [site for site in self._roster.sites if site not in self._aggregator.epoch.sites]
         skipped = tuple(c for c in range(len(self._roster.cohorts)) if c not in summed)
+        members = {cohort: self._aggregator.epoch.members(cohort) for cohort in summed}
         missing = (*absent, *self._aggregator.missing())
         self.journal.record(
-            events.Sums(round=round_, summed=summed, skipped=skipped, missing=missing)
+            events.Sums(
+                round=round_, summed=summed, skipped=skipped, missing=missing, members=members
+            )
         )
         return AggregatorReply(cohorts=summed), ()
 

@@ -1,4 +1,4 @@
-"""Calls to parties: one at a time on each worker, and none without a deadline."""
+"""Calls to parties: one at a time on each worker, each until its deadline."""
 
 import math
 import time
@@ -12,6 +12,8 @@ from pydantic import ValidationError
 from secure_fl.federation.messages import Reply
 from secure_fl.federation.steps import Request
 from secure_fl.federation.transport import AGGREGATOR, CallId, Handle, Transport
+
+_LONGEST_WAIT = 60.0
 
 R = TypeVar("R", bound=Reply)
 
@@ -51,7 +53,10 @@ class Dispatcher:
     def submit(
         self, party: str, request: Request, parcels: Sequence[Handle], seconds: float, kind: type[R]
     ) -> Ticket[R]:
-        """Queue a call. Its `seconds` count from when its worker is free to begin it."""
+        """Queue a call. Its `seconds` count from when its worker is free to begin it.
+
+        With infinite `seconds` it is never late, and the transport ends it if the party is gone.
+        """
         raw = request.model_dump_json().encode()
         ticket = Ticket(party, raw, parcels, seconds, kind(code="late"))
         queue = self._queues[self._transport.worker(party)]
@@ -74,11 +79,21 @@ class Dispatcher:
             else:
                 return
 
+    def idle(self, seconds: float) -> None:
+        """Let time pass, until a call ends or the transport has news."""
+        self._launch()
+        if self._flights:
+            self._advance(self._clock() + seconds)
+        else:
+            self._transport.wait([], seconds)
+
     def _advance(self, end: float) -> None:
         self._launch()
         flights = self._flights
         worker = min(flights, key=lambda each: flights[each].deadline)
         seconds = max(0.0, min(flights[worker].deadline, end) - self._clock())
+        if math.isinf(seconds):
+            seconds = _LONGEST_WAIT
         ended = self._transport.wait([flight.call for flight in flights.values()], seconds)
         if ended is not None:
             self._settle(next(each for each in flights if flights[each].call == ended))

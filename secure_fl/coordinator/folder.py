@@ -23,9 +23,15 @@ from secure_fl.storage.summary import SUMMARY
 
 
 @contextlib.contextmanager
-def claim(out: Path, config: StudyConfig, *, simulated: bool, resume: bool) -> Iterator[RunState]:
-    """Lock `out`, and give the state as stored: after an amendment, with the old configuration."""
-    if resume and not (out / RUN).exists():
+def claim(
+    out: Path, config: StudyConfig, *, simulated: bool, resume: bool, patient: bool = False
+) -> Iterator[RunState]:
+    """Lock `out`, and give the state as stored: after an amendment, with the old configuration.
+
+    A `patient` driver is restarted by a supervisor, so it may be told to resume an empty folder.
+    Its sites bind themselves to the first run that they open, so a start keeps its id.
+    """
+    if resume and not patient and not (out / RUN).exists():
         raise InputError(f"{out}: there is no run to resume. Check --out, or leave out --resume.")
     with contextlib.ExitStack() as stack:
         try:
@@ -39,9 +45,16 @@ def claim(out: Path, config: StudyConfig, *, simulated: bool, resume: bool) -> I
         if resume and stored and stored.status != "starting":
             _check_resume(out, stored, config, simulated)
             yield stored
+        elif patient and stored and _is_same_start(stored, config):
+            yield stored
         else:
             _make_room(out, stored)
             yield _begin(out, config, simulated)
+
+
+def _is_same_start(stored: RunState, config: StudyConfig) -> bool:
+    begun = stored.status != "starting" or stored.simulated
+    return not begun and stored.config.digest() == config.digest()
 
 
 def _make_room(out: Path, stored: RunState | None) -> None:

@@ -1,25 +1,25 @@
 """The driver's view of who is there: starting parties, losing them, and letting them rejoin."""
 
-import contextlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from secure_fl.coordinator.dispatch import Dispatcher, Ticket
-from secure_fl.errors import RunError, SecureFLError
+from secure_fl.coordinator.explanations import describe_failed_tag, describe_loss, site_error
+from secure_fl.coordinator.members import Rests, choose_members
+from secure_fl.coordinator.suspension import suspended
+from secure_fl.errors import RunError
 from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import LOST, MEANINGS, Code
-from secure_fl.federation.messages import (
-    AggregatorReply,
-    FailedTag,
-    Reply,
-    SiteReply,
-)
+from secure_fl.federation.messages import AggregatorReply, Reply, SiteReply
 from secure_fl.federation.progress import Listener, Notice, SiteProgress
-from secure_fl.federation.site_log import LOG, PROBLEM
 from secure_fl.federation.steps import AggregatorStep, OpenAggregator, OpenSite, SiteStep
 from secure_fl.federation.transport import AGGREGATOR, Handle
-from secure_fl.storage.run_state import SITES, RunState
+from secure_fl.storage.run_state import RunState
+
+PAUSE_SECONDS = 30.0
+"""How long a paused study lets pass before it looks again."""
 
 _FATAL: frozenset[Code] = frozenset({"config", "ledger", "mismatch"})
 """Going on without the site would only hide these from the operator."""
@@ -30,88 +30,128 @@ class Setback(Exception):
 
 
 class Parties:
-    """`state` is the last stored round, which is what a party that starts is told."""
+    """`state` is the last stored round, which is what a party that starts is told.
+
+    A `patient` driver sets its sites no deadline, since its transport knows whether they are alive,
+    and it waits for a site that refuses as for one that is away.
+    """
 
     def __init__(
-        self, state: RunState, out: Path, dispatcher: Dispatcher, listener: Listener
+        self,
+        state: RunState,
+        out: Path,
+        dispatcher: Dispatcher,
+        listener: Listener,
+        patient: bool = False,
     ) -> None:
-        self.state, self._config = state, state.config
+        self.state, self._config, self.patient = state, state.config, patient
         self._out, self._dispatcher, self._listener = out, dispatcher, listener
         self._deadlines = state.config.deadlines
         self._present: set[str] = set()
         self._opening: dict[str, Ticket[SiteReply]] = {}
         self._absences: dict[str, str] = {}
         self._aggregator_open = False
-        self.epoch_is_good = False
+        self._rests = Rests()
+        self.suspended: frozenset[str] = frozenset()
+        self.epoch: tuple[str, ...] = ()
+        """The sites that share the current epoch's keys. Empty when a new epoch is needed."""
         self.opened: dict[str, SiteReply] = {}
         self.latest: dict[str, SiteReply] = {}
         self.capped: set[str] = set()
+        self.retired: set[str] = set()
+        self.fresh_losses: dict[str, str] = {}
+        """For each site that has just lost a charged round, the cause and the cost."""
 
     @property
     def present(self) -> tuple[str, ...]:
         return tuple(site for site in self._config.site_names if site in self._present)
 
     @property
+    def playing(self) -> tuple[str, ...]:
+        """The sites of the epoch that are still there."""
+        return tuple(site for site in self.epoch if site in self._present)
+
+    @property
     def training(self) -> tuple[str, ...]:
-        return tuple(site for site in self.present if site not in self.capped)
+        return tuple(site for site in self.playing if site not in self.capped)
 
     @property
     def budgets_spent(self) -> bool:
-        return len(self.capped) == len(self._config.sites)
+        return all(site.name in self.capped for site in self._config.sites if site.trains)
 
-    def complete_cohorts(self, sites: Iterable[str]) -> list[int]:
-        """The cohorts whose members are all among `sites`, and all have privacy budget left."""
-        there = set(sites) - self.capped
-        return [c for c, cohort in enumerate(self._config.summed_cohorts) if there >= set(cohort)]
+    @property
+    def sums_are_over(self) -> bool:
+        """Whether no sum is to be expected, even with every site there."""
+        done = self.capped | self.retired
+        return not self._config.merge_rule.uploads or all(
+            len(set(cohort) - done) < self._fewest(cohort) for cohort in self._config.summed_cohorts
+        )
+
+    def members(self, sites: Collection[str] | None = None) -> dict[int, tuple[str, ...]]:
+        """The members of each sum that `sites` can give. By default, the sites present."""
+        able = set(self._present if sites is None else sites) - self.suspended
+        able -= self.capped | self.retired
+        chosen = (self._members(cohort, able) for cohort in self._config.summed_cohorts)
+        return {index: members for index, members in enumerate(chosen) if members}
+
+    def wanted(self) -> tuple[str, ...]:
+        """Who belongs in the epoch. A cohort that gives no sum still receives the others'."""
+        cohorts = self._config.summed_cohorts
+        left_out = {
+            s for c, chosen in self.members().items() for s in cohorts[c] if s not in chosen
+        }
+        return tuple(site for site in self.present if site not in left_out | self.suspended)
+
+    def missing(self) -> tuple[str, ...]:
+        there = self._present - self.suspended
+        return tuple(site for site in self._config.site_names if site not in there)
 
     def absences(self) -> str:
-        """A sentence for each absent site, saying why."""
-        return " ".join(text for site, text in self._absences.items() if site not in self._present)
+        """A sentence for each site that is absent or suspended, saying why."""
+        texts = [text for site, text in self._absences.items() if site not in self._present]
+        return " ".join([*texts, *(f"Site {s} is suspended." for s in sorted(self.suspended))])
 
-    def open_sites(self, *, strict: bool = False, patient: bool = False) -> None:
+    def read_suspensions(self) -> None:
+        before, self.suspended = self.suspended, suspended(self._out) & {*self._config.site_names}
+        for site in sorted(before ^ self.suspended):
+            now = "is suspended" if site in self.suspended else "is no longer suspended"
+            self._listener(Notice(f"{site} {now}."))
+
+    def merged(self, site: str) -> None:
+        self._rests.merged(site)
+
+    def idle(self) -> None:
+        self._dispatcher.idle(PAUSE_SECONDS)
+
+    def open_sites(self, *, strict: bool = False, everyone: bool = False) -> None:
         """Start every absent site. With `strict`, one that refuses ends the run.
 
-        Unless `patient`, a slow start holds up nobody for long: the site joins in a later round.
+        Unless `everyone` is needed, a slow start holds up nobody for long: it joins a later round.
         """
         begun = [site for site in self._config.site_names if self._begin_opening(site)]
-        patient = patient or not self.complete_cohorts(self._present)
-        patience = float("inf") if patient else self._deadlines.message if begun else 0.0
+        patience = self._deadlines.message if begun else 0.0
+        if everyone or not self.members():
+            patience = PAUSE_SECONDS if self.patient else math.inf
         for ticket in self._dispatcher.as_done(self._opening.values(), patience):
             site, reply = ticket.party, ticket.reply
             del self._opening[site]
-            if strict and reply.code != "ok" and reply.code not in LOST:
-                raise self._error(site, reply)
+            if strict and not self.patient and reply.code != "ok" and reply.code not in LOST:
+                raise site_error(self.state, self._out, site, reply)
             if self._hear(ticket):
                 self._present.add(site)
-                self.opened[site], self.epoch_is_good = reply, False
+                self.opened[site] = reply
+                if site in self.epoch:
+                    self.epoch = ()
                 self._listener(SiteProgress(site, "ready"))
-
-    def _begin_opening(self, site: str) -> bool:
-        if site in self._present or site in self._opening:
-            return False
-        state, seconds = self.state, self._deadlines.start
-        request = OpenSite(
-            run=state.run,
-            config=without_paths(self._config),
-            completed=state.completed,
-            held=state.held.get(site, 0),
-        )
-        self._opening[site] = self._dispatcher.submit(site, request, (), seconds, SiteReply)
-        self._listener(SiteProgress(site, "loading"))
-        return True
 
     def open_aggregator(self) -> None:
         if self._aggregator_open:
             return
-        if not self.opened:
-            raise Setback("no site is there")
-        # The driver knows no key. Any site that has pinned other ones is named in the handshake.
-        rosters = Counter(tuple(sorted(reply.roster.items())) for reply in self.opened.values())
         request = OpenAggregator(
             run=self.state.run,
             config=without_paths(self._config),
             completed=self.state.completed,
-            roster=dict(rosters.most_common(1)[0][0]),
+            roster=self._roster(),
         )
         seconds = self._deadlines.start
         self.settle([self._dispatcher.submit(AGGREGATOR, request, (), seconds, AggregatorReply)])
@@ -120,16 +160,19 @@ class Parties:
     def ask_sites(
         self,
         step: SiteStep,
-        parcels: Sequence[Handle] = (),
-        *,
-        sites: Sequence[str] | None = None,
+        sites: Sequence[str],
+        parcels: Sequence[Handle] | Mapping[str, Sequence[Handle]] = (),
         seconds: float | None = None,
     ) -> Iterator[Ticket[SiteReply]]:
-        """The answers as they come. A site that gives none is absent from then on."""
-        seconds = seconds or self._deadlines.message
+        """The answers as they come. A site that gives none is absent from then on.
+
+        `parcels` are the same for all, or given by site.
+        """
+        seconds = math.inf if self.patient else seconds or self._deadlines.message
+        given = parcels if isinstance(parcels, Mapping) else dict.fromkeys(sites, parcels)
         tickets = [
-            self._dispatcher.submit(site, step, parcels, seconds, SiteReply)
-            for site in (self.present if sites is None else sites)
+            self._dispatcher.submit(site, step, given.get(site, ()), seconds, SiteReply)
+            for site in sites
         ]
         return filter(self._hear, self._dispatcher.as_done(tickets))
 
@@ -152,7 +195,7 @@ class Parties:
         failures = [t.reply for t in self._dispatcher.as_done(tickets) if t.reply.code != "ok"]
         if not failures:
             return
-        self._aggregator_open = self.epoch_is_good = False
+        self._aggregator_open, self.epoch = False, ()
         reply = failures[0]
         meaning = MEANINGS[reply.code]
         if reply.code == "mismatch":
@@ -161,56 +204,82 @@ class Parties:
             raise RunError(f"the aggregator cannot go on: {reply.detail}")
         raise Setback(f"the aggregator {meaning.text} {reply.detail}".rstrip(". "))
 
+    def _members(self, cohort: tuple[str, ...], able: set[str]) -> tuple[str, ...]:
+        if self._config.absence == "wait":
+            return cohort if able >= set(cohort) else ()
+        replies = ((site, self.latest.get(site)) for site in cohort)
+        said = {site: reply.attendance for site, reply in replies if reply and reply.attendance}
+        left = min((each.changes_left for each in said.values()), default=0)
+        round_ = self.state.completed + 1
+        fresh = {site for site in able if not self._rests.resting(site, round_, left)}
+        return choose_members(cohort, fresh, said) or choose_members(cohort, able, said)
+
+    def _fewest(self, cohort: tuple[str, ...]) -> int:
+        replies = (self.latest.get(site) for site in cohort)
+        said = [reply.attendance.fewest for reply in replies if reply and reply.attendance]
+        return max(said, default=len(cohort))
+
+    def _roster(self) -> dict[str, str]:
+        """The study's keys, or else those that most sites have pinned. Each checks for itself."""
+        keys = {site.name: site.key for site in self._config.sites if site.key}
+        if len(keys) == len(self._config.sites) and not self.state.simulated:
+            return keys
+        if not self.opened:
+            raise Setback("no site is there")
+        rosters = Counter(tuple(sorted(reply.roster.items())) for reply in self.opened.values())
+        return dict(rosters.most_common(1)[0][0])
+
+    def _begin_opening(self, site: str) -> bool:
+        if site in self._present or site in self._opening:
+            return False
+        state, seconds = self.state, math.inf if self.patient else self._deadlines.start
+        request = OpenSite(
+            run=state.run,
+            config=without_paths(self._config),
+            completed=state.completed,
+            held=state.held.get(site, 0),
+        )
+        self._opening[site] = self._dispatcher.submit(site, request, (), seconds, SiteReply)
+        self._listener(SiteProgress(site, "loading"))
+        return True
+
     def _hear(self, ticket: Ticket[SiteReply]) -> bool:
         """Take note of a site's reply, and say whether it is still there."""
         site, reply = ticket.party, ticket.reply
         if reply.code != "ok":
             self._lose(site, reply)
             return False
-        sent = reply.bytes_sent + ticket.reply_size
+        before, sent = self.latest.get(site), reply.bytes_sent + ticket.reply_size
         self.latest[site] = reply.model_copy(update={"bytes_sent": sent})
+        if reply.lost_rounds > (before.lost_rounds if before else 0):
+            cost = describe_loss(site, reply.lost_rounds, self._config.rounds)
+            self._listener(Notice(cost))
+            if before:
+                self.fresh_losses[site] = f"{self._absences.get(site, '')} {cost}".strip()
         if reply.failed_tag:
-            self.epoch_is_good = False
-            self._listener(Notice(self._describe_failed_tag(site, reply.failed_tag)))
-        if reply.capped and site not in self.capped:
+            self._listener(Notice(describe_failed_tag(site, reply.failed_tag)))
+        if reply.readiness == "retired":
+            self.retired.add(site)
+        if reply.readiness == "capped" and site not in self.capped:
             self.capped.add(site)
             self._listener(SiteProgress(site, "capped"))
-            self._listener(
-                Notice(f"{site} has spent its privacy budget, and its cohort gives no more sums.")
-            )
+            self._listener(Notice(f"{site} has spent its privacy budget, and uploads no more."))
         return True
 
     def _lose(self, site: str, reply: Reply) -> None:
-        error = self._error(site, reply)
+        error = site_error(self.state, self._out, site, reply)
+        fatal = reply.code == "mismatch" if self.patient else reply.code in _FATAL
         # Simulated sites share the driver's disk.
-        if reply.code in _FATAL or (reply.code == "disk_full" and self.state.simulated):
+        if fatal or (reply.code == "disk_full" and self.state.simulated):
             raise error
+        if site in self._present and reply.code != "not_open":
+            self._rests.failed(site, self.state.completed + 1)
         self._present.discard(site)
         self._listener(SiteProgress(site, "absent"))
         text = f"S{str(error)[1:]}"
         if self._absences.get(site) != text:
             self._absences[site] = text
-            self._listener(Notice(f"{text} Its cohort is skipped until it is back."))
-
-    def _error(self, site: str, reply: Reply) -> SecureFLError:
-        meaning = MEANINGS[reply.code]
-        resources = self._config.site(site).resources or self._config.resources
-        text = f"site {reply.about or site} {meaning.text.format(device=resources.wanted_device)}"
-        if reply.code in LOST or reply.about:
-            return meaning.error(text)
-        if not self.state.simulated:
-            return meaning.error(f"{text} See {LOG} in that site's own folder.")
-        # A simulated site's folder is on this machine, and this file never names a patient.
-        folder = self._out / SITES / site
-        with contextlib.suppress(OSError):
-            if reply.code in ("config", "ledger", "damaged", "policy_file", "identity"):
-                return meaning.error(f"site {site}: {(folder / PROBLEM).read_text('utf-8')}")
-        return meaning.error(f"{text} See {folder / LOG}.")
-
-    def _describe_failed_tag(self, site: str, failure: FailedTag) -> str:
-        what = "the votes" if failure.cohort is None else f"cohort {failure.cohort}"
-        then = "It will not decrypt that sum again." if failure.banned else "A new epoch follows."
-        return (
-            f"At {site}, the sum of {what} failed its tag, so the aggregator or a site in that "
-            f"sum is at fault. {then}"
-        )
+            then = "Its cohort is skipped until it is back."
+            if self._config.absence == "continue":
+                then = "Its cohort goes on without it, if enough sites are left."
+            self._listener(Notice(f"{text} {then}"))

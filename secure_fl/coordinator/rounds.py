@@ -1,249 +1,237 @@
 """The one round loop. It moves handles between parties, and never looks inside a parcel."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
+from secure_fl.coordinator import epochs
+from secure_fl.coordinator.explanations import HELD_BACK
 from secure_fl.coordinator.parties import Parties, Setback
+from secure_fl.coordinator.persistence import ATTEMPTS, Persistence, SitesHoldBack, SitesMissing
 from secure_fl.errors import RunStopped
 from secure_fl.federation import steps
 from secure_fl.federation.messages import Metrics, SiteReply
-from secure_fl.federation.progress import (
-    Listener,
-    Notice,
-    RoundStarted,
-    SiteProgress,
-    SiteRound,
-)
+from secure_fl.federation.progress import Listener, Notice, RoundStarted, SiteProgress, SiteRound
 from secure_fl.federation.transport import Handle
+from secure_fl.protocol.position import Readiness
 
-ATTEMPTS = 3
+_THIS_ROUND_ONLY: frozenset[Readiness] = frozenset({"passed", "lost", "regrouped"})
+"""A site that says one of these will never upload in this round, but may in the next."""
+_UNTIL_FURTHER_NOTICE: frozenset[Readiness] = frozenset({"members", "waiting", "stopped"})
 
-_T = TypeVar("_T")
-_NO_COHORT = "no cohort is complete"
+_Decisions = Mapping[str, Mapping[int, bool]]
 
 
 @dataclass(frozen=True)
 class Played:
-    """A round that every site in `sites` has stored. There is none if no site could afford it."""
+    """A round that is over. `sites` are those that trained and stored it, and may be none."""
 
     sites: Mapping[str, SiteRound]
     skipped: tuple[int, ...]
-    mask_agreed: bool
+    local_units_agreed: bool
 
 
 class Rounds:
     def __init__(self, parties: Parties, listener: Listener) -> None:
         self._parties, self._listener = parties, listener
         self._config = parties.state.config
+        self._persistence = Persistence(parties, listener)
+        self._readiness: dict[str, Readiness] = {}
 
     def start(self) -> None:
-        """Open every party and a first epoch. A new run needs all its sites."""
-        self._persist("The start", self._start)
+        """Open every party. A new run needs all its sites, and a handshake among them."""
+        self._persistence.persist("The start", self._start)
+        self._persistence.go_on()
 
-    def play(self, round_: int) -> Played:
-        return self._persist(f"Round {round_}", lambda repeat: self._play(round_, repeat))
+    def play(self, round_: int) -> Played | None:
+        """Returns None if no site can afford the round."""
+        return self._persistence.persist(f"Round {round_}", lambda again: self._play(round_, again))
 
-    def finish(self) -> dict[str, SiteReply]:
-        """Have the sites test and export their models. Returns the replies of those that did."""
-        parties, deadlines = self._parties, self._config.deadlines
-        ask = steps.Finish(round=parties.state.completed)
-        done: dict[str, SiteReply] = {}
-        for _ in range(ATTEMPTS):
+    def finish(self, done: dict[str, SiteReply]) -> None:
+        """Have the sites test and export their models, and add their replies to `done`."""
+        parties, seconds = self._parties, self._config.deadlines.round
+        step = steps.Finish(round=parties.state.completed)
+        for _ in range(1 if parties.patient else ATTEMPTS):
             if len(done) < len(self._config.sites):
-                parties.open_sites(patient=True)
+                parties.open_sites(everyone=True)
                 sites = [site for site in parties.present if site not in done]
-                for ticket in parties.ask_sites(ask, sites=sites, seconds=deadlines.round):
+                for ticket in parties.ask_sites(step, sites, seconds=seconds):
                     done[ticket.party] = parties.latest[ticket.party]
                     self._listener(SiteProgress(ticket.party, "finished"))
-        self._persist("The end", self._end)
-        return done
 
-    def _persist(self, what: str, attempt: Callable[[bool], _T]) -> _T:
-        for number in range(1, ATTEMPTS + 1):
-            try:
-                return attempt(number > 1)
-            except Setback as setback:
-                cause = str(setback)
-            # A step is never taken twice in one epoch, so that no pad is used twice.
-            self._parties.epoch_is_good = False
-            if number < ATTEMPTS:
-                self._listener(Notice(f"{what} is tried again, since {cause}."))
-        state = self._parties.state
-        remedy = f"Fix that, and go on after round {state.completed} with --resume."
-        sentences = (
-            f"{what.lower()} failed {ATTEMPTS} times: {cause}.",
-            self._parties.absences(),
-            "Fix that, and start again." if state.status == "starting" else remedy,
-        )
-        raise RunStopped(" ".join(filter(None, sentences)))
+    def pause(self, missing: Sequence[str]) -> None:
+        self._persistence.pause(tuple(missing), self._parties.absences())
 
-    def _start(self, repeat: bool) -> None:
-        parties = self._parties
-        parties.open_sites(strict=True, patient=True)
-        everyone = len(self._config.sites)
-        needed = everyone if parties.state.status == "starting" else 1
+    def end(self) -> None:
+        self._persistence.go_on()
+        self._persistence.persist("The end", self._end)
+
+    def _start(self, again: bool) -> None:
+        parties, new = self._parties, self._parties.state.status == "starting"
+        parties.open_sites(strict=True, everyone=True)
+        needed = len(self._config.sites) if new else 1
         if len(parties.present) >= needed:
-            self._open_epoch()
+            parties.open_aggregator()
+            if new:
+                epochs.open_epoch(parties)
         if len(parties.present) < needed:
-            raise Setback("not every site is there")
+            raise SitesMissing("not every site is there")
 
-    def _end(self, repeat: bool) -> None:
+    def _end(self, again: bool) -> None:
         self._parties.open_aggregator()
         self._parties.ask_aggregator(steps.EndRun(round=self._parties.state.completed))
 
-    def _open_epoch(self) -> None:
-        """Shake hands until an epoch holds. Each failed try has lost a site, so this ends."""
+    def _play(self, round_: int, again: bool) -> Played | None:
+        parties = self._parties
+        parties.read_suspensions()
+        parties.open_sites()
+        positions = self._prepare(round_)
+        if parties.budgets_spent:
+            return None
+        trains = self._can_be_played(round_)
+        self._persistence.go_on()
+        self._listener(RoundStarted(round_))
+        parties.ask_aggregator(steps.StartRound(round=round_))
+        members = [set(cohort) & set(parties.epoch) for cohort in self._config.summed_cohorts]
+        if trains:
+            self._train(round_, again, positions)
+        sums = self._sums(round_)
+        if trains and not (sums or parties.sums_are_over):
+            raise self._no_sum()
+        merged, decisions = self._merge(round_, sums)
+        # A round counts once all the members of some sum have stored it.
+        stored = any(merged.keys() >= members[c] for c in sums) if sums else bool(merged)
+        if trains and not stored:
+            raise self._no_sum()
+        return self._conclude(round_, sums, merged, decisions)
+
+    def _prepare(self, round_: int) -> dict[str, Handle]:
+        """Open an epoch if need be, and collect each site's signed position."""
         parties, second_chance = self._parties, True
-        parties.open_aggregator()
-        while not parties.epoch_is_good:
-            self._require_a_cohort()
-            parties.epoch_is_good = self._handshake()
-            if not parties.epoch_is_good and second_chance:
-                # This is where sites that merely shared a lost worker are first missed.
+        while True:
+            epochs.open_epoch(parties)
+            before = parties.playing, parties.wanted()
+            epochs.adopt_local_units(parties, round_)
+            tickets = list(parties.ask_sites(steps.StatePosition(round=round_), parties.playing))
+            if before == (parties.playing, parties.wanted()):
+                self._readiness = {ticket.party: ticket.reply.readiness for ticket in tickets}
+                return {ticket.party: ticket.take() for ticket in tickets}
+            if second_chance:
+                # This is where a site that has restarted since the last round is first missed.
                 second_chance = False
                 parties.open_sites()
 
-    def _handshake(self) -> bool:
-        parties, sites = self._parties, self._parties.present
-        hellos = self._gather(steps.SayHello())
-        if parties.present != sites:
-            return False
-        relayed = parties.ask_aggregator(steps.OpenEpoch(to=sites), hellos).take()
-        for step in (steps.JoinEpoch(), steps.ConfirmKeys()):
-            answers = self._gather(step, parcels=[relayed])
-            if parties.present != sites:
-                return False
-            relayed = parties.ask_aggregator(steps.Relay(to=sites), answers).take()
-        self._gather(steps.BeginEpoch(), parcels=[relayed])
-        return parties.present == sites
+    def _can_be_played(self, round_: int) -> bool:
+        """False if the round must be passed over. Raises if it can be neither played nor passed."""
+        parties, said = self._parties, self._readiness
+        epochs.require_a_cohort(parties, parties.playing)
+        if parties.sums_are_over:
+            groups = [{said[site]} & _THIS_ROUND_ONLY for site in parties.training]
+        else:
+            chosen = parties.members(parties.playing).values()
+            groups = [{said[site] for site in members} - {"ready"} for members in chosen]
+        if not all(groups):
+            return True
+        if not any(group <= _THIS_ROUND_ONLY for group in groups):
+            raise self._no_sum()
+        if parties.fresh_losses and not parties.patient:
+            raise RunStopped(
+                f"round {round_} failed. {' '.join(parties.fresh_losses.values())} Fix the cause, "
+                "so that no more budget is lost, and go on with --resume."
+            )
+        reasons = [f"{s} {HELD_BACK[said[s]]}" for s in said if said[s] in _THIS_ROUND_ONLY]
+        self._listener(Notice(f"Round {round_} gives no sum, since {', and '.join(reasons)}."))
+        return False
 
-    def _play(self, round_: int, repeat: bool) -> Played:
-        parties = self._parties
-        self._listener(RoundStarted(round_))
-        parties.open_sites()
-        self._open_epoch()
-        self._adopt_local_units(round_)
-        self._require_a_cohort()
-        sums = self._train_and_sum(round_, repeat)
-        cohorts = range(len(self._config.summed_cohorts))
-        skipped = [c for c in cohorts if c not in sums] if self._config.merge_rule.uploads else ()
-        replies, decisions = self._merge(round_, sums)
-        self._require_stored(sums, set(replies))
-        accepted: Mapping[str, Mapping[int, bool]] = {}
-        agreed = parties.state.mask_agreed
-        # The sites have stored the round, so losing the aggregator now must not undo it.
-        with contextlib.suppress(Setback):
-            accepted = self._record_decisions(round_, decisions)
-            agreed = self._vote(round_, replies) or agreed
-        sites = {site: self._report(site, replies[site], accepted) for site in replies}
-        return Played(sites, tuple(skipped), agreed)
-
-    def _train_and_sum(self, round_: int, repeat: bool) -> dict[int, Handle]:
+    def _train(self, round_: int, again: bool, positions: Mapping[str, Handle]) -> None:
+        """Have the sites train, and add each upload as it comes."""
         parties, seconds = self._parties, self._config.deadlines.round
-        parties.ask_aggregator(steps.StartRound(round=round_))
-        train, add = steps.Train(round=round_, repeat=repeat), steps.Add(round=round_)
+        step, relayed = steps.Train(round=round_, repeat=again), self._relay(positions)
         additions = []
-        for ticket in parties.ask_sites(train, sites=parties.training, seconds=seconds):
-            if ticket.reply.capped:
-                continue
-            self._listener(SiteProgress(ticket.party, "uploaded"))
-            if self._config.merge_rule.uploads:
-                additions.append(parties.tell_aggregator(add, [ticket.take()]))
+        for ticket in parties.ask_sites(step, parties.training, relayed, seconds):
+            site, self._readiness[ticket.party] = ticket.party, ticket.reply.readiness
+            if ticket.reply.readiness == "ready":
+                self._listener(SiteProgress(site, "uploaded"))
+                if self._config.merge_rule.uploads:
+                    add = steps.Add(round=round_)
+                    additions.append(parties.tell_aggregator(add, [ticket.take()]))
+        parties.settle(additions)
+
+    def _relay(self, positions: Mapping[str, Handle]) -> dict[str, list[Handle]]:
+        """Pass the positions of each cohort's sites through the aggregator, for its journal."""
+        parties, tickets = self._parties, {}
+        for cohort in self._config.summed_cohorts if self._config.merge_rule.uploads else ():
+            if to := tuple(site for site in cohort if site in parties.training):
+                signed = [positions[site] for site in cohort if site in positions]
+                tickets[to] = parties.tell_aggregator(steps.Relay(to=to), signed)
+        parties.settle(list(tickets.values()))
+        return {site: [ticket.parcel] for to, ticket in tickets.items() for site in to}
+
+    def _sums(self, round_: int) -> dict[int, Handle]:
+        parties = self._parties
         if not self._config.merge_rule.uploads:
             return {}
-        parties.settle(additions)
         summed = parties.ask_aggregator(steps.CloseRound(round=round_)).reply.cohorts
-        if not summed and not self._alone:
-            raise Setback(_NO_COHORT)
         asks = [steps.GiveSum(round=round_, cohort=c, to=parties.training) for c in summed]
         tickets = [parties.tell_aggregator(ask) for ask in asks]
         parties.settle(tickets)
         return {cohort: ticket.take() for cohort, ticket in zip(summed, tickets, strict=True)}
 
+    def _no_sum(self) -> Exception:
+        """Why a round that was to be played gave nothing."""
+        said, parties = self._readiness, self._parties
+        held = {s: HELD_BACK[said[s]] for s in parties.playing if said[s] in _UNTIL_FURTHER_NOTICE}
+        if held and parties.playing == parties.epoch:
+            return SitesHoldBack(held)
+        return SitesMissing(epochs.NO_COHORT)
+
     def _merge(
         self, round_: int, sums: Mapping[int, Handle]
     ) -> tuple[dict[str, SiteReply], list[Handle]]:
+        """The replies of the sites that have stored the round, and their decisions."""
         parties, seconds = self._parties, self._config.deadlines.round
-        ask, parcels = steps.MergeSums(round=round_, cohorts=tuple(sums)), list(sums.values())
-        replies, decisions = {}, []
-        for ticket in parties.ask_sites(ask, parcels, sites=parties.training, seconds=seconds):
-            replies[ticket.party] = ticket.reply
-            decisions.append(ticket.take())
-            self._listener(SiteProgress(ticket.party, "merged"))
-        return replies, decisions
+        step, parcels = steps.MergeSums(round=round_, cohorts=tuple(sums)), list(sums.values())
+        merged, decisions = {}, []
+        for ticket in parties.ask_sites(step, parties.training, parcels, seconds):
+            if ticket.reply.round == round_:
+                merged[ticket.party] = ticket.reply
+                decisions.append(ticket.take())
+                parties.merged(ticket.party)
+                self._listener(SiteProgress(ticket.party, "merged"))
+        return merged, decisions
 
-    def _record_decisions(
-        self, round_: int, decisions: Sequence[Handle]
-    ) -> Mapping[str, Mapping[int, bool]]:
+    def _conclude(
+        self,
+        round_: int,
+        summed: Collection[int],
+        merged: Mapping[str, SiteReply],
+        decisions: Sequence[Handle],
+    ) -> Played:
+        parties = self._parties
+        accepted: _Decisions = {}
+        agreed = parties.state.mask_agreed
+        # The sites have stored the round, so losing the aggregator now must not undo it.
+        with contextlib.suppress(Setback):
+            accepted = self._record_decisions(round_, decisions)
+            agreed = epochs.vote(parties, round_, merged) or agreed
+        parties.fresh_losses.clear()
+        cohorts = range(len(self._config.summed_cohorts) if self._config.merge_rule.uploads else 0)
+        sites = {site: self._report(site, merged[site], accepted) for site in merged}
+        return Played(sites, tuple(c for c in cohorts if c not in summed), agreed)
+
+    def _record_decisions(self, round_: int, decisions: Sequence[Handle]) -> _Decisions:
         reply = self._parties.ask_aggregator(steps.RecordDecisions(round=round_), decisions).reply
         for cohort in reply.cohorts:
             members = ", ".join(self._config.cohort_members[cohort])
             self._listener(
                 Notice(
-                    f"Cohort {cohort} ({members}) keeps being rejected. Ask its sites to check "
-                    "their data and training: one faulty site spoils a whole cohort's sum."
+                    f"Cohort {cohort} ({members}) keeps being rejected. Its images may differ from "
+                    "the others', or a site in it may be faulty, which spoils the cohort's sum."
                 )
             )
         return reply.decisions
 
-    def _vote(self, round_: int, merged: Mapping[str, SiteReply]) -> bool:
-        """Try to agree on the local units. If anyone is missing, a later round will."""
-        parties, everyone = self._parties, len(self._config.sites)
-        if sum(reply.wants_vote for reply in merged.values()) < everyone:
-            return False
-        votes = self._gather(steps.Vote(round=round_))
-        parties.ask_aggregator(steps.Add(round=round_), votes)
-        total = parties.ask_aggregator(steps.GiveVoteSum(round=round_, to=parties.present))
-        if not total.reply.complete:
-            return False
-        answers = parties.ask_sites(steps.SignLocalUnits(round=round_), [total.take()])
-        signatures = [ticket.take() for ticket in answers if ticket.reply.signed]
-        if len(signatures) < everyone:
-            return False
-        parties.ask_aggregator(steps.KeepSignatures(round=round_), signatures)
-        return True
-
-    def _adopt_local_units(self, round_: int) -> None:
-        """Have sites adopt the agreed local units, once the round of the vote is stored."""
-        parties = self._parties
-        waiting = tuple(site for site in parties.present if parties.latest[site].awaits_local_units)
-        if parties.state.mask_agreed and waiting:
-            signatures = parties.tell_aggregator(steps.GiveSignatures(round=round_, to=waiting))
-            parties.settle([signatures])
-            ask = steps.AdoptLocalUnits(round=round_)
-            list(parties.ask_sites(ask, [signatures.take()], sites=waiting))
-
-    def _gather(self, step: steps.SiteStep, parcels: Sequence[Handle] = ()) -> list[Handle]:
-        answers = self._parties.ask_sites(step, parcels)
-        return [ticket.take() for ticket in answers]
-
-    @property
-    def _alone(self) -> bool:
-        """Whether no sum is to be expected even if every site is there."""
-        config = self._config
-        return not config.merge_rule.uploads or not self._parties.complete_cohorts(
-            config.site_names
-        )
-
-    def _require_a_cohort(self) -> None:
-        parties = self._parties
-        there = parties.training if self._alone else parties.complete_cohorts(parties.present)
-        if not (there or parties.budgets_spent):
-            raise Setback(_NO_COHORT)
-
-    def _require_stored(self, summed: Collection[int], merged: set[str]) -> None:
-        """A round counts once all the sites of some sum have stored it."""
-        members = self._config.cohort_members
-        if summed and not any(merged >= set(members[cohort]) for cohort in summed):
-            raise Setback(_NO_COHORT)
-        if not (merged or self._parties.budgets_spent):
-            raise Setback(_NO_COHORT)
-
-    def _report(
-        self, site: str, merged: SiteReply, accepted: Mapping[str, Mapping[int, bool]]
-    ) -> SiteRound:
+    def _report(self, site: str, merged: SiteReply, accepted: _Decisions) -> SiteRound:
         bits, metrics = accepted.get(site, {}), merged.metrics or Metrics()
         if metrics.rollback:
             cause = metrics.rollback.replace("_", " ")

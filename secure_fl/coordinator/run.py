@@ -13,7 +13,7 @@ from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.coordinator.folder import claim
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.rounds import Rounds
-from secure_fl.errors import ConfigError, RunStopped
+from secure_fl.errors import ConfigError, RunError, RunStopped
 from secure_fl.federation.amendment import Amendment, roster_change
 from secure_fl.federation.codes import is_disk_full
 from secure_fl.federation.messages import Metrics, SiteReply
@@ -57,11 +57,16 @@ def conduct(
     engine: Engine,
     listener: Listener,
     clock: Clock = time.monotonic,
+    patient: bool = False,
 ) -> Summary:
-    """`engine` is called only once `out` is known to be usable, and is locked."""
+    """Run a study. `engine` is called only once `out` is known to be usable, and is locked.
+
+    A `patient` study sets its sites no deadline: the transport answers `away` for one that is gone.
+    When no sum is possible it pauses, by `Transport.wait` with no calls, and goes on by itself.
+    """
     with (
         _reporting_a_full_disk(out),
-        claim(out, config, simulated=simulated, resume=resume) as stored,
+        claim(out, config, simulated=simulated, resume=resume, patient=patient) as stored,
     ):
         if stored.status == "finished":
             listener(Notice("This run had already finished."))
@@ -75,7 +80,7 @@ def conduct(
             transport = engine()
         # Entered afresh, since an engine may have installed a handler of its own.
         with contextlib.closing(transport), _interruptible():
-            parties = Parties(state, out, Dispatcher(transport, clock), listener)
+            parties = Parties(state, out, Dispatcher(transport, clock), listener, patient)
             return _Study(parties, out, listener, lambda: stored.seconds + clock() - began).run()
 
 
@@ -94,16 +99,14 @@ class _Study:
         self._commit(status="running")
         while self._state.completed < self._config.rounds and not self._parties.budgets_spent:
             self._play(self._state.completed + 1)
+        if not any(site.trains and site.name in self._state.held for site in self._config.sites):
+            raise RunError(
+                "no round was trained, so there is no model: the sites' privacy budgets were "
+                "spent or lost. See each site's log and ledger, and start a new run."
+            )
         if self._state.completed < self._config.rounds:
             self._listener(Notice("No site has privacy budget left, so the study ends here."))
-        finished = self._rounds.finish()
-        summary = self._summarise(finished)
-        write_summary(self._out, summary)
-        if absent := [site for site in self._config.site_names if site not in finished]:
-            raise RunStopped(
-                f"{', '.join(absent)} exported no model; the other sites have theirs. "
-                f"{self._parties.absences()} Fix that, and finish with --resume."
-            )
+        summary = self._finish()
         self._commit(status="finished")
         for site, result in summary.sites.items():
             if result.status == "finished" and result.rounds < summary.rounds_completed:
@@ -111,13 +114,32 @@ class _Study:
                 self._listener(Notice(f"{site} missed the end: its model is {behind}."))
         return summary
 
+    def _finish(self) -> Summary:
+        """Collect every site's model. The summary is written even if some site is absent."""
+        finished: dict[str, SiteReply] = {}
+        while True:
+            self._rounds.finish(finished)
+            summary = self._summarise(finished)
+            write_summary(self._out, summary)
+            absent = [site for site in self._config.site_names if site not in finished]
+            if not (absent and self._parties.patient):
+                break
+            self._rounds.pause(absent)
+        self._rounds.end()
+        if absent:
+            raise RunStopped(
+                f"{', '.join(absent)} exported no model; the other sites have theirs. "
+                f"{self._parties.absences()} Fix that, and finish with --resume."
+            )
+        return summary
+
     def _play(self, round_: int) -> None:
         began = self._elapsed()
         played = self._rounds.play(round_)
-        if not played.sites:
+        if played is None:
             return
         held = self._state.held | dict.fromkeys(played.sites, round_)
-        self._commit(completed=round_, held=held, mask_agreed=played.mask_agreed)
+        self._commit(completed=round_, held=held, mask_agreed=played.local_units_agreed)
         seconds = self._elapsed() - began
         self._listener(RoundFinished(round_, seconds, played.skipped, played.sites))
 
@@ -145,6 +167,7 @@ class _Study:
         return SiteSummary(
             status="absent" if not finished else "capped" if site in parties.capped else "finished",
             rounds=max(last.round, self._state.held.get(site, 0)),
+            lost_rounds=last.lost_rounds,
             bytes_sent=last.bytes_sent,
             bytes_received=last.bytes_received,
             shared_parameters=last.shared_parameters or opened.shared_parameters,

@@ -13,7 +13,7 @@ class Scheme:
     modulus: int
     """Of ciphertexts: the largest prime of its length that SEAL can use."""
     prime: int
-    """Of plaintexts, masks and tags."""
+    """Of plaintexts, pads and tags."""
 
     @property
     def modulus_bits(self) -> int:

@@ -14,6 +14,7 @@ Code = Literal[
     "died",
     "late",
     "not_open",
+    "away",
     "failed",
     "memory",
     "disk_full",
@@ -28,6 +29,7 @@ Code = Literal[
     "wrong_key",
     "mismatch",
     "changed",
+    "finished",
     "simulation_only",
     "policy_file",
     "policy_roster",
@@ -37,12 +39,13 @@ Code = Literal[
     "policy_budget",
     "policy_delta_cap",
     "policy_patients",
+    "policy_allow_absence",
     "policy_configurations",
     "policy_model_code",
     "policy_model_weights",
 ]
 
-LOST: frozenset[Code] = frozenset({"died", "late", "not_open"})
+LOST: frozenset[Code] = frozenset({"died", "late", "not_open", "away"})
 """The party said nothing, so starting it again may well be enough."""
 
 
@@ -70,6 +73,7 @@ MEANINGS: dict[Code, Meaning] = {
     "died": Meaning(RunError, "died."),
     "late": Meaning(RunError, "missed its deadline. If it is only slow, raise `deadlines`."),
     "not_open": Meaning(RunError, "was lost with its worker."),
+    "away": Meaning(RunError, "is not connected."),
     "failed": Meaning(RunError, "met an unexpected error."),
     "memory": Meaning(RunError, "ran out of memory. Give it more, or train on smaller batches."),
     "disk_full": Meaning(RunError, "has a full disk. Free some space."),
@@ -104,6 +108,9 @@ MEANINGS: dict[Code, Meaning] = {
     "changed": Meaning(
         ConfigError, "began this run under another configuration. Resume with that one."
     ),
+    "finished": Meaning(
+        RunError, "has finished this run, and its model is final. Start a new run."
+    ),
     "simulation_only": Meaning(
         ConfigError, "refuses `fault` and `shift`, which are for simulations. Remove them."
     ),
@@ -118,6 +125,7 @@ MEANINGS: dict[Code, Meaning] = {
         "it needs patient ids for DP, from its own data and not from an unapproved `layout`",
         "each_image_is_a_patient",
     ),
+    "policy_allow_absence": _policy("it does not allow `absence: continue`", "allow_absence"),
     "policy_configurations": _policy("it has not approved this configuration", "configurations"),
     "policy_model_code": _policy(
         "it does not list all the code that the study names, or that code has changed", "model_code"

@@ -3,7 +3,7 @@
 from pydantic import ConfigDict
 
 from secure_fl.config.base import Positive
-from secure_fl.federation.events import Delta, Line, Natural
+from secure_fl.federation.events import Delta, InRound, Line, Natural
 from secure_fl.privacy.ledger import Mark
 
 
@@ -20,6 +20,12 @@ class DpPlan(Line):
     steps: Natural
     images_per_patient: Natural
     clip_norm: Positive
+
+
+class RoundLost(InRound):
+    """The round was charged, and its training never ended. It is not trained again."""
+
+    event = "round_lost"
 
 
 class Spent(Line):

@@ -64,6 +64,8 @@ class PolicyTerms(BaseModel):
     model_code: tuple[str, ...]
     model_weights: tuple[str, ...]
     share_metrics: bool
+    allow_absence: bool = False
+    member_changes: int = 0
 
 
 class Pinned(Line):
@@ -78,6 +80,10 @@ class Pinned(Line):
     """Without any site's data path."""
     roster: dict[SiteName, str]
     cohorts: Cohorts
+    wire: int = 1
+    """The version of the protocol. Release 0.1.0 spoke version 1, and did not say so."""
+    deployment: str | None = None
+    """`join` or `coordinate`; None under `simulate` and `run`."""
     simulated: bool = False
     policy: PolicyTerms | None = None
     """None at the aggregator."""
@@ -179,6 +185,53 @@ class Shared(Line):
     test: dict[str, Any] = Field(default_factory=dict)
 
 
+class JobRefused(Line):
+    """A site would not open a job. These have a journal of their own, in the site's home."""
+
+    event = "job_refused"
+    party: SiteName
+    run: RunId
+    digest: str | None
+    """Of the job's configuration; None if that was not valid."""
+    code: str
+
+
+class UpdateStored(InRound):
+    """The round's one update is on disk. Written before any of it leaves."""
+
+    event = "update_stored"
+    members: Members
+    """The only sites with which it may be summed. Empty while it has been sent for none."""
+
+
+class MembersChanged(InRound):
+    """Under `absence: continue`, the site uploads for other members than it last did."""
+
+    event = "members_changed"
+    cohort: int
+    members: Members
+
+
+class HeldBack(InRound):
+    """One of the site's own rules kept it from uploading in this round."""
+
+    event = "held_back"
+    reason: str
+    """A `Readiness`: passed, lost, regrouped, members, waiting, stopped or retired."""
+
+
+class SumsDiffered(InRound):
+    """Two members opened different sums of their cohort in this round. The cohort is stopped."""
+
+    event = "sums_differed"
+
+
+class Cleared(Line):
+    """The site's operator cleared its strikes, and its count of rounds without a sum."""
+
+    event = "cleared"
+
+
 class Rollback(InRound):
     event = "rollback"
     reason: str
@@ -231,6 +284,8 @@ class Sums(InRound):
     summed: tuple[int, ...]
     skipped: tuple[int, ...]
     missing: Members
+    members: dict[int, Members] = Field(default_factory=dict)
+    """Whose uploads each sum covers. In version 1 of the protocol, that was the whole cohort."""
 
 
 class Decisions(InRound):

@@ -21,13 +21,14 @@ from secure_fl.federation.steps import (
 )
 from secure_fl.federation.transport import AGGREGATOR, Parcel
 from secure_fl.files.records import StorageError
-from secure_fl.protocol.errors import MismatchError, PeerError
+from secure_fl.protocol.errors import MismatchError, ProtocolError
+from secure_fl.protocol.roster import SITE_NAME
 from secure_fl.protocol.wire import describe
 from secure_fl.storage.lock import FolderInUse
 
 _CODES: tuple[tuple[type[Exception], Code], ...] = (
     (MismatchError, "mismatch"),
-    (PeerError, "protocol"),
+    (ProtocolError, "protocol"),
     (StorageError, "damaged"),
     (FolderInUse, "in_use"),
     (DataError, "data"),
@@ -75,6 +76,9 @@ class Host:
 
     def call(self, party: str, request: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
         """Let `party` act. A failure closes it, and only a fixed code says why."""
+        if party != AGGREGATOR and not SITE_NAME.fullmatch(party):
+            # The name becomes a folder, so nothing may be done with it, not even logging.
+            return encode_reply(Reply(code="protocol")), ()
         home = self._sites.home(party) if self._sites and party != AGGREGATOR else None
         with contextlib.ExitStack() as stack:
             if home:
@@ -121,7 +125,7 @@ class Host:
         raise Refusal("protocol")
 
     def _fail(self, name: str, error: Exception) -> bytes:
-        code = _code(error)
+        code = code_of(error)
         about = error.site if isinstance(error, MismatchError) else None
         reply = Reply(code=code, about=about)
         if name == AGGREGATOR:
@@ -138,7 +142,8 @@ class Host:
         return raw
 
 
-def _code(error: Exception) -> Code:
+def code_of(error: Exception) -> Code:
+    """All that may be said of a site's error outside the site."""
     if is_disk_full(error):
         return "disk_full"
     if isinstance(error, Refusal):

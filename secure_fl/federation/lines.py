@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from secure_fl.federation.progress import Event, Notice, RoundFinished, Started
+from secure_fl.federation.progress import Event, Notice, Paused, Resumed, RoundFinished, Started
 
 
 class Lines:
@@ -21,6 +21,10 @@ class Lines:
                 print(describe_round(event, self._rounds), flush=True)
             case Notice(text):
                 print(text, flush=True)
+            case Paused():
+                print(describe_pause(event), flush=True)
+            case Resumed():
+                print("The study goes on.", flush=True)
 
 
 def describe_start(event: Started) -> str:
@@ -28,6 +32,10 @@ def describe_start(event: Started) -> str:
     plan = f"{count(sites, 'site')} in {count(len(event.cohorts), 'cohort')}"
     resuming = f", resuming after round {event.completed}" if event.completed else ""
     return f"{plan}, {count(event.rounds, 'round')}{resuming}."
+
+
+def describe_pause(event: Paused) -> str:
+    return f"Paused, waiting for {', '.join(event.missing)}. {event.reason}".rstrip()
 
 
 def describe_round(event: RoundFinished, rounds: int) -> str:

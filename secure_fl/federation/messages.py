@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue
 from secure_fl.config.study import SiteName
 from secure_fl.federation.codes import Code
 from secure_fl.files.records import Record, Versioned
+from secure_fl.protocol.position import Readiness
 
 
 class Reply(Versioned):
@@ -31,6 +32,17 @@ class FailedTag(Record):
     banned: bool
 
 
+class Attendance(Record):
+    """Under `absence: continue`, what the driver needs to choose members that a site accepts."""
+
+    round: int
+    """The last round that it began."""
+    members: tuple[SiteName, ...]
+    """The last set of sites that it uploaded for."""
+    changes_left: int
+    fewest: int
+
+
 class SiteReply(Reply):
     """Everything that a site ever tells the driver."""
 
@@ -43,8 +55,11 @@ class SiteReply(Reply):
     device: Literal["cpu", "cuda", "mps"] | None = None
     roster: dict[SiteName, str] = Field(default_factory=dict)
     """The public keys that it has pinned, when it opens."""
-    capped: bool = False
-    """Its privacy budget allows no more training."""
+    readiness: Readiness = "ready"
+    """After `position` and `train`: why it holds back in this round, if it does."""
+    lost_rounds: int = 0
+    """How many rounds were charged to its ledger, and never stored."""
+    attendance: Attendance | None = None
     wants_vote: bool = False
     signed: bool = False
     """It has signed the local units."""

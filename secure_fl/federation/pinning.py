@@ -11,6 +11,7 @@ from secure_fl.federation.events import Amended, EpochBegan, Pinned
 from secure_fl.federation.recorder import Recorder
 from secure_fl.protocol.epoch import Epoch
 from secure_fl.protocol.roster import Roster
+from secure_fl.protocol.wire import VERSION as WIRE_VERSION
 
 LOCK_PATIENCE = 20.0
 """Seconds for which a party waits for the worker that it replaces to end."""
@@ -18,7 +19,7 @@ LOCK_PATIENCE = 20.0
 
 def roster_of(config: StudyConfig, keys: Mapping[str, str]) -> Roster:
     parsed = {name: PublicKey.parse(keys[name]) for name in config.site_names}
-    return Roster(parsed, config.cohort_members)
+    return Roster(parsed, config.cohort_members, allows_absence=config.absence == "continue")
 
 
 def pin(
@@ -38,7 +39,8 @@ def pin(
         config=StudyConfig.model_validate(without_paths(config)),
         roster=dict(roster),
         cohorts=config.cohort_members,
-        **terms,
+        wire=WIRE_VERSION,
+        **{name: value for name, value in terms.items() if value is not None},
     )
     before = journal.last(Pinned)
     if before and before.stored() == pinned.stored():

@@ -64,7 +64,21 @@ class Notice:
     text: str
 
 
-Event = Started | SiteProgress | RoundStarted | RoundFinished | Notice
+@dataclass(frozen=True)
+class Paused:
+    """No sum is possible, and the study waits. Comes again if the sites in question change."""
+
+    missing: tuple[str, ...]
+    reason: str = ""
+    """Why each of them is, in whole sentences."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """A pause is over."""
+
+
+Event = Started | SiteProgress | RoundStarted | RoundFinished | Notice | Paused | Resumed
 Listener = Callable[[Event], None]
 
 

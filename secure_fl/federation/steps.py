@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from secure_fl.federation.events import Natural
 from secure_fl.files.records import Versioned
 from secure_fl.storage.run_state import RunId
 
@@ -19,9 +20,9 @@ class OpenSite(Versioned):
     run: RunId
     config: dict[str, Any]
     """The configuration, with no site's data path."""
-    completed: int
-    held: int
-    """The last round that this site is known to have finished."""
+    completed: Natural
+    held: Natural
+    """The last round that the driver saw this site finish. A site that is behind it is damaged."""
 
 
 class SayHello(Versioned):
@@ -48,8 +49,14 @@ class BeginEpoch(Versioned):
     step: Literal["begin"] = "begin"
 
 
+class StatePosition(ForRound):
+    """Say whether it can take part in the round, and sign that for its cohort."""
+
+    step: Literal["position"] = "position"
+
+
 class Train(ForRound):
-    """Train, and send the encrypted update."""
+    """Read its mates' positions, train unless the update is stored, and send that encrypted."""
 
     step: Literal["train"] = "train"
     repeat: bool = False
@@ -92,7 +99,7 @@ class OpenAggregator(Versioned):
     step: Literal["open_aggregator"] = "open_aggregator"
     run: RunId
     config: dict[str, Any]
-    completed: int
+    completed: Natural
     roster: dict[str, str]
 
 
@@ -161,6 +168,7 @@ SiteStep = (
     | JoinEpoch
     | ConfirmKeys
     | BeginEpoch
+    | StatePosition
     | Train
     | MergeSums
     | Vote

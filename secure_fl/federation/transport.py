@@ -43,7 +43,10 @@ class Transport(Protocol):
         """Begin `Host.call(party, request, parcels)` there, exactly once, and return at once."""
 
     def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:
-        """One of `calls` that has ended, well or badly, or None if none does in time."""
+        """One of `calls` that has ended, well or badly, or None if none does in time.
+
+        A paused study passes no calls. The transport may then return early, when a site is back.
+        """
 
     def answer(self, call: CallId) -> Answer | None:
         """The outcome of a call that has ended, or None if its worker died. Asked once."""

@@ -29,7 +29,7 @@ class Aggregator:
             raise LocalError(f"round {round_} cannot follow round {self._round} in one epoch")
         self._round, self._open = round_, set(_SUM_OF)
         complete = filter(self.epoch.is_complete, (*self.epoch.complete_cohorts, None))
-        self._sums = {cohort: _Sum(self.epoch.roster.members(cohort)) for cohort in complete}
+        self._sums = {cohort: _Sum(self.epoch.members(cohort)) for cohort in complete}
 
     def add(self, data: bytes) -> None:
         """Add a part of an upload or a vote. After a `PeerError` the round can go on."""

@@ -38,29 +38,40 @@ class UpdateCodec:
         _check_range("weights", update.weights, self.ranges.weights, strikes)
         _check_range("moments", update.moments, self.ranges.moments, strikes)
         slots = np.empty(self.slots, np.int64)
-        for values, bound, packed in self._blocks(update, slots):
-            packed[:] = self.packing.pack(self.packing.quantise(values, bound))
+        for values, bound, span in self._blocks(update):
+            slots[span] = self.packing.pack(self.packing.quantise(values, bound))
         return slots
 
-    def mean(self, slots: Slots, sites: int) -> Update:
-        """`ValueError` unless the slots can be the sum of so many updates."""
-        mean = Update(
-            np.empty(self.layout.weights, np.float32), np.empty(self.layout.moments, np.float32)
-        )
-        for values, bound, packed in self._blocks(mean, slots):
-            totals = self.packing.unpack(packed, sites)
-            values[:] = self.packing.mean(totals[: len(values)], bound, sites)
+    def mean(self, total: Slots, own: Slots | None = None) -> Update:
+        """The mean of the members, without the one that packed `own`.
+
+        Raises `ValueError` unless `total` can be a sum over all members. That check comes before
+        `own` is taken out, and nothing fails after it, so a forged sum cannot probe `own`.
+        """
+        packing, mean = self.packing, self._empty()
+        others = packing.members - (own is not None)
+        for values, bound, span in self._blocks(mean):
+            totals = packing.unpack(total[span], packing.members)
+            if own is not None:
+                totals -= packing.unpack(own[span], 1)
+                totals.clip(-others * packing.limit, others * packing.limit, out=totals)
+            values[:] = packing.mean(totals[: len(values)], bound, others)
         return mean
 
-    def _blocks(self, update: Update, slots: Slots) -> Iterator[tuple[Vector, float, Slots]]:
-        """Views of some values and of their slots, small enough for the processor's cache."""
+    def _empty(self) -> Update:
+        return Update(
+            np.empty(self.layout.weights, np.float32), np.empty(self.layout.moments, np.float32)
+        )
+
+    def _blocks(self, update: Update) -> Iterator[tuple[Vector, float, slice]]:
+        """Views of the values and spans of their slots, in blocks that fit a processor's cache."""
         step, first = _SLOTS_A_BLOCK * self.packing.lanes, 0
         sections = (update.weights, self.ranges.weights), (update.moments, self.ranges.moments)
         for section, bound in sections:
             for start in range(0, len(section), step):
                 values = section[start : start + step]
                 end = first + self.packing.slots_for(len(values))
-                yield values, bound, slots[first:end]
+                yield values, bound, slice(first, end)
                 first = end
 
 
@@ -70,9 +81,9 @@ def pack_votes(votes: NDArray[np.uint8]) -> Slots:
     return votes.astype(np.int64)
 
 
-def vote_totals(slots: Slots, own: Slots, sites: int) -> Integers:
-    others = slots - own
-    if others.min(initial=0) < 0 or others.max(initial=0) >= sites:
+def vote_totals(slots: Slots, sites: int) -> Integers:
+    """The check ignores this site's own vote, which a forged total could otherwise probe."""
+    if slots.min(initial=0) < 0 or slots.max(initial=0) > sites:
         raise ValueError("a total of votes is out of range")
     return slots
 

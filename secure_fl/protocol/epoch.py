@@ -11,18 +11,19 @@ from secure_fl.protocol.errors import LocalError, MismatchError, PeerError
 from secure_fl.protocol.roster import Roster
 from secure_fl.protocol.wire import NO_EPOCH, Kind, Message, fault, parse, verify
 
-_HELLO = struct.Struct("32s32s32s32s")
+_HELLO = struct.Struct("32s32s32s32s32s")
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The hashes of the configuration and of the initial weights."""
+    """The hashes of the configuration, the initial weights and the run's id."""
 
     config: bytes
     initial: bytes
+    run: bytes
 
     def __post_init__(self) -> None:
-        if len(self.config) != DIGEST_BYTES or len(self.initial) != DIGEST_BYTES:
+        if any(len(term) != DIGEST_BYTES for term in (self.config, self.initial, self.run)):
             raise LocalError(f"the terms of a study are hashes of {DIGEST_BYTES} bytes")
 
 
@@ -31,6 +32,7 @@ class Hello(NamedTuple):
     roster: bytes
     config: bytes
     initial: bytes
+    run: bytes
 
     def message(self, sender: str) -> Message:
         return Message(Kind.HELLO, NO_EPOCH, _HELLO.pack(*self), sender)
@@ -61,9 +63,23 @@ class Epoch:
     def everyone_present(self) -> bool:
         return self.is_complete(None)
 
+    def members(self, cohort: int | None) -> tuple[str, ...]:
+        """Whose uploads a sum covers in this epoch. The vote (None) always needs every site."""
+        listed = self.roster.members(cohort)
+        if cohort is None or not self.roster.allows_absence:
+            return listed
+        return tuple(site for site in listed if site in self.exchange_keys)
+
     def is_complete(self, cohort: int | None) -> bool:
-        known = cohort is None or 0 <= cohort < len(self.roster.cohorts)
-        return known and all(site in self.exchange_keys for site in self.roster.members(cohort))
+        """Whether there can be a sum of the cohort in this epoch."""
+        if cohort is not None and not 0 <= cohort < len(self.roster.cohorts):
+            return False
+        members = self.members(cohort)
+        return bool(members) and all(site in self.exchange_keys for site in members)
+
+
+def run_digest(run: str) -> bytes:
+    return digest("run/v1", run)
 
 
 def agree_epoch(roster: Roster, config: bytes, messages: Sequence[bytes]) -> Epoch:
@@ -79,16 +95,18 @@ def agree_epoch(roster: Roster, config: bytes, messages: Sequence[bytes]) -> Epo
         config,
         "another configuration. Give every site the same study file",
     )
-    initial = Counter(hello.initial for hello in hellos.values()).most_common(1)[0][0]
-    _require_same(
+    run = _shared_term(
+        {site: hello.run for site, hello in hellos.items()},
+        "another run open. Give every site the same run",
+    )
+    initial = _shared_term(
         {site: hello.initial for site, hello in hellos.items()},
-        initial,
         "other initial weights. Give every site the same pretrained weights and library versions",
     )
     keys = {site: hello.exchange_key for site, hello in hellos.items()}
     entries = (field for entry in keys.items() for field in entry)
-    id_ = digest("epoch/v1", roster.digest, config, initial, *entries)
-    return Epoch(id_, roster, Terms(config, initial), keys)
+    id_ = digest("epoch/v2", roster.digest, config, initial, run, *entries)
+    return Epoch(id_, roster, Terms(config, initial, run), keys)
 
 
 def wrong_key(site: str) -> MismatchError:
@@ -115,6 +133,13 @@ def _read_hellos(roster: Roster, messages: Sequence[bytes]) -> dict[str, Hello]:
     if not hellos:
         raise PeerError("no site is present, so no epoch can begin. Start the sites and resume")
     return {site: hellos[site] for site in roster.sites if site in hellos}
+
+
+def _shared_term(held: Mapping[str, bytes], problem: str) -> bytes:
+    """The value that every site holds. A site's own hello is among these, so it is its own too."""
+    usual = Counter(held.values()).most_common(1)[0][0]
+    _require_same(held, usual, problem)
+    return usual
 
 
 def _require_same(held: Mapping[str, bytes], ours: bytes, problem: str) -> None:

@@ -48,7 +48,7 @@ class Handshake:
         self._ranges, self._strikes = ranges, strikes
         exchange = ExchangeKey()
         self._state: ExchangeKey | _Joined | EpochKeys | None = exchange
-        hello = Hello(exchange.public, roster.digest, terms.config, terms.initial)
+        hello = Hello(exchange.public, roster.digest, terms.config, terms.initial, terms.run)
         self.hello = sign(hello.message(name), identity)
 
     def join(self, hellos: Sequence[bytes]) -> bytes | None:

@@ -10,7 +10,7 @@ import numpy as np
 from secure_fl.crypto.derive import KEY_BYTES, derive, digest
 from secure_fl.crypto.exchange import SEAL_OVERHEAD, seal, unseal
 from secure_fl.crypto.field import Slots
-from secure_fl.crypto.masks import Masks
+from secure_fl.crypto.pads import Pads
 from secure_fl.crypto.schemes import SCHEMES, Scheme, scheme_for
 from secure_fl.crypto.secret_key import SecretKey
 from secure_fl.crypto.tags import TagKey
@@ -41,7 +41,8 @@ class EpochKeys:
     """Public. Equal at two sites only if they were dealt the same keys."""
     secret_keys: Mapping[Scheme, SecretKey]
     tag_secret: bytes
-    masks: Masks
+    receipt_secret: bytes
+    pads: Pads
 
     @classmethod
     def open(
@@ -59,21 +60,22 @@ class EpochKeys:
             derive(secret, "fingerprint/v1", epoch.id, digest("bfv-keys/v1", bfv_keys)),
             _read_keys(epoch, bfv_keys),
             derive(secret, "tag-key/v1", epoch.id),
-            Masks(site, shared_secrets),
+            derive(secret, "receipt-key/v1", epoch.id),
+            Pads(site, shared_secrets),
         )
 
     def protect(self, subject: Subject, index: int, slots: Slots) -> bytes:
         """Tag, pad and encrypt one part of this site's slots."""
-        members, nonce = self.epoch.roster.members(subject.cohort), subject.nonce(index)
+        members, nonce = subject.members, subject.nonce(index)
         scheme, piece = scheme_for(len(members)), slots[subject.span(index)]
         padded = np.pad(piece, (0, subject.place(index).slots - 1 - len(piece)))
         tagged = TagKey(self.tag_secret, scheme.prime).attach(padded, nonce, self.site)
-        masked = self.masks.apply(tagged, nonce, members, scheme.prime)
-        return self.secret_keys[scheme].encrypt(masked)
+        hidden = self.pads.apply(tagged, nonce, members, scheme.prime)
+        return self.secret_keys[scheme].encrypt(hidden)
 
     def reveal(self, subject: Subject, index: int, ciphertexts: bytes | memoryview) -> Slots:
         """Decrypt one part of a sum, and verify its tag. Raises `BadTag` or `ValueError`."""
-        members, nonce = self.epoch.roster.members(subject.cohort), subject.nonce(index)
+        members, nonce = subject.members, subject.nonce(index)
         scheme, span = scheme_for(len(members)), subject.span(index)
         tagged = self.secret_keys[scheme].decrypt(ciphertexts, subject.place(index).slots)
         padded = TagKey(self.tag_secret, scheme.prime).detach(tagged, nonce, members)
@@ -81,7 +83,8 @@ class EpochKeys:
 
 
 def _schemes_of(epoch: Epoch) -> list[Scheme]:
-    needed = {scheme_for(len(members)) for members in (*epoch.roster.cohorts, epoch.roster.sites)}
+    sums = (*range(len(epoch.roster.cohorts)), None)
+    needed = {scheme_for(len(epoch.members(cohort))) for cohort in sums}
     return [scheme for scheme in SCHEMES if scheme in needed]
 
 

@@ -55,6 +55,8 @@ class Subject:
     round: int
     cohort: int | None
     """None for the study-wide vote."""
+    members: tuple[str, ...]
+    """Whose uploads it covers, in the roster's order."""
     layout: bytes
     slots: int
 
@@ -74,4 +76,7 @@ class Subject:
     def nonce(self, index: int) -> bytes:
         """Every pad, and the tag's linear form, derives from this."""
         cohort = -1 if self.cohort is None else self.cohort
-        return digest("part/v1", self.epoch, self.round, cohort, self.layout, self.slots, index)
+        members = digest("members/v1", *self.members)
+        return digest(
+            "part/v2", self.epoch, self.round, cohort, members, self.layout, self.slots, index
+        )

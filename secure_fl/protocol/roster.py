@@ -11,9 +11,18 @@ SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 
 
 class Roster:
-    """What a site pins. Sites are ordered cohort by cohort, however `keys` is ordered."""
+    """What a site pins. Sites are ordered cohort by cohort, however `keys` is ordered.
 
-    def __init__(self, keys: Mapping[str, PublicKey], cohorts: Sequence[Sequence[str]]) -> None:
+    With `allows_absence`, a cohort's sum covers those of its sites that are in the epoch.
+    """
+
+    def __init__(
+        self,
+        keys: Mapping[str, PublicKey],
+        cohorts: Sequence[Sequence[str]],
+        allows_absence: bool = False,
+    ) -> None:
+        self.allows_absence = allows_absence
         self.cohorts = tuple(tuple(cohort) for cohort in cohorts)
         self.sites = tuple(site for cohort in self.cohorts for site in cohort)
         _check_sizes(self.cohorts)
@@ -30,7 +39,7 @@ class Roster:
         return [site in cohort for cohort in self.cohorts].index(True)
 
     def members(self, cohort: int | None) -> tuple[str, ...]:
-        """Whose uploads a sum covers. None stands for the whole study, which votes."""
+        """The sites of a cohort. None stands for the whole study, which votes."""
         return self.sites if cohort is None else self.cohorts[cohort]
 
     def __eq__(self, other: object) -> bool:

@@ -1,5 +1,6 @@
 """A site's side of the rounds of one epoch."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from secure_fl.config.runtime import QuantisationConfig
 from secure_fl.crypto.ciphertexts import row_bytes
-from secure_fl.crypto.derive import digest
+from secure_fl.crypto.derive import derive, digest
 from secure_fl.crypto.field import Slots
 from secure_fl.crypto.identity import Identity
 from secure_fl.crypto.packing import Integers, Packing
@@ -19,6 +20,7 @@ from secure_fl.protocol.decisions import decision_body
 from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
 from secure_fl.protocol.keys import EpochKeys
 from secure_fl.protocol.parts import MOST_PARTS, Part, Subject
+from secure_fl.protocol.position import Position
 from secure_fl.protocol.strikes import Strikes
 from secure_fl.protocol.wire import LAST_ROUND, Kind, Message, fault, parse, receive, sign
 from secure_fl.update import Layout, Source, Update
@@ -28,6 +30,7 @@ class Session:
     """Made by a finished handshake. Rounds only rise, and in each a step is legal once.
 
     step        needs
+    position    nothing, and it may be repeated
     upload      this site's cohort is complete
     open_sum    `can_open`; for its own cohort, its upload with the same layout
     decide
@@ -45,6 +48,13 @@ class Session:
         self._round = 1
         self._steps_taken: set[str] = set()
         self._sent: dict[int | None, tuple[Subject, Slots]] = {}
+        self.own_sum: tuple[int, bytes] | None = None
+        """The round and the hash of the last sum of its own cohort that it verified."""
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """Whose uploads the sum of this site's cohort covers, in this epoch."""
+        return self.epoch.members(self.cohort)
 
     @property
     def halted(self) -> bool:
@@ -63,6 +73,24 @@ class Session:
         if self._halted or not self.epoch.is_complete(cohort):
             return False
         return not self._strikes.banned(self._strike_key(cohort))
+
+    def receipt(self, round_: int, sum_hash: bytes) -> bytes:
+        """A hash of a sum under the epoch's key, so that the aggregator cannot test a guess."""
+        return derive(self._keys.receipt_secret, "receipt/v1", round_, sum_hash)
+
+    def sign_position(self, round_: int, position: Position) -> bytes:
+        return self._sign(Kind.POSITION, round_, position.body(), self.cohort)
+
+    def read_positions(self, round_: int, messages: Sequence[bytes]) -> dict[str, Position]:
+        """The positions that the other sites of its cohort signed for this round of this epoch."""
+        positions = {}
+        for data in messages:
+            message = receive(data, self.epoch.roster, Kind.POSITION, epoch=self.epoch.id)
+            if message.round != round_ or message.sender not in self.members:
+                raise fault(message, "it is for another round or cohort")
+            if message.sender != self.name:
+                positions[message.sender] = Position.of(message)
+        return positions
 
     def upload(self, round_: int, layout: Layout, update: Update) -> Iterator[bytes]:
         """The only path by which weights leave a site. Parts are encrypted as they are taken."""
@@ -84,10 +112,11 @@ class Session:
         if not sites:
             return None
         with self._decrypting(cohort):
-            slots = self._decrypt(subject, rows)
-            if own is not None:
-                slots -= own
-            return Source(cohort, sites, codec.mean(slots, sites))
+            total = self._decrypt(subject, rows)
+            source = Source(cohort, sites, codec.mean(total, own))
+        if own is not None:
+            self.own_sum = round_, hashlib.sha256(total.astype("<i8", copy=False).data).digest()
+        return source
 
     def decide(self, round_: int, accepted: Mapping[int, bool]) -> bytes:
         self._step(round_, "decide")
@@ -97,7 +126,8 @@ class Session:
         """As `upload`, with pads that cancel only over the whole study."""
         self._step(round_, "vote", legal=self.epoch.everyone_present)
         slots = pack_votes(votes)
-        subject = Subject(self.epoch.id, round_, None, digest("votes/v1", len(slots)), len(slots))
+        layout = digest("votes/v1", len(slots))
+        subject = Subject(self.epoch.id, round_, None, self.epoch.sites, layout, len(slots))
         return self._contribute(Kind.VOTE, subject, slots)
 
     def open_votes(self, round_: int, parts: Sequence[bytes]) -> Integers:
@@ -105,16 +135,16 @@ class Session:
         self._step(round_, "open_votes", legal=self.can_vote)
         if None not in self._sent:
             raise PeerError(f"the aggregator sent a total, but site {self.name!r} has not voted")
-        subject, own = self._sent[None]
+        subject, _ = self._sent[None]
         rows = self._check_sum(Kind.VOTE_SUM, subject, parts)
         with self._decrypting(None):
-            return vote_totals(self._decrypt(subject, rows), own, len(self.epoch.sites))
+            return vote_totals(self._decrypt(subject, rows), len(self.epoch.sites))
 
-    def sign_mask(self, round_: int, mask: NDArray[np.bool_]) -> bytes:
+    def sign_local_units(self, round_: int, local: NDArray[np.bool_]) -> bytes:
         """Agree to the local units that this round's vote gave."""
-        return self._sign(Kind.MASK, round_, self._mask_digest(mask))
+        return self._sign(Kind.MASK, round_, self._local_units_digest(local))
 
-    def check_mask(self, own: bytes, signatures: Sequence[bytes]) -> None:
+    def check_local_units(self, own: bytes, signatures: Sequence[bytes]) -> None:
         """Raise unless every site signed the same local units as this one did in `own`.
 
         That may have been in an earlier epoch, among sites that have since been dropped.
@@ -124,10 +154,10 @@ class Session:
         messages = [receive(data, roster, Kind.MASK, epoch=None) for data in staying]
         for message in messages:
             if message.round != ours.round or message.body != ours.body:
-                raise fault(message, "it agrees to another mask of local units")
+                raise fault(message, "it agrees to other local units")
         senders = {message.sender for message in messages}
         if silent := [site for site in roster.sites if site not in senders]:
-            raise PeerError(f"site {silent[0]!r} has not signed the mask of local units", silent[0])
+            raise PeerError(f"site {silent[0]!r} has not signed the local units", silent[0])
 
     def _step(self, round_: int, step: str, *, legal: bool = True) -> None:
         """Taking a step only once is what keeps a pad from being used twice."""
@@ -161,7 +191,7 @@ class Session:
         """Checks that involve no secret, so that failing them reveals nothing."""
         if len(parts) != subject.parts:
             raise PeerError(f"the aggregator sent {len(parts)} of a sum's {subject.parts} parts")
-        scheme = scheme_for(len(self.epoch.roster.members(subject.cohort)))
+        scheme = scheme_for(len(subject.members))
         rows = []
         for index, data in enumerate(parts):
             message = receive(data, self.epoch.roster, kind, epoch=subject.epoch)
@@ -209,18 +239,19 @@ class Session:
         return ("*",) if cohort is None else self.epoch.roster.cohorts[cohort]
 
     def _codec(self, cohort: int, layout: Layout) -> UpdateCodec:
-        packing = Packing.for_cohort(len(self.epoch.roster.cohorts[cohort]))
+        packing = Packing.for_cohort(len(self.epoch.members(cohort)))
         return UpdateCodec(packing, self._ranges, layout)
 
     def _subject(self, cohort: int, codec: UpdateCodec) -> Subject:
         layout = digest(
             "layout/v1", codec.layout.digest, codec.layout.weights, codec.layout.moments
         )
-        return Subject(self.epoch.id, self._round, cohort, layout, codec.slots)
+        members = self.epoch.members(cohort)
+        return Subject(self.epoch.id, self._round, cohort, members, layout, codec.slots)
 
-    def _mask_digest(self, mask: NDArray[np.bool_]) -> bytes:
+    def _local_units_digest(self, local: NDArray[np.bool_]) -> bytes:
         study = self.epoch.roster.digest, self.epoch.terms.config, self.epoch.terms.initial
-        return digest("local-units/v1", *study, mask.size, np.packbits(mask).tobytes())
+        return digest("local-units/v1", *study, local.size, np.packbits(local).tobytes())
 
     def _sign(self, kind: Kind, round_: int, body: bytes, cohort: int | None = None) -> bytes:
         return sign(Message(kind, self.epoch.id, body, self.name, round_, cohort), self._identity)

@@ -10,7 +10,7 @@ from secure_fl.crypto.identity import SIGNATURE_BYTES, BadSignature, Identity
 from secure_fl.protocol.errors import LocalError, PeerError
 from secure_fl.protocol.roster import SITE_NAME, Roster
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 1 << 22
 NO_EPOCH = bytes(DIGEST_BYTES)
 LAST_ROUND = 2**32 - 1
@@ -31,6 +31,7 @@ class Kind(IntEnum):
     VOTE_SUM = 7
     MASK = 8
     DECISION = 9
+    POSITION = 10
 
     @property
     def word(self) -> str:
@@ -40,6 +41,10 @@ class Kind(IntEnum):
     def signed(self) -> bool:
         """The aggregator holds no key: the tag inside a sum is what authenticates it."""
         return self not in (Kind.SUM, Kind.VOTE_SUM)
+
+
+# Signatures of the local units outlive epochs, so a run that began in version 1 may hold some.
+_STORED_SIGNATURE = _MAGIC + bytes([1, Kind.MASK])
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,7 +142,7 @@ def _parse_header(data: bytes) -> tuple[Kind, bytes, int, int, int, int]:
         raise PeerError(f"a message is longer than {MAX_MESSAGE_BYTES} bytes")
     if len(data) <= len(_MAGIC) or not data.startswith(_MAGIC):
         raise PeerError("a message is not in secure-fl's format")
-    if (version := data[len(_MAGIC)]) != VERSION:
+    if (version := data[len(_MAGIC)]) != VERSION and not data.startswith(_STORED_SIGNATURE):
         raise PeerError(
             f"a message is in version {version} of the protocol, and this is version {VERSION}. "
             "Install the same release of secure-fl everywhere"

@@ -53,7 +53,7 @@ class _SimulatedSites:
 
 
 class _UnreliableSite:
-    """A real site, made to crash or to be late after training, as its `fault` says."""
+    """A real site that crashes before training, or is late after it, as its `fault` says."""
 
     def __init__(self, site: "Site", name: str, config: StudyConfig) -> None:
         self._site, self._config, self._entry = site, config, config.site(name)
@@ -63,16 +63,12 @@ class _UnreliableSite:
         return self._site.opened()
 
     def handle(self, step: SiteStep, parcels: Sequence[Parcel]) -> tuple[Reply, Parcel]:
+        fault = self._fault(step) if isinstance(step, Train) else None
+        if fault == "crash":
+            raise Refusal("died", "A simulated crash.")
         reply, parcel = self._site.handle(step, parcels)
-        if not isinstance(step, Train) or reply.capped:
-            return reply, parcel
-        match self._fault(step):
-            case "crash":
-                raise Refusal("died", f"Round {step.round}: a simulated crash.")
-            case "slow":
-                # Nothing sleeps, since other sites may share the worker.
-                return reply.model_copy(update={"code": "late"}), parcel
-        return reply, parcel
+        # Nothing sleeps, since other sites may share the worker.
+        return reply.model_copy(update={"code": "late"}) if fault == "slow" else reply, parcel
 
     def close(self) -> None:
         self._site.close()

@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.coordinator.run import Clock, Engine, conduct
 from secure_fl.errors import ConfigError
@@ -66,12 +67,15 @@ def _public_key(home: Path) -> str:
 def permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, str]) -> Policy:
     """Allows exactly this study, and shares metrics."""
     dp, model = config.dp_at(site.name), config.model
+    smallest, absence = min(map(len, config.summed_cohorts)), config.absence == "continue"
+    if absence:
+        smallest = min(smallest, SMALLEST_HIDING_COHORT)
     return Policy(
         site=site.name,
         data=site.data if site.data.startswith("phantom:") else str(Path(site.data).absolute()),
         roster=roster,
         cohorts=config.cohort_members,
-        smallest_cohort=min(map(len, config.summed_cohorts)),
+        smallest_cohort=smallest,
         require_dp=dp is not None,
         epsilon_cap=dp.epsilon if dp else None,
         delta_cap=dp.delta if dp else 1e-5,
@@ -80,4 +84,5 @@ def permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, s
         model_code=config.code,
         model_weights=(model.weights,) if model.weights else (),
         share_metrics=True,
+        allow_absence=absence,
     )

@@ -1,14 +1,21 @@
 """A site's check of a job against its own policy, made before it reads any data."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from secure_fl.config.limits import require_limits
 from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
-from secure_fl.errors import ConfigError, InputError
+from secure_fl.errors import ConfigError, InputError, SecureFLError
 from secure_fl.federation.codes import Code, Refusal
+from secure_fl.federation.events import JobRefused
+from secure_fl.federation.host import code_of
+from secure_fl.federation.refusals import record_refusal
 from secure_fl.federation.simulation_only import simulation_settings
+from secure_fl.federation.site_log import note
+from secure_fl.federation.steps import OpenSite
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.pins import not_allowed
 from secure_fl.storage.policy import Policy, PolicyError, load_policy
@@ -28,6 +35,8 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
         raise Refusal("policy_file", f"{home}: the policy is {policy.site}'s, not {name}'s.")
     if policy.roster[name] != str(identity.public):
         raise Refusal("wrong_key")
+    if name not in config.site_names:
+        raise Refusal("policy_roster")
     if not simulated and simulation_settings(config):
         raise Refusal("simulation_only")
     if not simulated and any(s.key not in (None, policy.roster.get(s.name)) for s in config.sites):
@@ -40,6 +49,23 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
         if broken:
             raise Refusal(code)
     return identity, policy
+
+
+@contextlib.contextmanager
+def journalling_refusal(name: str, request: OpenSite, home: Path) -> Iterator[None]:
+    """Journal the job and the code, but never the text, if the site does not open."""
+    try:
+        yield
+    except Exception as error:
+        digest = None
+        with contextlib.suppress(ValueError):
+            digest = StudyConfig.model_validate(request.config).digest().hex()
+        try:
+            refusal = JobRefused(party=name, run=request.run, digest=digest, code=code_of(error))
+            record_refusal(home, load_identity(home), refusal)
+        except (OSError, SecureFLError) as cause:
+            note(home, f"A refused job could not be journalled: {cause}")
+        raise
 
 
 def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
@@ -62,6 +88,7 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
             and (dp.each_image_is_a_patient or regroups)
             and not policy.each_image_is_a_patient
         ),
+        "policy_allow_absence": config.absence == "continue" and not policy.allow_absence,
         "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
         "policy_model_weights": model.weights not in (None, *policy.model_weights),
         "policy_configurations": (

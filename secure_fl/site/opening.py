@@ -16,9 +16,12 @@ class RealSites:
     """A `SiteOpener` for real sites. By default their homes are under $SECURE_FL_HOME."""
 
     def __init__(
-        self, workshop: "Workshop | None" = None, home: Callable[[str], Path] = site_home
+        self,
+        workshop: "Workshop | None" = None,
+        home: Callable[[str], Path] = site_home,
+        deployment: str | None = None,
     ) -> None:
-        self._workshop, self._home = workshop, home
+        self._workshop, self._home, self._deployment = workshop, home, deployment
 
     def home(self, name: str) -> Path:
         return self._home(name)
@@ -28,4 +31,5 @@ class RealSites:
         from secure_fl.site.party import Site
         from secure_fl.site.workshop import Workshop
 
-        return Site(name, request, self.home(name), self._workshop or Workshop(), simulated=False)
+        home, workshop = self.home(name), self._workshop or Workshop()
+        return Site(name, request, home, workshop, simulated=False, deployment=self._deployment)

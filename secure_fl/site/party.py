@@ -1,58 +1,85 @@
 """A site as a party: each step that it can be asked to take, and all that it says in return."""
 
 import contextlib
-import os
+import shutil
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from pydantic import ValidationError
 
 from secure_fl.config.rehearsal import generated_data
 from secure_fl.config.study import StudyConfig
-from secure_fl.errors import ConfigError
 from secure_fl.federation import events, steps
-from secure_fl.federation.amendment import check_resumable
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.messages import FailedTag, Metrics, SiteReply
-from secure_fl.federation.pinning import (
-    LOCK_PATIENCE,
-    pin,
-    record_epoch,
-    roster_of,
-)
+from secure_fl.federation.messages import Attendance, Metrics, SiteReply
+from secure_fl.federation.pinning import LOCK_PATIENCE, record_epoch, roster_of
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.federation.transport import Parcel
-from secure_fl.files.atomic import write_atomically
-from secure_fl.files.records import read_bytes, write_record
 from secure_fl.privacy.ledger import LedgerError
-from secure_fl.protocol.epoch import Terms
-from secure_fl.protocol.errors import PeerError, SumRejected
+from secure_fl.protocol.epoch import Terms, run_digest
+from secure_fl.protocol.errors import PeerError
 from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.session import Session
-from secure_fl.protocol.strikes import Strikes
-from secure_fl.site.admission import admit
+from secure_fl.site.admission import admit, journalling_refusal
 from secure_fl.site.budget import check_budget
-from secure_fl.site.trainee import Proposal, RunPlace, Trainee, finite
+from secure_fl.site.enrolment import RunPlace, enrol
+from secure_fl.site.member import Member
+from secure_fl.site.rules import Rules
+from secure_fl.site.trainee import Proposal, Trainee, finite
 from secure_fl.site.workshop import Workshop
 from secure_fl.storage.home import REHEARSALS, RUNS
 from secure_fl.storage.lock import lock_folder
-from secure_fl.storage.metrics import Verdict
-from secure_fl.storage.run_state import SITE, SiteState
-from secure_fl.update import Source
 
 _Outcome = tuple[SiteReply, Parcel]
 _T = TypeVar("_T")
-_STRIKES = "strikes.json"
 
 
 class Site:
+    """`deployment` names the command that runs it, for the journal."""
+
     def __init__(
-        self, name: str, request: steps.OpenSite, home: Path, workshop: Workshop, *, simulated: bool
+        self,
+        name: str,
+        request: steps.OpenSite,
+        home: Path,
+        workshop: Workshop,
+        *,
+        simulated: bool,
+        deployment: str | None = None,
     ) -> None:
-        config = StudyConfig.model_validate(request.config)
+        self._handshake: Handshake | None = None
+        self._session: Session | None = None
+        with journalling_refusal(name, request, home), contextlib.ExitStack() as stack, _coded():
+            self._admit(name, request, home, simulated)
+            place, policy = self._place, self._policy
+            fresh = not place.folder.exists()
+            place.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(lock_folder(place.folder, LOCK_PATIENCE))
+            with _removed_on_failure(place.folder) if fresh else contextlib.nullcontext():
+                self.journal = Recorder(place.folder, self._identity)
+                setting = {"simulated": simulated, "deployment": deployment}
+                record = enrol(self._config, policy, request, place, self.journal, **setting)
+                self._rules = Rules(self._config, policy, place.folder, record)
+                self._trainee = Trainee(
+                    self._config, policy, place, self.journal, stack, workshop, record.salt
+                )
+                self._trainee.take_up(request.held)
+                self._member = Member(self._rules, self._trainee, place.home, self.journal)
+            self.journal.record(events.Opened(completed=request.completed, **self._model_size()))
+            self.close = stack.pop_all().close
+
+    def _admit(self, name: str, request: steps.OpenSite, home: Path, simulated: bool) -> None:
+        """Decide on the job from the policy alone, before any data is read or folder made."""
+        try:
+            config = StudyConfig.model_validate(request.config)
+        except ValidationError:
+            raise Refusal(
+                "config", "The job's configuration is not valid in this release."
+            ) from None
         self._identity, self._policy = admit(name, config, home, simulated)
         if share := check_budget(config, self._policy, home, request.run, request.completed):
             note(home, share.sentence)
@@ -64,22 +91,6 @@ class Site:
             folder = home / REHEARSALS / request.run
             self._place = RunPlace(folder, folder, request.run)
         self._roster = roster_of(config, self._policy.roster)
-        self._handshake: Handshake | None = None
-        self._session: Session | None = None
-        self._failed_tag: FailedTag | None = None
-        self._place.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack, _coded():
-            stack.enter_context(lock_folder(self._place.folder, LOCK_PATIENCE))
-            self.journal = Recorder(self._place.folder, self._identity)
-            self._pin(request, simulated)
-            self._strikes = self._read_strikes()
-            self._stored_strikes = self._strikes.dump()
-            self._trainee = Trainee(
-                self._config, self._policy, self._place, self.journal, stack, workshop
-            )
-            self._trainee.take_up(request.completed, request.held)
-            self.journal.record(events.Opened(completed=request.completed, **self._model_size()))
-            self.close = stack.pop_all().close
 
     def opened(self) -> SiteReply:
         return self._reply(
@@ -89,28 +100,34 @@ class Site:
         )
 
     def handle(self, step: steps.SiteStep, parcels: Sequence[Parcel]) -> _Outcome:
-        if isinstance(step, steps.ForRound) and not 0 <= step.round <= self._config.rounds:
-            raise Refusal("protocol", f"The study has no round {step.round}.")
-        self._failed_tag = None
-        try:
-            with _coded():
-                return self._take(step, parcels)
-        finally:
-            self._store_strikes()
+        if isinstance(step, steps.ForRound):
+            first = 0 if isinstance(step, steps.Finish) else 1
+            if not first <= step.round <= self._config.rounds:
+                raise Refusal("protocol", f"The study has no round {step.round}.")
+        self._member.sums.failed_tag = None
+        with _coded():
+            if self._finished and isinstance(step, steps.ForRound):
+                return self._when_finished(step)
+            return self._take(step, parcels)
 
     def _take(self, step: steps.SiteStep, parcels: Sequence[Parcel]) -> _Outcome:
-        messages = tuple(chain.from_iterable(parcels))
+        messages, member = tuple(chain.from_iterable(parcels)), self._member
         match step:
             case steps.SayHello():
                 return self._hello()
             case steps.JoinEpoch():
-                return self._join(messages)
+                keys = _needed(self._handshake).join(messages)
+                return self._reply(), (keys,) if keys else ()
             case steps.ConfirmKeys():
-                return self._confirm(messages)
+                return self._reply(), (_needed(self._handshake).confirm(b"".join(messages)),)
             case steps.BeginEpoch():
                 return self._begin(messages)
+            case steps.StatePosition():
+                readiness, position = member.position(_needed(self._session), step.round)
+                return self._reply(readiness=readiness), position
             case steps.Train():
-                return self._train(step.round)
+                readiness, upload = member.upload(_needed(self._session), step.round, messages)
+                return self._reply(readiness=readiness), upload
             case steps.MergeSums():
                 return self._merge(step.round, step.cohorts, parcels)
             case steps.Vote():
@@ -122,176 +139,134 @@ class Site:
             case steps.Finish():
                 return self._finish(step.round)
 
+    @property
+    def _finished(self) -> bool:
+        """The one test of whether the model is final. Only the operator could ever lift it."""
+        return self.journal.last(events.Finished) is not None
+
+    def _when_finished(self, step: steps.ForRound) -> _Outcome:
+        """Say again what it has said, for a driver that died before it had heard."""
+        if isinstance(step, steps.StatePosition) and self._trainee.capped:
+            return self._reply(readiness="capped"), ()
+        if not isinstance(step, steps.Finish) or step.round < self._trainee.round:
+            raise Refusal("finished")
+        if not self._trainee.exported:
+            # Finishing may have tailored the model in memory.
+            self._trainee.restore(self._trainee.round)
+            return self._finish(step.round)
+        said = self.journal.last(events.Shared)
+        return self._final_reply(said.test if said else {})
+
     def _hello(self) -> _Outcome:
-        terms = Terms(self._config.digest(), self._trainee.learner.initial_digest)
-        ranges, self._session = self._config.quantisation, None
+        initial, run = self._trainee.learner.initial_digest, run_digest(self._place.run)
+        terms, self._session = Terms(self._config.digest(), initial, run), None
+        ranges, strikes = self._config.quantisation, self._member.sums.strikes
         self._handshake = Handshake(
-            self._name, self._identity, self._roster, terms, ranges, self._strikes
+            self._name, self._identity, self._roster, terms, ranges, strikes
         )
         return self._reply(), (self._handshake.hello,)
-
-    def _join(self, hellos: Parcel) -> _Outcome:
-        keys = _needed(self._handshake).join(hellos)
-        return self._reply(), (keys,) if keys else ()
-
-    def _confirm(self, keys: Parcel) -> _Outcome:
-        return self._reply(), (_needed(self._handshake).confirm(b"".join(keys)),)
 
     def _begin(self, confirmations: Parcel) -> _Outcome:
         self._session, self._handshake = _needed(self._handshake).finish(confirmations), None
         record_epoch(self.journal, self._session.epoch)
         return self._reply(), ()
 
-    def _train(self, round_: int) -> _Outcome:
-        session, trainee = _needed(self._session), self._trainee
-        trained = trainee.train(round_)
-        if trained is None:
-            # Its peers could predict an untrained update, which would then hide nobody in the sum.
-            return self._reply(), ()
-        upload: Parcel = ()
-        if (
-            self._config.merge_rule.uploads
-            and session.can_upload
-            and self._config.site(self._name).trains
-        ):
-            with trainee.timed("encrypt"):
-                upload = tuple(session.upload(round_, trainee.learner.layout, trained.update))
-        return self._reply(), upload
-
     def _merge(self, round_: int, cohorts: Sequence[int], sums: Sequence[Parcel]) -> _Outcome:
-        session, trainee = _needed(self._session), self._trainee
-        with trainee.timed("decrypt"):
-            pairs = zip(cohorts, sums, strict=True)
-            opened = [self._open_sum(round_, cohort, parts) for cohort, parts in pairs]
-        sources = [each for each in opened if isinstance(each, Source)]
-        metrics = trainee.merge(round_, sources, [v for v in opened if isinstance(v, Verdict)])
-        accepted = {verdict.cohort: verdict.accepted for verdict in metrics.decisions}
-        skipped = tuple(c for c in range(len(self._config.summed_cohorts)) if c not in cohorts)
-        self.journal.record(events.RoundMerged(round=round_, accepted=accepted, skipped=skipped))
+        session, known = _needed(self._session), range(len(self._config.summed_cohorts))
+        if len(set(cohorts) & set(known)) != len(sums) or len(cohorts) != len(sums):
+            raise Refusal("protocol", "The sums do not each belong to one cohort.")
+        metrics = self._member.merge(session, round_, list(zip(cohorts, sums, strict=True)))
+        if metrics is None:
+            return self._reply(), ()
         shared = Metrics(
             loss=metrics.loss,
             validation_score=metrics.validation_score,
             epsilon=metrics.epsilon,
             rollback=metrics.rollback,
         )
-        wants_vote = trainee.learner.wants_vote(round_) and session.can_vote
-        decision = (session.decide(round_, accepted),) if accepted else ()
+        wants_vote = self._trainee.learner.wants_vote(round_) and session.can_vote
+        accepted = {verdict.cohort: verdict.accepted for verdict in metrics.decisions}
+        # A round that was merged before may have had other sums than it has now.
+        judged = bool(accepted) and accepted.keys() <= set(cohorts)
+        decision = (session.decide(round_, accepted),) if judged else ()
         return self._reply(shared, wants_vote=wants_vote), decision
-
-    def _open_sum(self, round_: int, cohort: int, parts: Parcel) -> Source | Verdict | None:
-        """The cohort's mean, or why it is rejected unseen; None if there is nothing to judge."""
-        session = _needed(self._session)
-        if session.can_open(cohort):
-            try:
-                return session.open_sum(round_, self._trainee.learner.layout, cohort, parts)
-            except PeerError as error:
-                return Verdict(cohort=cohort, accepted=False, reason=self._refuse(round_, error))
-        banned = self._strikes.banned(self._roster.cohorts[cohort])
-        return Verdict(cohort=cohort, accepted=False, reason="banned") if banned else None
-
-    def _refuse(self, round_: int, error: PeerError) -> str:
-        # First of all: the time that the rest of the step takes shows that a sum was rejected.
-        self._store_strikes()
-        note(self._place.home, str(error))
-        if not isinstance(error, SumRejected):
-            self.journal.record(events.Refused(round=round_, site=error.site, reason=str(error)))
-            return "invalid_sum"
-        self._failed_tag = FailedTag(cohort=error.cohort, banned=error.banned)
-        self.journal.record(events.TagFailed(round=round_, **self._failed_tag.model_dump()))
-        return "failed_tag"
 
     def _vote(self, round_: int) -> _Outcome:
         self._expect_vote(round_)
-        votes = self._trainee.learner.votes()
-        return self._reply(), tuple(_needed(self._session).vote(round_, votes))
+        session = _needed(self._session)
+        if not self._rules.may_vote(round_, session.epoch.sites):
+            return self._reply(), ()
+        return self._reply(), tuple(session.vote(round_, self._trainee.learner.votes()))
 
     def _sign(self, round_: int, parts: Parcel) -> _Outcome:
         self._expect_vote(round_)
         session = _needed(self._session)
-        try:
-            totals = session.open_votes(round_, parts)
-        except PeerError as error:
-            self._refuse(round_, error)
+        totals = self._member.sums.open_votes(session, round_, parts)
+        if totals is None:
             return self._reply(), ()
-        mask = self._trainee.learner.mask_from(totals, len(self._roster.sites))
-        signature = session.sign_mask(round_, mask)
+        local = self._trainee.learner.mask_from(totals, len(self._roster.sites))
+        signature = session.sign_local_units(round_, local)
         # Stored before it leaves: once the others hold the signature, they may adopt the units.
-        self._trainee.propose(Proposal(mask, signature))
+        self._trainee.propose(Proposal(local, signature))
         return self._reply(signed=True), (signature,)
 
     def _expect_vote(self, round_: int) -> None:
-        if self._trainee.round != round_ or not self._trainee.learner.wants_vote(round_):
+        trainee = self._trainee
+        current = trainee.round == round_ == self._rules.record.round
+        if not (current and trainee.learner.wants_vote(round_)):
             raise Refusal("protocol", f"The study holds no vote in round {round_}.")
 
     def _adopt(self, round_: int, signatures: Parcel) -> _Outcome:
         proposal = _needed(self._trainee.proposal)
+        if round_ <= self._trainee.stored_round:
+            # That round's update is stored with every unit, and stays as it is.
+            return self._reply(), ()
         try:
-            _needed(self._session).check_mask(proposal.signature, signatures)
+            _needed(self._session).check_local_units(proposal.signature, signatures)
         except PeerError as error:
-            self._refuse(round_, error)
+            self._member.sums.refuse(round_, error)
         else:
             self._trainee.adopt(proposal)
-            units = {"units": proposal.mask.size, "local_units": int(proposal.mask.sum())}
-            self.journal.record(
-                events.LocalUnitsAdopted(round=round_, **units, **self._model_size())
-            )
+            units = {"units": proposal.local.size, "local_units": int(proposal.local.sum())}
+            adopted = events.LocalUnitsAdopted(round=round_, **units, **self._model_size())
+            self.journal.record(adopted)
         return self._reply(), ()
 
     def _finish(self, round_: int) -> _Outcome:
         trainee = self._trainee
-        shared = Metrics(test=trainee.finish(round_), epsilon=finite(trainee.epsilon()))
+        if round_ < max(trainee.round, trainee.stored_round):
+            raise Refusal("protocol", f"Asked to finish at round {round_}, behind its last upload.")
+        scores = trainee.finish()
         self.journal.record(events.Finished(round=trainee.round))
+        return self._final_reply(scores)
+
+    def _final_reply(self, scores: dict[str, Any]) -> _Outcome:
+        trainee = self._trainee
+        shared = Metrics(test=scores, epsilon=finite(trainee.epsilon()))
         return self._reply(shared, shared_parameters=trainee.learner.shared_parameters), ()
 
     def _reply(self, metrics: Metrics | None = None, **fields: Any) -> SiteReply:
+        rules, attendance = self._rules, None
+        if self._roster.allows_absence and rules.uploads:
+            attendance = Attendance(
+                round=rules.record.round,
+                members=rules.record.last_members,
+                changes_left=rules.changes_left,
+                fewest=rules.fewest,
+            )
         return SiteReply(
             round=self._trainee.round,
-            capped=self._trainee.capped,
+            lost_rounds=len(rules.record.lost),
+            attendance=attendance,
             awaits_local_units=self._trainee.proposal is not None,
-            failed_tag=self._failed_tag,
+            failed_tag=self._member.sums.failed_tag,
             metrics=metrics if self._policy.share_metrics else None,
             **fields,
         )
 
-    def _model_size(self) -> dict[str, int]:
+    def _model_size(self) -> dict[str, Any]:
         layout = self._trainee.learner.layout
         return {"shared_parameters": layout.weights, "moments": layout.moments}
-
-    def _pin(self, request: steps.OpenSite, simulated: bool) -> None:
-        """Whatever the driver says, a run goes on only under the settings that it began with."""
-        folder, before = self._place.folder, self.journal.last(events.Pinned)
-        if request.held and not before:
-            raise Refusal("damaged", f"{folder} lacks this run's journal. Restore it.")
-        if before:
-            try:
-                check_resumable(before.config, self._config)
-            except ConfigError as error:
-                raise Refusal("changed", str(error)) from None
-        terms = self._policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
-        pin(
-            self.journal,
-            self._name,
-            request.run,
-            self._config,
-            self._policy.roster,
-            simulated=simulated,
-            policy=terms,
-        )
-        home = os.path.relpath(self._place.home, folder)
-        state = SiteState(site=self._name, run=request.run, home=home, config=self._config)
-        write_record(folder / SITE, state)
-
-    def _read_strikes(self) -> Strikes:
-        path = self._place.folder / _STRIKES
-        if path.exists() or self.journal.last(events.TagFailed):
-            return Strikes.load(read_bytes(path))
-        return Strikes()
-
-    def _store_strikes(self) -> None:
-        """Write the strikes if they changed. Restoring a checkpoint never undoes one."""
-        if (strikes := self._strikes.dump()) != self._stored_strikes:
-            write_atomically(self._place.folder / _STRIKES, strikes)
-            self._stored_strikes = strikes
 
 
 def _with_data(config: StudyConfig, name: str, data: str) -> StudyConfig:
@@ -303,6 +278,16 @@ def _needed(value: _T | None) -> _T:
     if value is None:
         raise Refusal("protocol", "Asked for a step that is out of order.")
     return value
+
+
+@contextlib.contextmanager
+def _removed_on_failure(folder: Path) -> Iterator[None]:
+    """A job that is refused before it has begun leaves no run behind."""
+    try:
+        yield
+    except Exception:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 @contextlib.contextmanager

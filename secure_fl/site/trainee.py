@@ -1,10 +1,13 @@
-"""A site's model from round to round: training, the privacy budget, checkpoints and rewinding."""
+"""A site's model from round to round: training, the privacy budget and checkpoints.
+
+It never goes back behind its last update. `Rules` decides whether a round may be trained at all.
+"""
 
 import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -22,40 +25,27 @@ from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.screening.history import KEEPS_REJECTING, REJECTING_ROUNDS
+from secure_fl.site.enrolment import RunPlace
+from secure_fl.site.stored_update import UPDATE, StoredUpdate, read_update, write_update
 from secure_fl.site.workshop import Workshop
 from secure_fl.storage.checkpoints import Checkpoint, Checkpoints
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
-from secure_fl.storage.metrics import MetricsLog, RoundMetrics, Verdict
+from secure_fl.storage.metrics import MetricsLog, RoundMetrics, Verdict, read_metrics
 from secure_fl.storage.policy import Policy
 from secure_fl.training.private import open_privacy
 from secure_fl.training.records import LearnerState, Trained
 from secure_fl.update import Source
 
-_PROPOSED_MASK = "(proposed mask)"
-
-
-@dataclass(frozen=True)
-class RunPlace:
-    """Where a site keeps what outlives runs, and what belongs to this one."""
-
-    home: Path
-    folder: Path
-    run: str
+_PROPOSED_UNITS = "(proposed mask)"
 
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
     """Local units that this site has signed, but has not yet seen everyone else sign."""
 
-    mask: NDArray[np.bool_]
+    local: NDArray[np.bool_]
     signature: bytes
     """The whole message, which still says what was agreed once the roster has been amended."""
-
-
-@dataclass(frozen=True)
-class _Unmerged:
-    round: int
-    trained: Trained
 
 
 def _require_split(home: Path) -> None:
@@ -81,6 +71,7 @@ class Trainee:
         journal: Recorder,
         stack: contextlib.ExitStack,
         workshop: Workshop,
+        salt: int,
     ) -> None:
         self._config, self._place, self._journal = config, place, journal
         site = config.site(policy.site)
@@ -103,57 +94,109 @@ class Trainee:
         if self._privacy:
             stack.callback(self._privacy.close)
         self.learner = workshop.learner(
-            config, site, data, device=self.device, privacy=self._privacy
+            config, site, data, device=self.device, privacy=self._privacy, salt=salt
         )
         self._checkpoints = Checkpoints(place.folder)
-        self._unmerged: _Unmerged | None = None
+        self._keep_split: Callable[[], None] | None = data.keep_split
+        self._stored: StoredUpdate | None = None
         self._cpu_seconds: dict[str, float] = {}
+        self._affordable: bool | None = None
+        self.summed_cohorts = len(config.summed_cohorts)
         self.round = 0
+        """The last round that it has merged."""
         self.proposal: Proposal | None = None
-        self.capped = False
 
-    def take_up(self, completed: int, held: int) -> None:
-        """Go on from the last stored round. The driver saw this site finish round `held`."""
-        if self._privacy:
-            self._take_up_ledger()
-        stored = self._checkpoints.rounds()
-        if not stored and not held:
+    @property
+    def stored_round(self) -> int:
+        """The round of the update that it holds; 0 if none."""
+        return self._stored.round if self._stored else 0
+
+    @property
+    def exported(self) -> bool:
+        return (self._place.folder / "model").is_dir()
+
+    @property
+    def capped(self) -> bool:
+        """Whether the privacy budget rules out a further round."""
+        if self._affordable is None:
+            self._affordable = not self._privacy or self._privacy.can_afford_round()
+            if not self._affordable:
+                self._journal.record(events.Capped(round=self.round))
+                note(self._place.home, "The privacy budget is spent: this site trains no further.")
+        return not self._affordable
+
+    def take_up(self, held: int) -> None:
+        """Go on from the newest state on disk. The driver says that it merged round `held`."""
+        self._take_up_ledger()
+        folder, rounds = self._place.folder, self._checkpoints.rounds()
+        self._stored, trained_state = read_update(folder) or (None, None)
+        if (line := self._journal.last(events.UpdateStored)) and line.round > self.stored_round:
+            raise Refusal("damaged", f"{folder} lacks the {UPDATE} of round {line.round}.")
+        if not (rounds or held or self._stored):
             self._save()
-        elif max((round_ for round_ in stored if round_ <= completed), default=-1) < held:
-            raise Refusal("damaged", f"{self._place.folder} lacks the checkpoint of round {held}.")
-        else:
-            self._rewind(completed)
-        self._check_budget()
+            return
+        if max(rounds, default=-1) < held:
+            raise Refusal("damaged", f"{folder} lacks the checkpoint of round {held}.")
+        self.restore(rounds[-1])
+        if self._stored and trained_state and self._stored.round > self.round:
+            self.learner.restore(trained_state)
+            self.learner.resume(self._stored.trained.update)
+
+    def unstored_charges(self) -> list[int]:
+        """The rounds since its last update that this run was charged for."""
+        later = range(max(self.round, self.stored_round) + 1, self._config.rounds + 1)
+        return list(filter(self._privacy.charged, later)) if self._privacy else []
 
     def epsilon(self) -> float | None:
         return self._privacy.epsilon() if self._privacy else None
 
-    def train(self, round_: int) -> Trained | None:
-        """Train one round. Returns None if the privacy budget is spent."""
-        if self._unmerged and self._unmerged.round == round_:
-            return self._unmerged.trained
-        if self._unmerged or self.round >= round_:
-            self._rewind(round_ - 1)
-            self._check_budget()
-        if self.capped:
-            return None
-        self._cpu_seconds = {}
+    def train(self, round_: int) -> StoredUpdate:
+        """The round's update: the stored one if there is one, or else a new one, now stored."""
+        if self._stored and self._stored.round == round_:
+            return self._stored
+        self._close_round()
+        self._fix_split()
+        self._cpu_seconds, self._affordable = {}, None
         with self.timed("train"):
             trained = self.learner.train(round_)
+        stored = StoredUpdate(round_, self.learner.layout, trained)
+        write_update(self._place.folder, stored, self.learner.state())
+        self._stored = stored
         self._record_spending(round_)
         if trained.rollback:
             self._journal.record(events.Rollback(round=round_, reason=trained.rollback))
             note(self._place.home, f"Round {round_}: training was undone ({trained.rollback}).")
-        self._unmerged = _Unmerged(round_, trained)
-        return trained
+        return stored
 
     def merge(
-        self, round_: int, sources: Sequence[Source], unopened: Sequence[Verdict]
+        self,
+        round_: int,
+        sources: Sequence[Source] = (),
+        unopened: Sequence[Verdict] = (),
+        summed: Collection[int] = (),
+    ) -> RoundMetrics | None:
+        """Screen, merge and store a trained round, once. Asked again, it only says how that went.
+
+        Returns None for a round that it has not trained.
+        """
+        if self._stored and self._stored.round == round_ > self.round:
+            metrics = self._merge(round_, self._stored.trained, sources, unopened)
+        elif self.round == round_ and (log := read_metrics(self._place.folder)):
+            metrics = log[-1]
+        else:
+            return None
+        accepted = {verdict.cohort: verdict.accepted for verdict in metrics.decisions}
+        last = self._journal.last(events.RoundMerged)
+        if not last or (last.round, last.accepted) != (round_, accepted):
+            skipped = tuple(c for c in range(self.summed_cohorts) if c not in summed)
+            self._journal.record(
+                events.RoundMerged(round=round_, accepted=accepted, skipped=skipped)
+            )
+        return metrics
+
+    def _merge(
+        self, round_: int, trained: Trained, sources: Sequence[Source], unopened: Sequence[Verdict]
     ) -> RoundMetrics:
-        """Screen and merge, and make the round durable."""
-        if not self._unmerged or self._unmerged.round != round_:
-            raise Refusal("protocol", f"Asked to merge round {round_} without training it.")
-        trained, self._unmerged = self._unmerged.trained, None
         with self.timed("merge"):
             merged = self.learner.merge(round_, sources)
         if sources and merged.rejecting == REJECTING_ROUNDS:
@@ -175,7 +218,6 @@ class Trainee:
         self._metrics.append(metrics)
         self.round = round_
         self._save()
-        self._check_budget()
         return metrics
 
     def propose(self, proposal: Proposal) -> None:
@@ -183,16 +225,15 @@ class Trainee:
         self._save()
 
     def adopt(self, proposal: Proposal) -> None:
-        if self._unmerged:
-            self._rewind(self.round)
-        self.learner.adopt(proposal.mask)
+        self._close_round()
+        self.learner.adopt(proposal.local)
         self.proposal = None
         self._save()
 
-    def finish(self, completed: int) -> dict[str, Any]:
-        """Test and export the model of the last stored round."""
-        if self._unmerged or self.round > completed:
-            self._rewind(completed)
+    def finish(self) -> dict[str, Any]:
+        """Test and export the newest model."""
+        self._close_round()
+        self._fix_split()
         return dict(finite(self._workshop.finish(self.learner, self._place.folder).summary()))
 
     @contextlib.contextmanager
@@ -201,26 +242,34 @@ class Trainee:
         yield
         self._cpu_seconds[phase] = self._cpu_seconds.get(phase, 0.0) + time.process_time() - began
 
+    def _close_round(self) -> None:
+        """Store a round whose sums never came, so that the next goes on from its training."""
+        if self.stored_round > self.round:
+            self.merge(self.stored_round)
+
+    def _fix_split(self) -> None:
+        """Store the split, just before the first result depends on it."""
+        if self._keep_split:
+            self._keep_split()
+            self._keep_split = None
+
     def _save(self) -> None:
         state = self.learner.state()
         arrays, values = dict(state.arrays), {"learner": state.values, "proposal": ""}
         if self.proposal:
-            arrays[_PROPOSED_MASK] = self.proposal.mask
+            arrays[_PROPOSED_UNITS] = self.proposal.local
             values["proposal"] = self.proposal.signature.hex()
         self._checkpoints.write(Checkpoint(self.round, arrays, values))
 
-    def _rewind(self, completed: int) -> None:
-        kept = [round_ for round_ in self._checkpoints.rounds() if round_ <= completed]
-        if not kept:
-            raise Refusal("damaged", f"{self._place.folder} cannot go back to round {completed}.")
-        checkpoint = self._checkpoints.read(kept[-1])
+    def restore(self, round_: int) -> None:
+        """Load the checkpoint of the newest round."""
+        checkpoint = self._checkpoints.read(round_)
         arrays = dict(checkpoint.arrays)
-        mask = arrays.pop(_PROPOSED_MASK, None)
+        local = arrays.pop(_PROPOSED_UNITS, None)
         self.learner.restore(LearnerState(arrays, checkpoint.values["learner"]))
         signature = checkpoint.values["proposal"]
-        self.proposal = None if mask is None else Proposal(mask, bytes.fromhex(signature))
-        self.round, self._unmerged = checkpoint.round, None
-        self._checkpoints.drop_after(self.round)
+        self.proposal = None if local is None else Proposal(local, bytes.fromhex(signature))
+        self.round = checkpoint.round
         self._metrics.drop_after(self.round)
         self._journal.record(events.Restored(round=self.round))
 
@@ -242,14 +291,6 @@ class Trainee:
             self._journal.record(
                 Spent(round=round_, epsilon=self._privacy.epsilon(), delta=delta, mark=mark)
             )
-
-    def _check_budget(self) -> None:
-        if self.capped or not self._privacy or self.round >= self._config.rounds:
-            return
-        if not self._privacy.can_afford_round():
-            self.capped = True
-            self._journal.record(events.Capped(round=self.round))
-            note(self._place.home, "The privacy budget is spent: this site trains no further.")
 
 
 def finite(value: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
-from secure_fl.data.site import load_site
+from secure_fl.data.site import read_site
 from secure_fl.evaluation.scores import Evaluation
 from secure_fl.site.finish import finish
 from secure_fl.training.learner import Learner
@@ -16,8 +16,8 @@ from secure_fl.training.learner import Learner
 class Workshop:
     """The defaults are a real site's. A simulation or a benchmark may replace any of them."""
 
-    load: Callable[[StudyConfig, SiteConfig, Path], SiteData] = load_site
-    """Reads the site's data. The path is the folder that keeps its split."""
+    load: Callable[[StudyConfig, SiteConfig, Path], SiteData] = read_site
+    """Reads the site's data. The path is its home, in which nothing is stored yet."""
     learner: Callable[..., Learner] = Learner
     """Called as `Learner` is."""
     finish: Callable[[Learner, Path], Evaluation] = finish

@@ -67,7 +67,7 @@ def _digest(state: str, arrays: Mapping[str, NDArray[Any]]) -> str:
 
 
 class Checkpoints:
-    """The newest checkpoint and the one before, since the newest round may have to be repeated."""
+    """The newest checkpoint, and the one before it as a spare."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "checkpoints"

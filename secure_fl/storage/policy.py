@@ -40,6 +40,12 @@ cohorts:
 # The fewest sites in this site's cohort. Below 3, peers can work out its update.
 smallest_cohort: 3
 
+# Whether a study may go on without an absent site (`absence: continue`). The sums with and
+# without a site reveal something of what sets it apart, and a coordinator can make any site look
+# absent. So the sites in a sum may change only this often in a run; leaving and returning is two.
+allow_absence: false
+member_changes: 4
+
 require_dp: true
 # The most that all studies together may ever spend, measured at a delta of at most delta_cap.
 # One study at this epsilon spends all of it. Try a study with --rehearse, which spends nothing.
@@ -91,6 +97,9 @@ class Policy(Versioned):
     model_code: tuple[str, ...] = ()
     model_weights: tuple[str, ...] = ()
     share_metrics: bool = False
+    allow_absence: bool = False
+    member_changes: Annotated[int, Field(ge=0)] = 4
+    """How often in a run the sites in its cohort's sum may change. Leaving and returning is two."""
 
     @field_validator("roster")
     @classmethod

@@ -23,6 +23,8 @@ class SiteSummary(Record):
     """`capped`: stopped early at its privacy budget. `absent`: has not exported its model."""
     rounds: int = 0
     """The last round that the site finished."""
+    lost_rounds: int = 0
+    """Rounds that its privacy ledger was charged for, and whose training never ended."""
     bytes_sent: int = 0
     bytes_received: int = 0
     shared_parameters: int = 0
@@ -43,6 +45,8 @@ class SiteSummary(Record):
     @model_serializer(mode="wrap")
     def _flatten(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = serialise(self)
+        if not self.lost_rounds:
+            fields.pop("lost_rounds", None)
         return {**fields.pop("metrics", {}), **fields}
 
 

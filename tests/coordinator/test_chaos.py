@@ -19,7 +19,16 @@ from tests.federation.harness import DriverKilled, Rig, entries, states
 from tests.studies import tiny_study
 
 STEPS = [kind.model_fields["step"].default for kind in get_args(Request)]
-EVERY_ROUND = ["start_round", "train", "add", "close_round", "sum", "merge", "decisions"]
+EVERY_ROUND = [
+    "position",
+    "start_round",
+    "train",
+    "add",
+    "close_round",
+    "sum",
+    "merge",
+    "decisions",
+]
 # Losing a party in one of these puts the vote off to a later round, which changes the result.
 VOTING = ["vote", "vote_sum", "sign", "keep_signatures"]
 BINARY = {"merge": "fca_binary", "fca": {"warmup_rounds": 1, "specificity": 0}, "rounds": 3}
@@ -67,8 +76,8 @@ def resume_until_finished(rig, config):
 
 
 def assert_sound(rig, config):
-    """No mask or pad was used twice, and every journal verifies."""
-    # Masks and pads derive from the epoch, the round and the kind; a tiny update has one part.
+    """No pad was used twice, and every journal verifies."""
+    # Pads derive from the epoch, the round and the kind; a tiny update has one part.
     uses = [(m.sender, m.kind, m.epoch, m.round) for m in rig.masked_messages()]
     assert len(set(uses)) == len(uses) > 0
     for folder in [rig.out / "aggregator", *map(rig.site, config.site_names)]:
@@ -101,9 +110,9 @@ def test_deaths_during_the_vote_put_it_off_until_all_agree(tmp_path):
     assert others == [first, first]
 
 
-def test_epsilon_never_falls_whoever_dies(tmp_path):
+def test_whoever_dies_epsilon_never_falls_and_each_round_is_charged_once(tmp_path):
     chaos = Chaos(EVERY_ROUND, ["dies_after", "kills_driver"])
-    config = tiny_study(rounds=12, dp={"epsilon": 8, "steps": 1}, screening="none")
+    config = tiny_study(rounds=5, dp={"epsilon": 8, "steps": 1}, screening="none")
     charges = {name: [] for name in config.site_names}
 
     def meddle(exchange):
@@ -122,7 +131,8 @@ def test_epsilon_never_falls_whoever_dies(tmp_path):
         assert recorded == sorted(recorded)
         releases = read_ledger(rig.site(name) / "ledger").releases()
         assert summary.sites[name].epsilon == epsilon(releases, 1e-5) <= 8
-        assert summary.sites[name].status == "capped"
+        assert summary.sites[name].status == "finished"
+        assert sum(release.kind == "gradients" for release in releases) == config.rounds
 
 
 def test_with_two_cohorts_a_run_goes_on_through_deaths_at_every_step(tmp_path):

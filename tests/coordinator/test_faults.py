@@ -10,13 +10,13 @@ import pytest
 from secure_fl.errors import RunError
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.federation.transport import AGGREGATOR
-from secure_fl.protocol.strikes import Strikes
 from secure_fl.protocol.wire import describe
 from secure_fl.simulation.simulate import simulate
 from secure_fl.storage.checkpoints import Checkpoints
 from secure_fl.storage.home import site_home
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.run_state import read_run_state
+from secure_fl.storage.strike_book import StrikeBook
 from secure_fl.storage.summary import read_summary
 from tests.federation.harness import (
     DriverKilled,
@@ -47,7 +47,7 @@ def test_a_late_site_silences_only_its_cohort_and_rejoins_under_a_new_epoch(tmp_
     summary = rig.simulate(tiny_study(6, rounds=3))
     assert rig.skipped == {1: (), 2: (0,), 3: ()}
     assert "site-b missed its deadline" in rig.notices
-    assert [each.round for each in read_metrics(rig.site("site-b"))] == [1, 3]
+    assert [len(each.decisions) for each in read_metrics(rig.site("site-b"))] == [2, 0, 2]
     assert [v.cohort for v in read_metrics(rig.site("site-a"))[1].decisions] == [1]
     assert {site.rounds for site in summary.sites.values()} == {3}
     first, _, third = (m for m in rig.masked_messages() if m.sender == "site-b")
@@ -73,9 +73,12 @@ def test_a_simulated_crash_or_delay_costs_its_cohort_without_any_waiting(tmp_pat
     rig = Rig(tmp_path)
     summary = rig.simulate(tiny_study(6, at={4: {"fault": {"kind": kind, "start_round": 2}}}))
     assert rig.skipped == {1: (), 2: (1,)}
-    assert [site.rounds for site in summary.sites.values()] == [2, 2, 2, 2, 1, 2]
+    # A slow site has trained the round, and keeps that.
+    assert [site.rounds for site in summary.sites.values()] == [2, 2, 2, 2, 1 + (kind == "slow"), 2]
     assert entries(tmp_path / "aggregator", "sums")[1]["missing"] == ["site-e"]
-    assert "site-e missed the end: its model is that of round 1" in rig.notices
+    assert ("site-e missed the end: its model is that of round 1" in rig.notices) == (
+        kind == "crash"
+    )
 
 
 def test_a_chance_crash_in_the_only_cohort_is_overcome_by_repeating_the_round(tmp_path):
@@ -157,7 +160,7 @@ def test_a_failed_tag_brings_a_new_epoch_and_a_second_a_ban_that_outlives_a_resu
             _corrupt_first_sum(exchange)
         return "kills_driver" if exchange.at("merge", 3, "site-f") else None
 
-    rig, config = Rig(tmp_path, meddle), tiny_study(6, rounds=3, screening="none")
+    rig, config = Rig(tmp_path, meddle), tiny_study(6, rounds=4, screening="none")
     with pytest.raises(DriverKilled):
         rig.simulate(config)
     assert "will not decrypt that sum again" in rig.notices
@@ -174,7 +177,7 @@ def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_pa
     class Watched(QuickLearner):
         def merge(self, round_, sources):
             if self.site.name == "site-a":
-                stored.append(Strikes.load((rig.site("site-a") / "strikes.json").read_bytes()))
+                stored.append(StrikeBook(rig.site("site-a")).read())
             return super().merge(round_, sources)
 
     def meddle(exchange):
@@ -187,16 +190,15 @@ def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_pa
 
 
 def test_a_disk_too_full_to_count_a_failed_tag_leaves_the_run_resumable(tmp_path, monkeypatch):
-    def no_room(path, data):
-        if b"site-a" in data:
-            raise OSError(errno.ENOSPC, "No space left on device")
+    def no_room(book, counts):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     def meddle(exchange):
         if exchange.at("merge", party="site-a"):
             _corrupt_first_sum(exchange)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="full disk"):
-        patch.setattr("secure_fl.site.party.write_atomically", no_room)
+        patch.setattr(StrikeBook, "write", no_room)
         Rig(tmp_path, meddle).simulate(tiny_study(rounds=1))
     assert Rig(tmp_path).simulate(tiny_study(rounds=1), resume=True).rounds_completed == 1
 
@@ -252,7 +254,7 @@ def test_a_full_disk_at_any_write_stops_the_run_and_loses_nothing(tmp_path, monk
 def test_a_real_site_with_a_full_disk_silences_only_its_cohort(tmp_path):
     class Cramped(QuickLearner):
         def merge(self, round_, sources):
-            if (self.site.name, round_) == ("site-a", 1):
+            if (self.site.name, round_) == ("site-a", 1) and sources:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().merge(round_, sources)
 
@@ -260,7 +262,7 @@ def test_a_real_site_with_a_full_disk_silences_only_its_cohort(tmp_path):
     make_homes(config)
     assert rig.run(config).rounds_completed == 2
     assert "site-a has a full disk" in rig.notices
-    assert [each.round for each in read_metrics(run_folder("site-a"))] == [2]
+    assert [each.round for each in read_metrics(run_folder("site-a"))] == [1, 2]
     assert "No space" in (site_home("site-a") / "site.log").read_text()
 
 

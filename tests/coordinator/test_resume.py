@@ -18,7 +18,6 @@ from tests.federation.harness import (
     make_homes,
     once,
     run_folder,
-    states,
 )
 from tests.studies import tiny_study
 
@@ -170,28 +169,26 @@ def independent_epsilon(name):
 
 
 def test_a_kill_a_resume_and_a_second_run_only_ever_raise_epsilon(tmp_path):
-    config = tiny_study(rounds=5, dp={"epsilon": 4, "steps": 1}, screening="none")
-    make_homes(config, require_dp=True, epsilon_cap=4.8, share_metrics=True)
-    with pytest.raises(DriverKilled):
-        Rig(tmp_path / "1", once("kills_driver", "train", 3, "site-a")).run(config)
-    rig = Rig(tmp_path / "1")
-    first = rig.run(config, resume=True)
+    config = tiny_study(rounds=6, dp={"epsilon": 4, "steps": 1}, screening="none")
+    policies = make_homes(config, require_dp=True, epsilon_cap=8, share_metrics=True)
+    interrupt(tmp_path / "1", config, real=True)
+    first = Rig(tmp_path / "1").run(config, resume=True)
     history = [each["epsilon"] for each in entries(run_folder("site-a"), "dp")]
-    # The lost round stays charged, so site-a cannot afford the last.
-    assert [site.status for site in first.sites.values()] == ["capped", "finished", "finished"]
-    assert [site.rounds for site in first.sites.values()] == [4, 5, 5]
-    assert rig.skipped == {3: (), 4: (), 5: (0,)}
+    assert {(site.status, site.rounds) for site in first.sites.values()} == {("finished", 6)}
 
+    # One operator lowers the cap in the middle of a second run.
+    interrupt(tmp_path / "2", config, real=True)
+    amend_policy(policies["site-a"], epsilon_cap=4)
     rig = Rig(tmp_path / "2")
-    second = rig.run(config)
+    second = rig.run(config, resume=True)
     history += [each["epsilon"] for each in entries(run_folder("site-a"), "dp")]
     assert history == sorted(history)
-    assert first.sites["site-a"].epsilon <= 4 < second.sites["site-a"].epsilon <= 4.8
+    assert first.sites["site-a"].epsilon <= 4 < second.sites["site-a"].epsilon
     assert second.sites["site-a"].epsilon == pytest.approx(independent_epsilon("site-a"), abs=0.02)
-    assert 0 < second.rounds_completed < 5
-    assert {site.status for site in second.sites.values()} == {"capped"}
-    assert len(states(second)) == 3
-    assert "No site has privacy budget left" in rig.notices
+    # It still sends the round that it has paid for. Its mates then train on alone.
+    assert rig.skipped == {2: (), 3: (0,), 4: (0,), 5: (0,), 6: (0,)}
+    results = [(site.status, site.rounds) for site in second.sites.values()]
+    assert results == [("capped", 2), ("finished", 6), ("finished", 6)]
 
     shutil.rmtree(site_home("site-b") / "ledger")
     with pytest.raises(RunError, match="site-b cannot use its privacy ledger"):
@@ -233,9 +230,27 @@ def test_two_runs_cannot_spend_one_ledger_at_once(tmp_path):
     assert refusals
 
 
-def test_a_site_that_cannot_afford_to_repeat_the_last_round_keeps_the_model_before_it(tmp_path):
-    rig = Rig(tmp_path, once("dies_after", "merge", 2, "site-b"))
-    summary = rig.simulate(tiny_study(dp={"epsilon": 4, "steps": 1}))
-    assert summary.rounds_completed == 1
+def test_the_study_ends_early_once_no_site_has_budget_left(tmp_path):
+    config = tiny_study(rounds=3, dp={"epsilon": 4, "steps": 1})
+    policies = make_homes(config, epsilon_cap=8)
+    Rig(tmp_path / "1").run(config)
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path / "2", once("kills_driver", "decisions", 1)).run(config)
+    for policy in policies.values():
+        amend_policy(policy, epsilon_cap=4)
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path / "2", once("kills_driver", "finish")).run(config, resume=True)
+    rig = Rig(tmp_path / "2")
+    summary = rig.run(config, resume=True)
     assert {(site.status, site.rounds) for site in summary.sites.values()} == {("capped", 1)}
-    assert [message.round for message in rig.masked_messages()] == [1, 1, 1, 2, 2, 2]
+    assert "No site has privacy budget left" in rig.notices
+
+
+def test_dropping_a_site_whose_round_was_summed_never_sums_that_round_again(tmp_path):
+    everyone = tiny_study(4, rounds=4)
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path, once("kills_driver", "merge", 3, "site-a")).simulate(everyone)
+    rig = Rig(tmp_path)
+    rig.simulate(keeping(everyone, *"abc"), resume=True)
+    assert rig.skipped == {3: (0,), 4: ()}
+    assert [message.round for message in rig.masked_messages()] == [4, 4, 4]

@@ -10,8 +10,8 @@ from tenseal import sealapi
 from secure_fl.config.cohorts import LARGEST_COHORT, LARGEST_STUDY
 from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, row_bytes, write_row
 from secure_fl.crypto.derive import digest
-from secure_fl.crypto.masks import Masks
 from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.pads import Pads
 from secure_fl.crypto.schemes import DEGREE, LARGEST_NOISE, SCHEMES, scheme_for
 from secure_fl.crypto.seal import Bridge, context, modulus_bits
 from secure_fl.crypto.secret_key import SecretKey
@@ -29,7 +29,7 @@ def secure_sum(vectors):
     slots = (used // 16 + 1) * 16
     total = CiphertextSum(scheme, slots)
     for name, vector in zip(names, vectors, strict=True):
-        masks = Masks(name, {peer: digest("pair", *sorted([name, peer])) for peer in names})
+        masks = Pads(name, {peer: digest("pair", *sorted([name, peer])) for peer in names})
         tagged = tag_key.attach(np.pad(packing.pack(vector), (0, slots - 1 - used)), b"n", name)
         total.add(key.encrypt(masks.apply(tagged, b"n", names, scheme.prime)))
     summed = tag_key.detach(key.decrypt(total.to_bytes(), slots), b"n", names)

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from secure_fl.coordinator.aggregator import aggregator_in
-from secure_fl.coordinator.run import run
+from secure_fl.coordinator.run import conduct, run
 from secure_fl.federation.host import Host
+from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Notice, RoundFinished
 from secure_fl.federation.transport import Answer
 from secure_fl.protocol.wire import describe
@@ -71,7 +72,9 @@ class Rig:
     """Runs a study in `out`. `meddle(exchange)` may change the exchange, or return a fate:
 
     dies_before, dies_after   the party, before or after it acts
+    away                      the party is not connected
     freezes                   the party acts, but its answer comes after any deadline
+    works_on                  the party is still at work when the driver stops waiting
     kills_driver              everything ends, just after the party acts
     """
 
@@ -84,6 +87,12 @@ class Rig:
 
     def run(self, config, resume=False):
         return run(config, self.out, **self._options(False, resume))
+
+    def coordinate(self, config):
+        """Real sites under a driver that sets no deadline, and pauses in place of failing."""
+        options = self._options(False, resume=True)
+        clock = lambda: self.now  # noqa: E731
+        return conduct(config, self.out, simulated=False, clock=clock, patient=True, **options)
 
     def engine(self, simulated=True):
         return _Meddled(self, host(self.out, simulated, self.learners))
@@ -117,11 +126,22 @@ class _Meddled(InProcess):
         self._rig = rig
 
     def wait(self, calls, seconds):
+        if not calls:
+            self._rig.now += seconds
+            assert self._rig.now < 10**5, "the pause never ends"
+            return None
         (call,), rig = calls, self._rig
         exchange = Exchange(call.party, json.loads(call.request), list(call.parcels))
         rig.exchanges.append(exchange)
         fate = rig.meddle(exchange)
         if fate == "dies_before":
+            return call
+        if fate == "works_on":
+            rig.now += seconds
+            return None
+        if fate == "away":
+            self._host.drop(call.party)
+            call.answer = Answer(encode_reply(Reply(code="away")), ())
             return call
         request = json.dumps(exchange.request).encode()
         exchange.reply, exchange.parcel = self._host.call(call.party, request, exchange.parcels)

@@ -10,8 +10,9 @@ from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, write_row
 from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.crypto.seal import Bridge, context
+from secure_fl.crypto.tags import TagKey
 from secure_fl.protocol.parts import Part
-from secure_fl.protocol.wire import Kind, encode, parse, sign
+from secure_fl.protocol.wire import Kind, Message, encode, parse, sign
 
 
 def upload_all(sessions, round_, layout):
@@ -54,6 +55,21 @@ def forge_sum(uploads, members, **header):
     kind = Kind.SUM if messages[0].kind is Kind.UPLOAD else Kind.VOTE_SUM
     body = Part(place, total.to_bytes()).body()
     return encode(replace(messages[0], kind=kind, sender="", body=body, **header))
+
+
+def with_a_members_keys(forger, slots):
+    """A validly tagged sum of exactly `slots`, in place of the one that `forger` last sent to."""
+    (subject, _), keys = next(reversed(forger._sent.values())), forger._keys
+    scheme, place = scheme_for(len(subject.members)), subject.place(0)
+    filled = np.pad(slots, (0, place.slots - 1 - len(slots)))
+    tag = TagKey(keys.tag_secret, scheme.prime)._tag(filled, subject.nonce(0), subject.members)
+    total = CiphertextSum(scheme, place.slots)
+    total.add(keys.secret_keys[scheme].encrypt(np.append(filled, tag)))
+    kind, body = (
+        Kind.VOTE_SUM if subject.cohort is None else Kind.SUM,
+        Part(place, total.to_bytes()).body(),
+    )
+    return encode(Message(kind, subject.epoch, body, "", subject.round, subject.cohort))
 
 
 def shift_sum(data, members, offsets):

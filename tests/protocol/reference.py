@@ -1,4 +1,4 @@
-"""Writes vectors.json from the formats in docs/protocol.md, using none of secure-fl's code.
+"""Writes the vectors from the formats in docs/protocol.md, using none of secure-fl's code.
 
 Run `python tests/protocol/reference.py`. The vectors of a released version never change.
 """
@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 PATH = Path(__file__).with_name("vectors.json")
+PATH_2 = Path(__file__).with_name("vectors-2.json")
 PRIMES = (8734253822779117, 2199023190017)
 SECRET, NONCE = bytes(range(32)), bytes(range(32, 64))
 SITES = ["a", "b", "c"]
@@ -124,6 +125,59 @@ def wire():
     }
 
 
+def wire_2():
+    """Version 2 changes only the messages and what is hashed into the epoch and the nonce."""
+
+    def sent(kind, sender, body, *header, **named):
+        return message(kind, sender, body, *header, **named, start=b"SFL\2")
+
+    roster = digest("roster/v1", *(frame("roster-entry/v1", 0, s, PUBLIC[s]) for s in SITES))
+    config, initial, exchange = b"c" * 32, b"i" * 32, {s: s.upper().encode() * 32 for s in SITES}
+    run = "20260101-000000-0123abcd"
+    terms = roster + config + initial + digest("run/v1", run)
+    keys = sum(exchange.items(), ())
+    epoch = digest("epoch/v2", roster, config, initial, digest("run/v1", run), *keys)
+    decision = sent(9, "b", b"\1", epoch, 7)
+    receipt = derive(derive(SECRET, "receipt-key/v1", epoch), "receipt/v1", 6, b"s" * 32)
+    position = b"\5" + b"".join(n.to_bytes(4) for n in (6, 1, 2, 4, 6)) + receipt
+
+    def nonce(*members):
+        return digest("part/v2", epoch, 7, 0, digest("members/v1", *members), b"l" * 32, 200_000, 1)
+
+    return {
+        "version": 2,
+        "run": run,
+        "hellos": [sent(1, s, exchange[s] + terms).hex() for s in SITES],
+        "hello_of_another_run": sent(1, "c", exchange["c"] + terms[:-32] + bytes(32)).hex(),
+        "epoch": epoch.hex(),
+        "nonces": {members: nonce(*members).hex() for members in ("abc", "ab")},
+        "secret": SECRET.hex(),
+        "receipt": receipt.hex(),
+        "position": sent(10, "b", position, epoch, 7, 0).hex(),
+        "decision": decision.hex(),
+        "sum": sent(5, "", b"body", epoch, 7, 0).hex(),
+        "local_units_of_version_1": message(8, "b", b"u" * 32, epoch, 7).hex(),
+        "invalid": {
+            "not in secure-fl's format": message(9, "b", b"\1", start=b"PKL\2").hex(),
+            "version 1 of": message(9, "b", b"\1").hex(),
+            "version 3 of": message(9, "b", b"\1", start=b"SFL\3").hex(),
+            "unknown kind": sent(11, "b", b"\1").hex(),
+            "cut short": decision[:20].hex(),
+            "not as long as it says": (decision + b"\0").hex(),
+            "malformed sender": sent(9, "../b", b"\1").hex(),
+            "sender or cohort": sent(9, "b", b"\1", cohort=-2).hex(),
+            "not in the roster": sent(9, "z", b"\1").hex(),
+            "not signed": (decision[:-64] + bytes(64)).hex(),
+            "was expected": sent(3, "b", b"\1").hex(),
+            "one verdict for each": sent(9, "b", b"\1\1").hex(),
+        },
+        "invalid_positions": [
+            sent(10, "b", body, epoch, 7, 0).hex()
+            for body in (position[:-1], b"\x09" + position[1:])
+        ],
+    }
+
+
 def vectors():
     layouts = [(1, 3, 205_940), (3, 3, 205_940), (4, 2, 2**20), (16, 2, 2**20), (64, 1, 2**40)]
     return {
@@ -137,3 +191,4 @@ def vectors():
 
 if __name__ == "__main__":
     PATH.write_text(json.dumps(vectors(), indent=1) + "\n")
+    PATH_2.write_text(json.dumps(wire_2(), indent=1) + "\n")

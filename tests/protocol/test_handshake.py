@@ -27,16 +27,17 @@ def odd_handshake(study, site, what):
     identity, keys, cohorts = study.identities[site], dict(study.roster.keys), study.roster.cohorts
     config = bytes(32) if what == "configuration" else study.terms.config
     initial = bytes(32) if what == "initial weights" else study.terms.initial
+    run = bytes(32) if what == "run" else study.terms.run
     if what == "identity":
         identity = Identity.generate()
         keys[site] = identity.public
     if what == "roster":
         cohorts = [cohorts[0][:1], cohorts[0][1:]]
-    roster, terms = Roster(keys, cohorts), Terms(config, initial)
+    roster, terms = Roster(keys, cohorts), Terms(config, initial, run)
     return Handshake(site, identity, roster, terms, study.ranges, Strikes())
 
 
-@pytest.mark.parametrize("what", ["identity", "roster", "configuration", "initial weights"])
+@pytest.mark.parametrize("what", ["identity", "roster", "configuration", "initial weights", "run"])
 @pytest.mark.parametrize("odd", [0, 2])
 def test_every_party_names_the_site_that_differs(study, what, odd):
     site, (handshakes, hellos) = study.roster.sites[odd], start(study)

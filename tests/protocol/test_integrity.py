@@ -1,5 +1,6 @@
 """What a dishonest aggregator cannot do, and what it cannot see."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +9,18 @@ import pytest
 from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.crypto.secret_key import SecretKey
-from secure_fl.errors import RunError
 from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
 from secure_fl.protocol.parts import LARGEST_PART, Part
-from secure_fl.protocol.strikes import Strikes
 from secure_fl.protocol.wire import parse
 from secure_fl.update import Update
-from tests.protocol.kit import add_all, forge_sum, relabel, shift_sum, upload_all
+from tests.protocol.kit import (
+    add_all,
+    forge_sum,
+    relabel,
+    shift_sum,
+    upload_all,
+    with_a_members_keys,
+)
 
 LAYOUT = layout_of(50, 7)
 
@@ -110,7 +116,6 @@ def test_failed_tag_halts_the_epoch_and_a_second_bans_the_cohort_for_good():
         assert not (site.can_open(0) or site.can_open(1) or site.can_vote)
         with pytest.raises(LocalError):
             site.open_sum(1, LAYOUT, 1, sums[1])
-        study.strikes[site.name] = Strikes.load(study.strikes[site.name].dump())
     site, mate, _ = study.open_epoch()[1]
     assert [site.can_open(0), site.can_open(1), mate.can_open(0)] == [False, True, True]
 
@@ -124,10 +129,31 @@ def test_member_that_sends_a_valid_tag_on_impossible_values_is_rejected(monkeypa
         receiver.open_sum(1, LAYOUT, 0, sums[0])
 
 
-@pytest.mark.parametrize("data", [b"", b'{"version": 2}', b'{"failures": {"a": -1}}', b"[]"])
-def test_damaged_record_of_strikes_is_not_taken_for_a_clean_one(data):
-    with pytest.raises(RunError, match="damaged"):
-        Strikes.load(data)
+@pytest.mark.parametrize("total", [0, 1, 50_000, 6 * 34_323, 6 * 34_323 + 1])
+def test_whether_a_forged_sum_is_rejected_does_not_depend_on_the_sites_own_update(total):
+    layout, outcomes = layout_of(3), set()
+    for value in (-4, -0.5, 0, 3, 4):
+        _, (victim, forger, _) = BareStudy(3).open_epoch()
+        victim.upload(1, layout, Update(np.full(3, value, np.float32), np.float32([])))
+        forger.upload(1, layout, random_update(layout, 0))
+        forged = with_a_members_keys(forger, np.array([total]))
+        try:
+            assert np.abs(victim.open_sum(1, layout, 0, [forged]).mean.weights).max() <= 4
+            outcomes.add("opened")
+        except SumRejected:
+            outcomes.add("rejected")
+    assert outcomes == {"opened" if total <= 6 * 34_323 else "rejected"}
+
+
+@pytest.mark.parametrize("total", [0, 3, 4])
+def test_whether_forged_totals_are_rejected_does_not_depend_on_the_sites_own_vote(total):
+    for own in (0, 1):
+        _, (victim, forger, _) = BareStudy(3).open_epoch()
+        victim.vote(1, np.array([own], np.uint8))
+        forger.vote(1, np.array([0], np.uint8))
+        forged = with_a_members_keys(forger, np.array([total]))
+        with pytest.raises(SumRejected) if total > 3 else nullcontext():
+            victim.open_votes(1, [forged])
 
 
 def is_uniform(residues, prime):
@@ -166,7 +192,7 @@ def test_nothing_that_the_aggregator_relays_holds_a_secret_or_a_value():
         session, update = handshake.finish(confirmations), random_update(layout, seed)
         seen += [*session.upload(1, layout, update), session.decide(1, {0: True})]
         held, slots = session._keys, session._sent[session.cohort][1]
-        hidden += [held.tag_secret, *held.masks._shared_secrets.values()]
+        hidden += [held.tag_secret, held.receipt_secret, *held.pads._shared_secrets.values()]
         hidden += [key.to_bytes()[2000:2600] for key in held.secret_keys.values()]
         hidden += [update.weights.tobytes(), update.moments.tobytes(), slots.tobytes()]
         hidden.append(study.identities[session.name]._key.private_bytes_raw())

@@ -11,7 +11,6 @@ from secure_fl.crypto.packing import Packing, SaturationError
 from secure_fl.protocol.decisions import Decision, read_decision
 from secure_fl.protocol.errors import LocalError, PeerError
 from secure_fl.protocol.parts import LARGEST_PART
-from secure_fl.protocol.strikes import Strikes
 from secure_fl.protocol.wire import MAX_MESSAGE_BYTES, parse
 from secure_fl.update import Update
 from tests.protocol.kit import add_all, flip, is_exact_mean, resign, upload_all
@@ -88,6 +87,21 @@ def test_cohort_with_a_missing_or_late_member_is_skipped_and_rejoins():
         aggregator.add(part)
     source = sessions[3].open_sum(2, LAYOUT, 0, aggregator.sums()[0])
     assert is_exact_mean(source, list(updates.values())[:3], 3, study.ranges)
+
+
+@pytest.mark.parametrize(("listed", "present"), [(5, 4), (4, 3), (17, 3)])
+def test_where_absence_is_allowed_a_sum_covers_those_in_the_epoch(listed, present):
+    study = BareStudy(listed, 1, allows_absence=True)
+    aggregator, (*cohort, outsider) = study.open_epoch(study.roster.sites[listed - present :])
+    updates, uploads = upload_all(cohort, 1, LAYOUT)
+    (total,) = add_all(aggregator, 1, uploads).values()
+    everyone = list(updates.values())
+    assert is_exact_mean(outsider.open_sum(1, LAYOUT, 0, total), everyone, present, study.ranges)
+    assert is_exact_mean(
+        cohort[0].open_sum(1, LAYOUT, 0, total), everyone[1:], present, study.ranges
+    )
+    assert not outsider.can_vote
+    assert add_all(aggregator, 2, upload_all(cohort[1:], 2, LAYOUT)[1]) == {}
 
 
 def test_sum_with_one_part_of_one_member_missing_is_withheld_entirely():
@@ -182,11 +196,10 @@ def test_huge_value_is_refused_at_once_and_names_the_setting(setting, value, rec
     assert not recwarn
 
 
-def test_slight_excess_is_clipped_until_it_repeats_even_across_restarts():
+def test_slight_excess_is_clipped_until_it_repeats_even_across_epochs():
     study, layout = BareStudy(1, 1), layout_of(1)
 
     def received(value):
-        study.strikes["site-0-0"] = Strikes.load(study.strikes["site-0-0"].dump())
         aggregator, (sender, receiver) = study.open_epoch()
         upload = sender.upload(1, layout, Update(np.float32([value]), np.float32([])))
         sums = add_all(aggregator, 1, {sender.name: upload})
@@ -224,6 +237,6 @@ def test_decisions_are_signed_bits_for_one_round_of_one_epoch():
 def test_aggregator_loads_no_module_that_could_hold_a_secret():
     code = "import sys, secure_fl.protocol.aggregator; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    secret = {f"secure_fl.crypto.{name}" for name in ("secret_key", "tags", "masks", "exchange")}
+    secret = {f"secure_fl.crypto.{name}" for name in ("secret_key", "tags", "pads", "exchange")}
     assert "secure_fl.crypto.ciphertexts" in loaded
     assert not {*secret, "torch", "ray"} & set(loaded)

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
-from secure_fl.crypto import masks
+from secure_fl.crypto import pads
 from secure_fl.crypto.secret_key import SecretKey
 from secure_fl.protocol.errors import LocalError, PeerError, ProtocolError, SumRejected
-from secure_fl.protocol.strikes import Strikes
 from secure_fl.protocol.wire import parse
 from tests.protocol.kit import flip, forge_sum, is_exact_mean, relabel, shift_sum
 
@@ -31,7 +30,7 @@ class Adversary(RuleBasedStateMachine):
     def __init__(self, outcomes):
         super().__init__()
         self.outcomes, self.study = outcomes, BareStudy(*SIZES)
-        self.mask_uses, self.decryptions = Counter(), 0
+        self.pad_uses, self.decryptions = Counter(), 0
         self.failures, self.halted = Counter(), set()
         self.uploads, self.sums, self.truth, self.handshake_messages = [], [], {}, []
         self.patch = pytest.MonkeyPatch()
@@ -40,17 +39,17 @@ class Adversary(RuleBasedStateMachine):
         self.enter(*self.study.open_epoch())
 
     def watch(self):
-        uniform, decrypt = masks.uniform, SecretKey.decrypt
+        uniform, decrypt = pads.uniform, SecretKey.decrypt
 
-        def draw_mask(key, *rest):
-            self.mask_uses[self.uploader, key] += 1
+        def draw_pad(key, *rest):
+            self.pad_uses[self.uploader, key] += 1
             return uniform(key, *rest)
 
         def count_decryption(*arguments):
             self.decryptions += 1
             return decrypt(*arguments)
 
-        self.patch.setattr(masks, "uniform", draw_mask)
+        self.patch.setattr(pads, "uniform", draw_pad)
         self.patch.setattr(SecretKey, "decrypt", count_decryption)
 
     def teardown(self):
@@ -86,7 +85,6 @@ class Adversary(RuleBasedStateMachine):
 
     @rule(absent=st.sets(st.integers(0, 4), max_size=1))
     def restart_and_repeat_the_round(self, absent):
-        self.study.strikes = {s: Strikes.load(k.dump()) for s, k in self.study.strikes.items()}
         present = [s for i, s in enumerate(self.study.roster.sites) if i not in absent]
         self.enter(*self.study.open_epoch(present))
 
@@ -161,11 +159,11 @@ class Adversary(RuleBasedStateMachine):
         assert not (barred and self.decryptions > before)
 
     @invariant()
-    def no_mask_is_used_twice(self):
-        assert set(self.mask_uses.values()) == {1}
+    def no_pad_is_used_twice(self):
+        assert set(self.pad_uses.values()) == {1}
 
 
-def test_no_site_merges_a_wrong_sum_reuses_a_mask_or_decrypts_after_a_failed_tag():
+def test_no_site_merges_a_wrong_sum_reuses_a_pad_or_decrypts_after_a_failed_tag():
     outcomes = Counter()
     limits = settings(max_examples=10, stateful_step_count=25)
     run_state_machine_as_test(lambda: Adversary(outcomes), settings=limits)

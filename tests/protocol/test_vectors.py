@@ -1,30 +1,44 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from secure_fl.crypto.ciphertexts import expand, squeeze
+from secure_fl.crypto.derive import derive
 from secure_fl.crypto.identity import Identity, PublicKey
-from secure_fl.crypto.masks import Masks
 from secure_fl.crypto.packing import Packing
+from secure_fl.crypto.pads import Pads
 from secure_fl.crypto.schemes import SCHEMES
 from secure_fl.crypto.tags import BadTag, TagKey
 from secure_fl.protocol.decisions import Decision, read_decision
-from secure_fl.protocol.epoch import agree_epoch
-from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.epoch import agree_epoch, run_digest
+from secure_fl.protocol.errors import MismatchError, PeerError
 from secure_fl.protocol.parts import Subject
+from secure_fl.protocol.position import Position
 from secure_fl.protocol.roster import Roster
-from secure_fl.protocol.wire import MAX_MESSAGE_BYTES, Kind, Message, describe, encode, parse, sign
+from secure_fl.protocol.session import Session
+from secure_fl.protocol.wire import (
+    MAX_MESSAGE_BYTES,
+    Kind,
+    Message,
+    describe,
+    encode,
+    parse,
+    receive,
+    sign,
+)
 from tests.protocol import reference
 
 VECTORS = json.loads(reference.PATH.read_text())
-WIRE = VECTORS["wire"]
-ROSTER = Roster({site: PublicKey.parse(key) for site, key in WIRE["keys"].items()}, ["abc"])
+WIRE_1, WIRE = VECTORS["wire"], json.loads(reference.PATH_2.read_text())
+ROSTER = Roster({site: PublicKey.parse(key) for site, key in WIRE_1["keys"].items()}, ["abc"])
 unhex = bytes.fromhex
 
 
 def test_committed_vectors_are_the_independent_references():
     assert reference.vectors() == VECTORS
+    assert reference.wire_2() == WIRE
     assert tuple(scheme.prime for scheme in SCHEMES) == reference.PRIMES
 
 
@@ -38,12 +52,12 @@ def test_packing(case):
 
 
 @pytest.mark.parametrize("case", VECTORS["protection"], ids=lambda case: case["prime"])
-def test_tags_and_masks(case):
+def test_tags_and_pads(case):
     key, nonce = TagKey(unhex(case["tag_secret"]), case["prime"]), unhex(case["nonce"])
-    masks = Masks("b", {site: unhex(secret) for site, secret in case["shared_secrets"].items()})
+    pads = Pads("b", {site: unhex(secret) for site, secret in case["shared_secrets"].items()})
     tagged = key.attach(np.array(case["tagged"][:-1]), nonce, "b")
     assert tagged.tolist() == case["tagged"]
-    assert masks.apply(tagged, nonce, "abc", case["prime"]).tolist() == case["masked"]
+    assert pads.apply(tagged, nonce, "abc", case["prime"]).tolist() == case["masked"]
     assert key.detach(tagged, nonce, ["b"]).tolist() == case["tagged"][:-1]
     for wrong_nonce, members in [(nonce, "a"), (nonce, "ab"), (nonce, "bb"), (b"other", "b")]:
         with pytest.raises(BadTag):
@@ -58,10 +72,45 @@ def test_coefficients(case):
     assert squeeze(words, case["bits"]).tobytes().hex() == case["bytes"]
 
 
-def test_epoch_and_nonce():
-    epoch = agree_epoch(ROSTER, unhex(WIRE["config"]), [unhex(h) for h in WIRE["hellos"]])
-    assert epoch.id.hex() == WIRE["epoch"]
-    assert Subject(epoch.id, 7, 0, b"l" * 32, 200_000).nonce(1).hex() == WIRE["nonce"]
+def epoch_of(hellos):
+    return agree_epoch(ROSTER, unhex(WIRE_1["config"]), [unhex(hello) for hello in hellos])
+
+
+def test_the_run_is_in_the_epoch_and_the_members_are_in_the_nonce():
+    epoch = epoch_of(WIRE["hellos"])
+    assert (epoch.id.hex(), epoch.terms.run) == (WIRE["epoch"], run_digest(WIRE["run"]))
+    for members, nonce in WIRE["nonces"].items():
+        assert Subject(epoch.id, 7, 0, tuple(members), b"l" * 32, 200_000).nonce(1).hex() == nonce
+    with pytest.raises(MismatchError, match="'c' has another run"):
+        epoch_of([*WIRE["hellos"][:2], WIRE["hello_of_another_run"]])
+
+
+def test_positions_and_receipts():
+    epoch = epoch_of(WIRE["hellos"])
+    secret = derive(unhex(WIRE["secret"]), "receipt-key/v1", epoch.id)
+    keys = SimpleNamespace(epoch=epoch, receipt_secret=secret)
+    a, b = (
+        Session(
+            Identity(reference.KEYS[site]), SimpleNamespace(site=site, **vars(keys)), None, None
+        )
+        for site in "ab"
+    )
+    position = Position("waiting", 6, 1, 2, 4, 6, b.receipt(6, b"s" * 32))
+    assert position.receipt.hex() == WIRE["receipt"]
+    assert b.sign_position(7, position).hex() == WIRE["position"]
+    assert a.read_positions(7, [unhex(WIRE["position"])]) == {"b": position}
+    for round_, wrong in [(8, WIRE["position"]), *((7, w) for w in WIRE["invalid_positions"])]:
+        with pytest.raises(PeerError, match="position from site 'b'"):
+            a.read_positions(round_, [unhex(wrong)])
+
+
+def test_of_version_1_only_a_stored_signature_of_local_units_is_still_read():
+    assert (
+        receive(unhex(WIRE["local_units_of_version_1"]), ROSTER, Kind.MASK, epoch=None).round == 7
+    )
+    for message in (*WIRE_1["hellos"], WIRE_1["decision"], WIRE_1["sum"]):
+        with pytest.raises(PeerError, match="version 1 of the protocol"):
+            parse(unhex(message))
 
 
 def test_valid_messages():
@@ -90,7 +139,7 @@ def test_any_bytes_can_be_described_for_a_journal():
     assert [
         (d.kind, d.sender, d.round, d.cohort, d.size, d.epoch) for d in map(describe, samples)
     ] == [
-        ("hello", "a", None, None, 241, ""),
+        ("hello", "a", None, None, 273, ""),
         ("sum", None, 7, 0, 52, WIRE["epoch"]),
         ("invalid", None, None, None, 0, ""),
     ]

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from secure_fl.benchmarks.crypto_study import BareStudy, layout_of
-from secure_fl.protocol.epoch import Terms
 from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
 from tests.protocol.kit import forge_sum, upload_all
 
@@ -45,7 +44,7 @@ def test_site_that_votes_many_times_over_is_rejected(monkeypatch):
     _, sessions = BareStudy(3).open_epoch()
     _, parts = cast(sessions[:2])
     monkeypatch.setattr("secure_fl.protocol.session.pack_votes", lambda v: v.astype(np.int64))
-    parts += sessions[2].vote(1, np.full(20, 3, np.uint8))
+    parts += sessions[2].vote(1, np.full(20, 4, np.uint8))
     with pytest.raises(SumRejected):
         sessions[0].open_votes(1, [forge_sum(parts, 3)])
 
@@ -64,20 +63,20 @@ def test_site_votes_once_with_bits_and_only_among_everyone():
 def test_mask_needs_every_sites_signature_of_that_mask_round_and_study():
     study = BareStudy(2, 1)
     *most, last = study.open_epoch()[1]
-    signatures = [session.sign_mask(5, MASK) for session in most]
-    genuine = last.sign_mask(5, MASK)
+    signatures = [session.sign_local_units(5, MASK) for session in most]
+    genuine = last.sign_local_units(5, MASK)
     rejoined = study.open_epoch()[1][0]
-    rejoined.check_mask(signatures[0], [genuine, *signatures])
-    study.terms = Terms(bytes(32), study.terms.initial)
+    rejoined.check_local_units(signatures[0], [genuine, *signatures])
+    study.terms = replace(study.terms, config=bytes(32))
     for substitute in (
         signatures[0],
-        last.sign_mask(5, ~MASK),
-        last.sign_mask(5, np.append(MASK, False)),
-        last.sign_mask(4, MASK),
-        study.open_epoch()[1][-1].sign_mask(5, MASK),
+        last.sign_local_units(5, ~MASK),
+        last.sign_local_units(5, np.append(MASK, False)),
+        last.sign_local_units(4, MASK),
+        study.open_epoch()[1][-1].sign_local_units(5, MASK),
     ):
         with pytest.raises(PeerError) as caught:
-            rejoined.check_mask(signatures[0], [*signatures, substitute])
+            rejoined.check_local_units(signatures[0], [*signatures, substitute])
         assert caught.value.site == last.name
 
 

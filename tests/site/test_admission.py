@@ -22,10 +22,12 @@ LOOSENING = [
     ({"dp": None}, "policy_require_dp"),
     ({"cohort_size": 1, "allow_peer_visibility": True}, "policy_smallest_cohort"),
     ({"cohorts": SWAPPED}, "policy_roster"),
+    ({"at": {0: {"name": "site-z"}}}, "policy_roster"),
     ({"sites": 7}, "policy_roster"),
     ({"model": {"backbone": "their.module:factory"}}, "policy_model_code"),
     ({"model": TINY_UNET | {"weights": "elsewhere.safetensors"}}, "policy_model_weights"),
     ({"at": {3: {"fault": "noise"}}}, "simulation_only"),
+    ({"absence": "continue"}, "policy_allow_absence"),
     ({"seed": 1}, "policy_configurations"),
 ]
 

@@ -81,7 +81,7 @@ def test_no_weight_key_metric_path_or_patient_leaves_in_the_clear(tmp_path, monk
     for text in (NAME, str(tmp_path), "manifest", ".png", "dice", "validation_score"):
         assert text.encode() not in seen
     kinds = {describe(m).kind for e in rig.exchanges if e.party != AGGREGATOR for m in e.parcel}
-    assert kinds == {"hello", "keys", "confirm", "upload", "decision", "vote", "mask"}
+    assert kinds == {"hello", "keys", "confirm", "position", "upload", "decision", "vote", "mask"}
     assert {key for reply in site_replies(rig) for key in reply} == {
         *("version", "code", "round", "roster", "device", "shared_parameters"),
         *("bytes_sent", "bytes_received", "wants_vote", "signed", "awaits_local_units"),

@@ -6,7 +6,7 @@ from secure_fl.crypto.derive import derive
 from secure_fl.crypto.field import Slots, reduce, uniform
 
 
-class Masks:
+class Pads:
     """One site's pads. They cancel in the sum over all the members, and in no smaller sum."""
 
     def __init__(self, site: str, shared_secrets: Mapping[str, bytes]) -> None:
@@ -15,15 +15,15 @@ class Masks:
 
     def apply(self, slots: Slots, nonce: bytes, members: Sequence[str], prime: int) -> Slots:
         """Using one nonce for two vectors reveals their difference."""
-        masked = slots.copy()
+        hidden = slots.copy()
         for peer in members:
             if peer == self._site:
                 continue
             pair = sorted([self._site, peer])
             key = derive(self._shared_secrets[peer], "mask/v1", nonce, *pair)
-            mask = uniform(key, len(slots), prime)
+            pad = uniform(key, len(slots), prime)
             if self._site < peer:
-                masked += mask
+                hidden += pad
             else:
-                masked -= mask
-        return reduce(masked, prime)
+                hidden -= pad
+        return reduce(hidden, prime)

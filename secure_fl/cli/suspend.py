@@ -1,0 +1,26 @@
+"""`secure-fl suspend`."""
+
+import argparse
+from pathlib import Path
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "suspend",
+        help="leave a site out of a running study's sums, or let it back",
+        description="For a study with `absence: continue`, on the coordinator's machine. It holds "
+        "from the next round on, and across resumes. Suspending and lifting each use one of the "
+        "changes of members that the sites' policies allow. The site still exports its model.",
+    )
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the study's --out folder")
+    parser.add_argument("site", metavar="SITE", help="the site's name")
+    parser.add_argument("--lift", action="store_true", help="let the site take part again")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl.coordinator.suspension import suspend
+
+    sites = suspend(args.folder.expanduser(), args.site, lift=args.lift)
+    print(f"Suspended from the next round on: {', '.join(sorted(sites)) or 'no site'}.")
+    return 0

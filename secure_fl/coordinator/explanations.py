@@ -1,0 +1,56 @@
+"""The driver's words for what a site's code or reply means."""
+
+import contextlib
+from pathlib import Path
+
+from secure_fl.errors import SecureFLError
+from secure_fl.federation.codes import LOST, MEANINGS
+from secure_fl.federation.lines import count
+from secure_fl.federation.messages import FailedTag, Reply
+from secure_fl.federation.site_log import LOG, PROBLEM
+from secure_fl.protocol.position import Readiness
+from secure_fl.storage.run_state import SITES, RunState
+
+_CLEAR = "Its operator can look into that, and then run `secure-fl clear`."
+
+HELD_BACK: dict[Readiness, str] = {
+    "passed": "is past this round",
+    "lost": "cannot send this round's update",
+    "regrouped": "has sent this round's update for other members",
+    "members": "does not accept these members: they are too few, or have changed too often. Its "
+    "policy's `smallest_cohort` and `member_changes` say which it accepts.",
+    "waiting": f"has gone too long without a sum, and waits. {_CLEAR}",
+    "stopped": f"was sent wrong sums of its own cohort, and sums with it no more. {_CLEAR}",
+}
+
+
+def site_error(state: RunState, out: Path, site: str, reply: Reply) -> SecureFLError:
+    meaning, config = MEANINGS[reply.code], state.config
+    resources = config.site(site).resources or config.resources
+    text = f"site {reply.about or site} {meaning.text.format(device=resources.wanted_device)}"
+    if reply.code in LOST or reply.about:
+        return meaning.error(text)
+    if not state.simulated:
+        return meaning.error(f"{text} See {LOG} in that site's own folder.")
+    # A simulated site's folder is on this machine, and this file never names a patient.
+    folder = out / SITES / site
+    with contextlib.suppress(OSError):
+        if reply.code in ("config", "ledger", "damaged", "policy_file", "identity"):
+            return meaning.error(f"site {site}: {(folder / PROBLEM).read_text('utf-8')}")
+    return meaning.error(f"{text} See {folder / LOG}.")
+
+
+def describe_failed_tag(site: str, failure: FailedTag) -> str:
+    what = "the votes" if failure.cohort is None else f"cohort {failure.cohort}"
+    then = "It will not decrypt that sum again." if failure.banned else "A new epoch follows."
+    return (
+        f"At {site}, the sum of {what} failed its tag, so the aggregator or a site in that "
+        f"sum is at fault. {then}"
+    )
+
+
+def describe_loss(site: str, lost: int, rounds: int) -> str:
+    return (
+        f"{site} has lost the privacy budget of {lost} of the {count(rounds, 'round')}: it was "
+        "charged, and its training failed. Such a round is not trained or charged again."
+    )

@@ -1,0 +1,82 @@
+"""What the driver does when a step of the study fails: try again, pause, or stop."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from secure_fl.coordinator.parties import Parties, Setback
+from secure_fl.errors import RunStopped
+from secure_fl.federation.progress import Listener, Notice, Paused, Resumed
+
+ATTEMPTS = 3
+
+_T = TypeVar("_T")
+
+
+class SitesMissing(Setback):
+    """Too few sites are there."""
+
+
+class SitesHoldBack(Exception):
+    """Sites' own rules allow no sum, and trying again at once would not help."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        self.sites = tuple(reasons)
+        super().__init__(" ".join(f"Site {site} {reason}" for site, reason in reasons.items()))
+
+
+class Persistence:
+    def __init__(self, parties: Parties, listener: Listener) -> None:
+        self._parties, self._listener = parties, listener
+        self._pause: Paused | None = None
+
+    def persist(self, what: str, attempt: Callable[[bool], _T]) -> _T:
+        """Call `attempt`, which is told whether it is a repeat, until it succeeds.
+
+        Raises `RunStopped` after a few failures. A patient driver instead waits for its sites.
+        """
+        parties, tries, failures = self._parties, 0, 0
+        while True:
+            tries += 1
+            try:
+                return attempt(tries > 1)
+            except SitesHoldBack as held:
+                if not parties.patient:
+                    raise self._stopped(f"{what.lower()} can have no sum. {held}") from None
+                self.pause(held.sites, str(held))
+                continue
+            except Setback as setback:
+                cause, waits = str(setback), parties.patient and isinstance(setback, SitesMissing)
+            # A step is never taken twice in one epoch, so that no pad is used twice.
+            parties.epoch = ()
+            if waits:
+                if tries > 1:
+                    self.pause(parties.missing(), parties.absences())
+            elif (failures := failures + 1) < ATTEMPTS:
+                self._listener(Notice(f"{what} is tried again, since {cause}."))
+            else:
+                raise self._stopped(f"{what.lower()} failed {ATTEMPTS} times: {cause}.")
+
+    def pause(self, missing: tuple[str, ...], reason: str) -> None:
+        """Say who is awaited, unless that has been said, and let some time pass."""
+        if missing and (pause := Paused(missing, reason)) != self._pause:
+            self._pause = pause
+            self._listener(pause)
+        self._parties.idle()
+
+    def go_on(self) -> None:
+        if self._pause:
+            self._pause = None
+            self._listener(Resumed())
+
+    def _stopped(self, text: str) -> RunStopped:
+        state = self._parties.state
+        sentences = [text, self._parties.absences()]
+        if state.status == "starting":
+            return RunStopped(" ".join(filter(None, [*sentences, "Fix that, and start again."])))
+        if any(map(state.config.dp_at, state.config.site_names)):
+            sentences.append(
+                "No round is charged twice. A site has lost this round's privacy budget only if "
+                "it failed in the middle of training."
+            )
+        sentences.append(f"Fix that, and go on after round {state.completed} with --resume.")
+        return RunStopped(" ".join(filter(None, sentences)))

@@ -1,0 +1,106 @@
+"""Taking up a run at a site: pinning its terms, and finding or making the site's own record."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import ConfigError
+from secure_fl.federation import events
+from secure_fl.federation.amendment import check_resumable
+from secure_fl.federation.codes import Refusal
+from secure_fl.federation.pinning import pin
+from secure_fl.federation.recorder import Recorder, typed
+from secure_fl.federation.steps import OpenSite
+from secure_fl.files.records import write_record
+from secure_fl.storage.checkpoints import Checkpoints
+from secure_fl.storage.journal import read_journal
+from secure_fl.storage.policy import Policy
+from secure_fl.storage.run_state import SITE, SiteState
+from secure_fl.storage.site_record import RECORD, SiteRecord, read_site_record, write_site_record
+from secure_fl.storage.strike_book import StrikeBook
+
+
+@dataclass(frozen=True)
+class RunPlace:
+    """Where a site keeps what outlives runs, and what belongs to this one."""
+
+    home: Path
+    folder: Path
+    run: str
+
+
+def enrol(
+    config: StudyConfig,
+    policy: Policy,
+    request: OpenSite,
+    place: RunPlace,
+    journal: Recorder,
+    **setting: Any,
+) -> SiteRecord:
+    """Check the request against the journal, pin its terms, and return the site's record.
+
+    `setting` says how the site is run, for the journal: `simulated` and `deployment`.
+    """
+    before = journal.last(events.Pinned)
+    _require_same_run(config, request, place, journal)
+    if (place.folder / RECORD).exists() or (before and before.wire > 1):
+        record = read_site_record(place.folder)
+    else:
+        record = SiteRecord(
+            salt=0 if setting["simulated"] else secrets.randbits(63),
+            cleared=StrikeBook(place.home).read().cleared,
+        )
+        if before:
+            record = _upgraded(record, before, config, place.folder, request.completed)
+        write_site_record(place.folder, record)
+    terms = policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
+    pin(journal, policy.site, place.run, config, policy.roster, policy=terms, **setting)
+    home = os.path.relpath(place.home, place.folder)
+    state = SiteState(site=policy.site, run=place.run, home=home, config=config)
+    write_record(place.folder / SITE, state)
+    return record
+
+
+def _require_same_run(
+    config: StudyConfig, request: OpenSite, place: RunPlace, journal: Recorder
+) -> None:
+    """Whatever the driver says, a run goes on only under the settings that it began with."""
+    before, finished = journal.last(events.Pinned), journal.last(events.Finished)
+    if not before:
+        begun = (place.folder / RECORD).exists() and read_site_record(place.folder).round
+        if request.held or begun:
+            raise Refusal("damaged", f"{place.folder} lacks this run's journal. Restore it.")
+        return
+    try:
+        check_resumable(before.config, config)
+    except ConfigError as error:
+        raise Refusal("changed", str(error)) from None
+    if finished and request.completed < finished.round:
+        raise Refusal("finished")
+    book = StrikeBook(place.home)
+    struck = journal.last(events.TagFailed) or journal.last(events.SumsDiffered)
+    if not (book.read().failures or book.path.exists()) and struck:
+        raise Refusal("damaged", f"{book.path} is lost. Restore it, or run `secure-fl clear`.")
+
+
+def _upgraded(
+    fresh: SiteRecord, before: events.Pinned, config: StudyConfig, folder: Path, completed: int
+) -> SiteRecord:
+    """The record of a run that release 0.1.0 began. That release stored no update.
+
+    A round in which it uploaded cannot be sent again, and is passed over. Only a simulation
+    without DP trains the very same update twice, so only that repeats the round.
+    """
+    checkpoints = Checkpoints(folder)
+    private = any(map(config.dp_at, config.site_names))
+    if before.simulated and not private and before.cohorts == config.cohort_members:
+        checkpoints.drop_after(completed)
+        last = completed
+    else:
+        lines = map(typed, read_journal(folder))
+        sent = (m.round or 0 for m in lines if isinstance(m, events.Sent) and m.type == "upload")
+        last = max([0, *sent, *checkpoints.rounds()])
+    return fresh.model_copy(update={"round": last, "reached": last, "unrepeatable": last})

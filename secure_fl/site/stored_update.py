@@ -1,0 +1,43 @@
+"""A round's update, with the model that it came from. It is on disk before it leaves the site."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from secure_fl.training.records import LearnerState, Trained
+from secure_fl.update import Layout, Update
+
+UPDATE = "update.safetensors"
+_WEIGHTS, _MOMENTS = "(update)", "(moments)"
+
+
+@dataclass(frozen=True)
+class StoredUpdate:
+    round: int
+    layout: Layout
+    trained: Trained
+
+
+def write_update(folder: Path, stored: StoredUpdate, state: LearnerState) -> None:
+    """Replace the previous round's. `state` is the learner's after training, before merging."""
+    trained = stored.trained
+    arrays = {**state.arrays, _WEIGHTS: trained.update.weights, _MOMENTS: trained.update.moments}
+    values = {
+        "learner": state.values,
+        "layout": stored.layout.digest.hex(),
+        "loss": trained.loss,
+        "validation_loss": trained.validation_loss,
+        "rollback": trained.rollback,
+    }
+    write_checkpoint(folder / UPDATE, Checkpoint(stored.round, arrays, values))
+
+
+def read_update(folder: Path) -> tuple[StoredUpdate, LearnerState] | None:
+    if not (folder / UPDATE).exists():
+        return None
+    checkpoint = read_checkpoint(folder / UPDATE)
+    arrays, values = dict(checkpoint.arrays), checkpoint.values
+    update = Update(arrays.pop(_WEIGHTS), arrays.pop(_MOMENTS))
+    layout = Layout(len(update.weights), len(update.moments), bytes.fromhex(values["layout"]))
+    trained = Trained(update, values["loss"], values["validation_loss"], values["rollback"])
+    return StoredUpdate(checkpoint.round, layout, trained), LearnerState(arrays, values["learner"])
