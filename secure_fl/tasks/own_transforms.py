@@ -76,8 +76,8 @@ class OwnTransforms:
             raise _refusal(
                 name,
                 f"raised {type(cause).__name__}: {cause}",
-                'It is given a dictionary with "image" and "label": use MONAI\'s transforms whose '
-                "names end in `d`",
+                'Correct it. It is given a dictionary with "image" and "label", as are those of '
+                "MONAI's transforms whose names end in `d`",
             ) from error
         if not isinstance(result, Mapping) or not given.keys() <= result.keys():
             raise _refusal(

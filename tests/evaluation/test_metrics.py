@@ -4,10 +4,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from secure_fl.data.samples import Grid, Origin, Sample, Split
+from secure_fl.data.samples import IGNORED, Grid, Origin, Sample, Split
 from secure_fl.evaluation import metrics
 from secure_fl.evaluation.evaluate import score_predictions
-from secure_fl.evaluation.images import ClassificationEvaluation, ImageScore
+from secure_fl.evaluation.examples import telling_images
+from secure_fl.evaluation.images import (
+    ClassificationEvaluation,
+    FindingsScore,
+    ImageScore,
+    MultilabelEvaluation,
+)
 from secure_fl.tasks.measures import auc
 from secure_fl.tasks.table import task_of
 from tests.data.files import study
@@ -16,17 +22,20 @@ EMPTY = np.zeros((6, 8), np.uint8)
 BOX = np.pad(np.ones((2, 2), np.uint8), ((1, 3), (1, 5)))
 
 
-def scored(*patients, spacing=(2.0, 0.5)):
+def scored(*patients, spacing=(2.0, 0.5), names=None, **settings):
     """Each patient is a list of (truth, prediction)."""
     pairs = [(str(number), *pair) for number, own in enumerate(patients) for pair in own]
     grid, positions = Grid((6, 8), (6, 8), spacing), iter(range(len(pairs)))
     split = Split(
         [Sample(EMPTY[None], truth) for _, truth, _ in pairs],
         tuple(tuple(next(positions) for _ in own) for own in patients),
-        tuple(Origin("file", patient, grid, truth.copy) for patient, truth, _ in pairs),
+        tuple(
+            Origin(names[i] if names else "file", patient, grid, truth.copy)
+            for i, (patient, truth, _) in enumerate(pairs)
+        ),
     )
     outputs = (np.stack([1 - p, p]).astype(np.float32) for *_, p in pairs)
-    return score_predictions(task_of(study(".")), split, outputs)
+    return score_predictions(task_of(study(".", **settings)), split, outputs)
 
 
 def test_perfect_missed_false_alarm_and_both_empty_follow_the_rule_and_all_count():
@@ -107,3 +116,64 @@ def test_balanced_accuracy_weighs_the_classes_that_occur_alike():
     summary = both.summary()
     assert (summary["accuracy"], summary["balanced_accuracy"], summary["auc"]) == (0.9, 0.5, 0.5)
     assert both.by_class()["b"]["predicted_as"] == {"a": 1, "b": 0, "c": 0}
+
+
+def test_sensitivity_and_precision_count_only_patients_who_have_or_get_the_structure():
+    wide = BOX | np.roll(BOX, 2, 1)
+    evaluation = scored([(BOX, wide)], [(BOX, EMPTY)], [(EMPTY, BOX)], [(EMPTY, EMPTY)])
+    assert [p.sensitivity[0] for p in evaluation.patients] == [1, 0, None, None]
+    assert [p.precision[0] for p in evaluation.patients] == [0.5, None, 0, None]
+    assert (evaluation.summary()["sensitivity"], evaluation.summary()["precision"]) == (0.5, 0.25)
+    assert scored([(EMPTY, EMPTY)]).summary()["sensitivity"] is None
+
+
+def test_lesions_are_counted_whatever_their_size():
+    truth, predicted = BOX.copy(), np.roll(BOX, 1, 0)
+    truth[5, 7] = truth[4, 6] = predicted[0, 7] = predicted[5, 4] = 1
+    evaluation = scored([(truth, predicted)], [(BOX, BOX)])
+    organ = evaluation.by_class()["organ"]
+    counts = ("lesions", "lesions_found", "predicted_lesions", "false_lesions")
+    assert [organ[name] for name in counts] == [3, 2, 4, 2]
+    summary = evaluation.summary()
+    assert (summary["lesion_sensitivity"], summary["lesion_precision"]) == pytest.approx(
+        (2 / 3, 0.5)
+    )
+
+
+def test_what_is_predicted_under_an_ignored_value_counts_for_nothing():
+    truth = np.where(np.arange(8) > 4, IGNORED, BOX).astype(np.uint8)
+    assert scored([(truth, BOX | np.roll(BOX, 4, 1))]).summary() == scored([(BOX, BOX)]).summary()
+
+
+def test_specks_in_empty_slices_do_not_swamp_hd95():
+    speck = np.pad(np.ones((1, 1), np.uint8), ((0, 5), (0, 7)))
+    (patient,) = scored([(BOX, np.roll(BOX, 1, 1))] + [(EMPTY, speck)] * 9).patients
+    assert (patient.hd95, patient.false_lesions) == ([0.5], [9])
+
+
+def test_slices_are_scored_as_the_volume_that_their_names_spell():
+    slices = [(BOX, BOX), (EMPTY, EMPTY), (BOX, EMPTY), (EMPTY, EMPTY)]
+    names = ["s9", "s11", "s10", "s8"]
+    volume = {"evaluation": {"slices_as_volume": True, "slice_spacing": 3}}
+    (patient,) = scored(slices, names=names, **volume).patients
+    assert (patient.hd95, patient.lesions, patient.lesions_found) == ([3], [1], [1])
+    assert patient.dice == scored(slices).patients[0].dice
+
+
+def test_examples_show_the_slices_and_patients_that_hold_the_structure():
+    masks = [EMPTY] * 8 + [BOX, BOX | np.roll(BOX, 3, 1), EMPTY]
+    split = Split([Sample(EMPTY[None], mask) for mask in masks], (*zip(range(7)), (7, 8, 9, 10)))
+    assert telling_images(task_of(study(".")), split) == [9, 0, 1, 2, 3, 4]
+
+
+def test_each_finding_has_its_own_figures_over_the_images_where_it_is_known():
+    labels = [[1, None], [1, 0], [0, 1], [0, 0]]
+    chances = [[0.9, 0.99], [0.4, 0.2], [0.6, 0.7], [0.1, 0.1]]
+    images = tuple(
+        FindingsScore(str(i), "f", *row) for i, row in enumerate(zip(labels, chances, strict=True))
+    )
+    evaluation = MultilabelEvaluation(("a", "b"), ("a", "b"), images)
+    assert evaluation.summary()["auc_by_class"] == {"a": 0.75, "b": 1}
+    first, second = evaluation.by_class().values()
+    assert (first["sensitivity"], first["specificity"], first["precision"]) == (0.5, 0.5, 0.5)
+    assert (second["present"], second["absent"], second["precision"]) == (1, 2, 1)
