@@ -156,6 +156,11 @@ def compare(
     """
     if not 1 <= seeds <= 1000 or config.seed + seeds > 2**32:
         raise InputError(f"--seeds {seeds}: give 1 to 1000, and keep `seed` + that below 2^32")
+    if config.testers:
+        raise InputError(
+            f"sites: {config.testers[0]} only tests, so it has no model of its own for methods to "
+            "differ in. Leave it out of the comparison"
+        )
     scenarios = parse_scenarios(config, faults, faulty, placements)
     chosen = parse_methods(methods or _usual_methods(config, scenarios), config, cohort_sizes)
     check_folder(out)
