@@ -75,7 +75,16 @@ def _judge_split(survey: Survey, config: StudyConfig, site: SiteConfig) -> None:
     own = {name for index in outputs.annotated(site.annotates) for name in outputs.members[index]}
     expected = [(i, n) for i, n in enumerate(config.classes) if n in own or not site.annotates]
     if site.trains and (absent := [name for index, name in expected if index not in trained]):
-        survey.findings.warn(f"no usable training image shows {some(absent)}", "absent_class")
+        hint = ". If this site does not outline it, list what it does in `annotates`"
+        unsaid = outputs.per_pixel and not site.annotates and len(config.classes) > 2
+        text = f"no usable training image shows {some(absent)}{hint * unsaid}"
+        survey.findings.warn(text, "absent_class")
+    shown = {config.classes[index] for e in survey.entries for index in e.classes if index}
+    if outputs.per_pixel and site.annotates and shown and not shown & own:
+        survey.findings.problems.append(
+            f"the masks show {some(sorted(shown))}, and nothing that `annotates` lists. Give this "
+            "site a `label_map` that names the class of each mask value"
+        )
 
 
 def _phantom_listing(phantoms: Phantoms, config: StudyConfig) -> Listing:

@@ -18,7 +18,10 @@ from secure_fl.models.network import Features, Network
 from secure_fl.models.weights import fill, read_tensors
 
 _WIDTH = 16
-_REMEDY = "Give `model.arguments` as MONAI's constructor had them when the weights were trained"
+_REMEDY = (
+    "Give `model.arguments`, `out_channels` included, as MONAI's constructor had them when the "
+    "weights were trained"
+)
 
 
 class _Adapted(Network):
@@ -46,7 +49,7 @@ class _Adapted(Network):
         return maps
 
 
-class _Segmenter(_Adapted):
+class _AdaptedSegmenter(_Adapted):
     """The head reads the pretrained output beside new features.
 
     Where the classes are as many as before, it starts as exactly the pretrained network.
@@ -80,7 +83,7 @@ class _Segmenter(_Adapted):
         return logits
 
 
-class _Classifier(_Adapted):
+class _AdaptedClassifier(_Adapted):
     def __init__(self, config: StudyConfig, ladder: Ladder) -> None:
         super().__init__(config, ladder)
         self.readout = make_readout(config, self.falling)
@@ -131,4 +134,4 @@ def build_pretrained(config: StudyConfig, pretrained: bool = True) -> Network:
         ladder = _loaded(model.backbone, json.dumps(arguments, sort_keys=True), model.weights)
     else:
         ladder = _frozen(model.backbone, arguments, None)
-    return (_Segmenter if config.outputs.per_pixel else _Classifier)(config, ladder)
+    return (_AdaptedSegmenter if config.outputs.per_pixel else _AdaptedClassifier)(config, ladder)
