@@ -57,9 +57,9 @@ class ClassificationEvaluation(Evaluation):
         right = truth & (probabilities.argmax(axis=1) == labels)[:, None]
 
         def figures(rows: Rows) -> Figures:
-            own = truth[rows]
-            recall = ratio(right[rows].sum(0), own.sum(0))
-            return with_mean(np.stack([recall, auc(own, ~own, probabilities[rows])]))
+            own, others = metrics.picked(truth, rows), metrics.picked(~truth, rows)
+            recall = ratio(metrics.picked(right, rows).sum(1), own.sum(1))
+            return with_mean(np.stack([recall, auc(own, others, probabilities[rows])], 1))
 
         return Estimates(("balanced_accuracy", "auc"), figures, patients)
 
@@ -111,10 +111,11 @@ class MultilabelEvaluation(Evaluation):
         labels, probabilities = self._labels(), np.array([i.probabilities for i in self.images])
 
         def figures(rows: Rows) -> Figures:
-            yes, no, chances = labels[rows] == 1, labels[rows] == 0, probabilities[rows]
-            hits, false = ((side & (chances > THRESHOLD)).sum(0) for side in (yes, no))
-            shares = ratio(hits, yes.sum(0)), 1 - ratio(false, no.sum(0)), ratio(hits, hits + false)
-            return with_mean(np.stack([auc(yes, no, chances), *shares]))
+            yes, no = (metrics.picked(labels == value, rows) for value in (1, 0))
+            chances = probabilities[rows]
+            hits, false = ((side & (chances > THRESHOLD)).sum(1) for side in (yes, no))
+            shares = ratio(hits, yes.sum(1)), 1 - ratio(false, no.sum(1)), ratio(hits, hits + false)
+            return with_mean(np.stack([auc(yes, no, chances), *shares], 1))
 
         return Estimates(_OF_FINDINGS, figures, _patient_numbers(self.images))
 

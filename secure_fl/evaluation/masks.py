@@ -140,9 +140,9 @@ class SegmentationEvaluation(Evaluation):
         shares, counts = self._table(_OF_PATIENTS), self._table(_LESION_COUNTS)
 
         def figures(rows: Rows) -> Figures:
-            true, found, predicted, false = counts[rows].sum(axis=0)
-            of_lesions = [ratio(found, true), 1 - ratio(false, predicted)]
-            return with_mean(np.concatenate([mean_of_defined(shares[rows], axis=0), of_lesions]))
+            true, found, predicted, false = counts[rows].sum(axis=1).swapaxes(0, 1)
+            of_lesions = np.stack([ratio(found, true), 1 - ratio(false, predicted)], 1)
+            return with_mean(np.concatenate([mean_of_defined(shares[rows], 1), of_lesions], 1))
 
         return Estimates(_OF_PATIENTS + _OF_LESIONS, figures, np.arange(len(shares)))
 

@@ -13,6 +13,8 @@ Rows = NDArray[np.intp]
 Interval = tuple[float, float]
 
 RESAMPLES = 1000
+NO_ROW = -1
+_RESAMPLES_AT_ONCE = 100
 
 
 def overlap(predicted: Flags, truth: Flags) -> tuple[int, ...]:
@@ -59,16 +61,21 @@ def hd95(predicted: Flags, truth: Flags, spacing: Sequence[float]) -> float:
 def bootstrap(statistic: Callable[[Rows], Figures], patients: Rows) -> Figures:
     """The low and the high ends of 95% percentile intervals over resampled patients.
 
-    `patients` numbers each row's patient from 0. `statistic` takes the rows of one resample, and
-    gives an array of figures. A figure that no resample defines has NaN at both ends.
+    `patients` numbers each row's patient from 0. `statistic` takes (resamples, rows), in which
+    shorter resamples are filled up with `NO_ROW`, and gives (resamples, ...). A figure that no
+    resample defines has NaN at both ends.
     """
     rows, count = np.arange(len(patients)), int(patients.max()) + 1
-    shape = statistic(rows).shape
+    shape = statistic(rows[None]).shape[1:]
     if count < 2:
         return np.full((2, *shape), np.nan)
 
-    def of_patients(drawn: Rows) -> Figures:
-        return statistic(rows.repeat(np.bincount(drawn, minlength=count)[patients])).ravel()
+    def of_patients(drawn: Rows, axis: int) -> Figures:
+        times = [np.bincount(each, minlength=count)[patients] for each in np.atleast_2d(drawn)]
+        chosen = np.full((len(times), max(each.sum() for each in times)), NO_ROW)
+        for resample, each in zip(chosen, times, strict=True):
+            resample[: each.sum()] = rows.repeat(each)
+        return statistic(chosen).reshape(*drawn.shape[:-1], -1).T
 
     with warnings.catch_warnings():
         # A resample may lack a rare class. SciPy would warn, and give up on the whole interval.
@@ -77,11 +84,17 @@ def bootstrap(statistic: Callable[[Rows], Figures], patients: Rows) -> Figures:
             (np.arange(count),),
             of_patients,
             n_resamples=RESAMPLES,
-            vectorized=False,
+            batch=_RESAMPLES_AT_ONCE,
+            vectorized=True,
             method="percentile",
             random_state=np.random.default_rng(0),
         ).bootstrap_distribution
         return np.asarray(np.nanpercentile(values, (2.5, 97.5), axis=-1)).reshape(2, *shape)
+
+
+def picked(flags: Flags, rows: Rows) -> Flags:
+    """(resamples, rows, classes), false where there is no row."""
+    return np.asarray(flags[rows] & (rows != NO_ROW)[..., None])
 
 
 def wilson(share: float, count: int) -> Interval:

@@ -27,9 +27,9 @@ class Estimates:
     def __init__(
         self, names: Sequence[str], statistic: Callable[[Rows], Figures], patients: Rows
     ) -> None:
-        """`statistic` gives a row for each of `names`, and a column for each class and `MEAN`."""
+        """`statistic` is as for `bootstrap`, and gives (resamples, names, classes and `MEAN`)."""
         self._names = list(names)
-        self._values = statistic(np.arange(len(patients)))
+        self._values = statistic(np.arange(len(patients))[None])[0]
         self._intervals = metrics.bootstrap(statistic, patients)
 
     def of(self, column: int, *names: str) -> dict[str, Any]:

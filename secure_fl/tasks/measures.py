@@ -25,7 +25,7 @@ def auc(positive: Flags, negative: Flags, probabilities: Figures) -> Figures:
     # Imported here: it takes half a second, which `predict` should not pay.
     from scipy.stats import rankdata
 
-    ranks = rankdata(np.where(positive | negative, probabilities, np.inf), axis=0)
-    count = positive.sum(axis=0)
-    wins = (ranks * positive).sum(axis=0) - count * (count + 1) / 2
-    return ratio(wins, count * negative.sum(axis=0))
+    ranks = rankdata(np.where(positive | negative, probabilities, np.inf), axis=-2)
+    count = positive.sum(axis=-2)
+    wins = (ranks * positive).sum(axis=-2) - count * (count + 1) / 2
+    return ratio(wins, count * negative.sum(axis=-2))

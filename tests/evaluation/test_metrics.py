@@ -96,7 +96,7 @@ def test_intervals_match_references_and_repeated_images_do_not_narrow_them():
 
     def interval(copies):
         repeated, patients = values.repeat(copies), np.arange(200).repeat(copies)
-        return metrics.bootstrap(lambda rows: repeated[rows].mean(), patients)
+        return metrics.bootstrap(lambda rows: repeated[rows].mean(1), patients)
 
     usual = stats.norm.interval(0.95, values.mean(), stats.sem(values))
     assert interval(1) == pytest.approx(usual, abs=0.02)
@@ -177,3 +177,12 @@ def test_each_finding_has_its_own_figures_over_the_images_where_it_is_known():
     first, second = evaluation.by_class().values()
     assert (first["sensitivity"], first["specificity"], first["precision"]) == (0.5, 0.5, 0.5)
     assert (second["present"], second["absent"], second["precision"]) == (1, 2, 1)
+
+
+def test_an_interval_resamples_patients_with_unequal_numbers_of_images():
+    right = [ImageScore("many", str(i), 0, [0.9, 0.1]) for i in range(3)]
+    evaluation = ClassificationEvaluation(("a", "b"), (*right, ImageScore("one", "f", 0, [0, 1])))
+    summary = evaluation.summary()
+    assert (summary["balanced_accuracy"], summary["balanced_accuracy_interval"]) == (0.75, [0, 1])
+    swapped = ClassificationEvaluation(("a", "b"), evaluation.images[::-1])
+    assert swapped.summary() == summary

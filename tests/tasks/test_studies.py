@@ -25,7 +25,8 @@ def mean(summary, name):
 
 def gain(config, name, folder):
     together = mean(simulate(config, folder / "run"), name)
-    alone = mean(simulate(config.model_copy(update={"merge": "none"}), folder / "alone"), name)
+    quiet = {"methods": ["alone"], "seeds": 1}
+    alone = secure_fl.compare(config, out=folder / "alone", **quiet).rows[0].mean / 100
     print(f"{name}: {together:.3f} together, {alone:.3f} alone")
     return together - alone
 
@@ -138,3 +139,12 @@ def test_each_task_trains_under_dp_and_passes_its_audit(settings, tmp_path):
     assert all(0 < site.epsilon <= 8 for site in simulate(config, tmp_path).sites.values())
     audit = secure_fl.audit_run(tmp_path, leakage=False)
     assert not [finding for finding in audit.findings if finding.level == "failure"]
+
+
+def test_masks_that_number_a_sites_only_organ_as_another_are_a_problem(tmp_path):
+    at, relabel = {0: {"annotates": ["dark"]}}, {0: lambda mask: mask == 2}
+    config = scenes.study_of(
+        tmp_path, scenes.organs, 1, (1, 1, 1), at, relabel, classes=scenes.ORGANS
+    )
+    (problem,) = secure_fl.check(config, data_only=True).problems
+    assert "the masks show bright, and nothing that `annotates` lists" in problem
