@@ -36,6 +36,9 @@ def _run(args: argparse.Namespace) -> int:
     print(f"Wrote {len(written)} result{'s' * (len(written) != 1)} to {args.out}")
     if model.outputs.per_pixel:
         print("Mask values: " + ", ".join(f"{i} {name}" for i, name in enumerate(model.classes)))
+        if not model.outputs.exclusive:
+            for name, members in zip(model.outputs.names, model.outputs.members, strict=True):
+                print(f"Region {name}: {', '.join(members)}")
     else:
         print(f"All in one table: {args.out / TABLE}")
     return 0

@@ -12,7 +12,15 @@ from pathlib import Path
 
 from secure_fl import __version__
 from secure_fl.comparison.baselines import Baselines
-from secure_fl.comparison.methods import Alone, Method, Oracle, Pooled, Product, parse_methods
+from secure_fl.comparison.methods import (
+    GROUPS,
+    Alone,
+    Method,
+    Oracle,
+    Pooled,
+    Product,
+    parse_methods,
+)
 from secure_fl.comparison.product import run_clear, run_encrypted
 from secure_fl.comparison.report import write_report
 from secure_fl.comparison.results import (
@@ -191,9 +199,9 @@ def compare(
 
 def _usual_methods(config: StudyConfig, scenarios: Sequence[Scenario]) -> Sequence[str]:
     if any(scenario.faults for scenario in scenarios):
-        return ["robustness"]
+        return [name for name in GROUPS["robustness"] if name != "ntk" or not config.partial_sites]
     private = any(config.dp_at(name) for name in config.site_names)
-    return ["alone", "fedavg", "study"] if private else ["tailoring"]
+    return ["alone", "fedavg", "study"] if private or config.partial_sites else ["tailoring"]
 
 
 def _check_references(against: Sequence[str], labels: set[str]) -> None:

@@ -209,6 +209,8 @@ def _method(name: str, settings: Mapping[str, str], config: StudyConfig) -> Meth
         raise InputError(
             f"{place}: has no form under DP. Leave it out, or run it without: `{name}:dp=null`"
         )
+    if config.partial_sites and isinstance(options, Pooled):
+        raise InputError(f"{place}: cannot pool sites that label different classes. Leave it out")
     return method
 
 

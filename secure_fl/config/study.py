@@ -21,14 +21,8 @@ from secure_fl.config.hashed import hashed_settings
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
-from secure_fl.config.outputs import (
-    Outputs,
-    Regions,
-    TaskName,
-    check_annotates,
-    check_regions,
-    outputs_of,
-)
+from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
+from secure_fl.config.roles import check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 from secure_fl.merge.rules import MergeRule, rule_named
 
@@ -173,15 +167,15 @@ class StudyConfig(Section):
             folded = [name.casefold() for name in names]
             if twice := [name for name in names if folded.count(name.casefold()) > 1]:
                 raise ValueError(f"{key}: {twice[0]!r} is listed twice. Give each its own name")
-        self._check_labels()
-        self._check_roles()
+        check_labels(self)
+        check_roles(self)
         keys = [site.key for site in self.sites if site.key]
         if len(set(keys)) < len(keys):
             raise ValueError("sites: two have the same `key`. Give each its own")
         self.preprocessing.check(self.outputs.per_pixel, self.image_size, self.input_channels)
-        if names := self.channel_names:
+        if channels := self.channel_names:
             windows = len(self.preprocessing.windows)
-            check_channel_names(names, self.input_channels, len(self.image_size), windows)
+            check_channel_names(channels, self.input_channels, len(self.image_size), windows)
         if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
             raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
         if self.tailoring_rounds and any(map(self.dp_at, self.site_names)):
@@ -191,42 +185,6 @@ class StudyConfig(Section):
             key, self.cohort_members, self.site_names, self.allow_peer_visibility, self.testers
         )
         return self
-
-    def _check_labels(self) -> None:
-        if self.regions:
-            check_regions(self.task, self.classes, self.regions)
-        outputs = self.outputs
-        for index, site in enumerate(self.sites):
-            if site.annotates:
-                check_annotates(f"sites[{index}].annotates", outputs, site.annotates)
-            if site.ignore_values and outputs.exclusive and not outputs.per_pixel:
-                raise ValueError(
-                    f"sites[{index}].ignore_values: in classification nothing would be left of "
-                    "such an image. Remove those images from the site's data"
-                )
-        if self.evaluation.slices_as_volume and not (
-            outputs.per_pixel and len(self.image_size) == 2
-        ):
-            raise ValueError("evaluation.slices_as_volume: is for 2D segmentation. Remove it")
-
-    def _check_roles(self) -> None:
-        if len(self.testers) == len(self.sites):
-            raise ValueError(
-                "sites: all are `test_only`. Let one train, or use `secure-fl predict`"
-            )
-        keeps_local = self.model.local or self.model.shared is not None
-        obstacles = {
-            "has no use for its own `dp` or a `fault`. Remove that": any(
-                site.dp or site.fault for site in self.sites if not site.trains
-            ),
-            f"gets no model under `merge: {self.merge}`, where sites keep weights to themselves. "
-            "Use `fca_smooth` or `average`": self.merge_rule.votes or not self.merge_rule.uploads,
-            "cannot train the parameters that `model.local` or `model.shared` keep at each site. "
-            "Share them all": keeps_local,
-        }
-        for text, applies in obstacles.items():
-            if applies and self.testers:
-                raise ValueError(f"sites: a `test_only` site {text}")
 
     @property
     def site_names(self) -> tuple[str, ...]:
@@ -250,6 +208,13 @@ class StudyConfig(Section):
     def testers(self) -> tuple[str, ...]:
         """The sites that only test."""
         return tuple(site.name for site in self.sites if not site.trains)
+
+    @property
+    def partial_sites(self) -> tuple[str, ...]:
+        """The sites that train, and that label only some of the outputs."""
+        annotated = self.outputs.annotated
+        trainers = (site for site in self.sites if site.trains and site.annotates)
+        return tuple(site.name for site in trainers if annotated(site.annotates) != annotated(None))
 
     @property
     def code(self) -> tuple[str, ...]:

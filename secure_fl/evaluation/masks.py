@@ -11,7 +11,6 @@ import numpy as np
 
 from secure_fl.config.evaluation import EvaluationConfig
 from secure_fl.data.samples import IGNORED, Origin
-from secure_fl.errors import DataError
 from secure_fl.evaluation import metrics
 from secure_fl.evaluation.metrics import Rows
 from secure_fl.evaluation.scores import MEAN, Estimates, Evaluation, with_mean
@@ -52,30 +51,36 @@ class PatientScore:
     false_lesions: Sequence[int]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _Slice:
+    volume: str
+    position: Sequence[int | str]
+    gap: float | None
+    pair: MaskPair
+
+
 def in_volumes(
     images: Iterable[tuple[Origin, MaskPair]], settings: EvaluationConfig
 ) -> Iterator[MaskPair]:
     """Stack those of a patient's images that are slices of one volume. The others pass as is."""
-    slices: list[tuple[tuple[str, Any], float | None, Origin, MaskPair]] = []
+    slices = []
     for origin, pair in images:
         if origin.slice_of:
             volume, index, gap = origin.slice_of
-            slices.append(((volume, index), gap or settings.slice_spacing, origin, pair))
+            slices.append(_Slice(volume, [index], gap or settings.slice_spacing, pair))
         elif settings.slices_as_volume:
-            slices.append((("", _natural(origin.name)), settings.slice_spacing, origin, pair))
+            slices.append(_Slice("", _natural(origin.name), settings.slice_spacing, pair))
         else:
             yield pair
-    slices.sort(key=lambda each: each[0])
-    for _, group in groupby(slices, key=lambda each: each[0][0]):
-        _, gaps, origins, pairs = zip(*group, strict=True)
-        if len({pair.truth.shape for pair in pairs}) > 1:
-            raise DataError(
-                f"patient {origins[0].patient!r}: the slices differ in size, so they form no "
-                "volume. Remove `evaluation.slices_as_volume`"
-            )
-        spacing = (*pairs[0].spacing, gaps[0] or min(pairs[0].spacing))
-        predicted, truth = zip(*((pair.predicted, pair.truth) for pair in pairs), strict=True)
-        yield MaskPair(np.stack(predicted, -1), np.stack(truth, -1), spacing)
+    slices.sort(key=lambda each: (each.volume, each.position))
+    for _, group in groupby(slices, key=lambda each: (each.volume, each.pair.truth.shape)):
+        first, *rest = group
+        pairs = [each.pair for each in (first, *rest)]
+        yield MaskPair(
+            np.stack([pair.predicted for pair in pairs], -1),
+            np.stack([pair.truth for pair in pairs], -1),
+            (*first.pair.spacing, first.gap or min(first.pair.spacing)),
+        )
 
 
 def _natural(name: str) -> list[int | str]:

@@ -2,6 +2,7 @@
 
 from secure_fl import __version__
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.caveats import SENTENCES
 from secure_fl.data.intensity import PERCENTILES
 from secure_fl.data.phantom import PREFIX
 from secure_fl.data.samples import SiteData
@@ -97,15 +98,16 @@ def _privacy(config: StudyConfig, site: SiteConfig, epsilon: float | None) -> st
     )
 
 
-def _limits(config: StudyConfig, site: SiteConfig) -> str:
+def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
     outputs = config.outputs
     unscored = sorted(set(outputs.annotated(None)) - set(outputs.annotated(site.annotates)))
     unlabelled = ", ".join(as_text(outputs.names[index]) for index in unscored)
     limits = {
-        "The model is tailored to this site.": site.trains,
+        "The model is tailored to this site.": site.trains and not unscored,
         "Measure it again before using it on another scanner, protocol or population.": True,
         "Few test patients make for wide and unreliable intervals.": site.tests,
         f"Learnt only from other sites, and not tested here: {unlabelled}.": unscored,
+        **dict.fromkeys((SENTENCES[caveat] for caveat in data.caveats), True),
         "The images were synthetic, so the results say nothing about real ones.": (
             site.data.startswith(PREFIX)
         ),
@@ -142,5 +144,5 @@ def model_card(
         + ("" if data.identified else "; it had no patient ids, so file names stood in"),
         results=results_section(evaluation),
         privacy=_privacy(config, site, epsilon),
-        limits=_limits(config, site),
+        limits=_limits(config, site, data),
     )

@@ -30,6 +30,8 @@ _SCORES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "auc": "AUC",
+    "sensitivity": "Sensitivity",
+    "precision": "Precision",
 }
 _REASONS = {
     "disagrees": "It saw the validation images too differently from the site's own model.",
@@ -155,7 +157,7 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, _Score]:
 
 
 def _by_class(metrics: Mapping[str, Any]) -> dict[str, float]:
-    classes = metrics.get("dice_by_class")
+    classes = metrics.get("dice_by_class") or metrics.get("auc_by_class")
     if not isinstance(classes, dict) or len(classes) < 2:
         return {}
     return {name: 100 * dice for name, dice in classes.items() if isinstance(dice, int | float)}

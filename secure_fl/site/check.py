@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
+from secure_fl.config.roles import never_learnt
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import Findings
 from secure_fl.data.channel_names import order_clashes
@@ -100,7 +101,7 @@ def check_study(
             orders.setdefault(survey.entries[0].origin.channels, site.name)
         reports.append(_with_dp(config, report))
         listener(reports[-1])
-    study = Findings(warnings=list(_shared_images(digests)))
+    study = Findings(warnings=[*_shared_images(digests), *never_learnt(config)])
     study.problems += order_clashes(orders)
     between_sites(uses, config.classes, study, strict=config.version > 1)
     if model:

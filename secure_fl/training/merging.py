@@ -127,8 +127,8 @@ class Merger:
             updates=[own, *(source.mean for source in accepted)],
             sites=[1, *(source.sites for source in accepted)],
             units=self._units,
-            temperature=None if setting == "auto" else setting,
-            validated=self._observe is not None,
+            temperature=None if setting == "auto" or self._partial else setting,
+            validated=self._observe is not None or self._partial,
             tailors_at_end=self._config.tailoring_rounds > 0,
         )
         tried = []

@@ -25,6 +25,10 @@ LOOSENING = [
     ({"at": {0: {"name": "site-z"}}}, "policy_roster"),
     ({"sites": 7}, "policy_roster"),
     ({"model": {"backbone": "their.module:factory"}}, "policy_model_code"),
+    ({"training": {"loss": "monai.losses:DiceLoss"}}, "policy_model_code"),
+    ({"training": {"transforms": "their.module:transforms"}}, "policy_model_code"),
+    ({"training": {"metrics": ["their.module:metric"]}}, "policy_model_code"),
+    ({"at": {1: {"role": "test_only"}}}, "policy_roster"),
     ({"model": TINY_UNET | {"weights": "elsewhere.safetensors"}}, "policy_model_weights"),
     ({"at": {3: {"fault": "noise"}}}, "simulation_only"),
     ({"absence": "continue"}, "policy_allow_absence"),
@@ -40,6 +44,15 @@ def test_a_job_cannot_loosen_the_policy(job, code):
     with pytest.raises(Refusal) as refusal:
         admit("site-a", tiny_study(**{"sites": 6, "dp": DP} | job), site_home("site-a"), False)
     assert refusal.value.code == code
+
+
+def test_a_site_that_only_tests_needs_neither_dp_nor_cohort_mates():
+    config = tiny_study(4, at={0: {"role": "test_only"}})
+    make_homes(config, **STRICT, smallest_cohort=3)
+    admit("site-a", config, site_home("site-a"), simulated=False)
+    with pytest.raises(Refusal) as refusal:
+        admit("site-b", config, site_home("site-b"), simulated=False)
+    assert refusal.value.code == "policy_require_dp"
 
 
 def test_every_policy_code_is_tried():

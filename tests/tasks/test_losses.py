@@ -1,5 +1,7 @@
 """What each task's loss teaches, and what it leaves alone."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -198,6 +200,8 @@ def test_dp_refuses_a_loss_that_mixes_patients(loss, cause):
         ({"site": {"annotates": ["rim"]}, "regions": REGIONS}, "Use any of: whole, core"),
         ({"site": {"annotates": ["rim"]}, "task": "classification"}, "rules out all others"),
         ({"site": {"ignore_values": [9]}, "task": "classification"}, "Remove those images"),
+        ({"site": {"annotates": ["rim"]}, "merge": "fca_binary"}, "keeps weights at each site"),
+        ({"site": {"annotates": ["rim"]}, "screening": "ntk"}, "for labelling otherwise"),
         ({"evaluation": {"slice_spacing": 2}}, "no effect"),
         ({"evaluation": {"slices_as_volume": True}, "task": "multilabel"}, "2D segmentation"),
         ({"loss": "DiceLoss"}, "does not name code"),
@@ -209,8 +213,6 @@ def test_settings_that_do_not_fit_the_task_are_refused(settings, cause):
 
 
 def test_the_order_of_regions_is_hashed_and_survives_sorted_keys():
-    import json
-
     one, other = (task(regions=dict(order(REGIONS.items()))).config for order in (list, reversed))
     assert one.digest() != other.digest()
     stored = json.dumps(one.model_dump(mode="json"), sort_keys=True)

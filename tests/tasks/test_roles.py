@@ -66,9 +66,9 @@ def test_a_tester_hides_nobody():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"merge": "none"}, "gets no model"),
-        ({"merge": "fca_binary"}, "gets no model"),
-        ({"model": {"local": "readout"}}, "cannot train the parameters"),
+        ({"merge": "none"}, "keeps weights at each site"),
+        ({"merge": "fca_binary"}, "keeps weights at each site"),
+        ({"model": {"local": "readout"}}, "`model.local` or"),
         ({"at": {0: {**TESTER, "dp": {"epsilon": 1}}}}, "no use for its own `dp`"),
         ({"at": dict.fromkeys(range(4), TESTER)}, "all are `test_only`"),
     ],

@@ -110,10 +110,11 @@ def test_the_labels_under_an_ignored_value_change_no_weight_and_no_score(setting
     assert run("one", False) == run("other", True)
 
 
-def test_sites_find_the_organ_that_only_their_peers_outline(tmp_path):
+@pytest.mark.parametrize("study", [{"version": 2}, {"fca": {"temperature": 1}}])
+def test_sites_find_the_organ_that_only_their_peers_outline(study, tmp_path):
     at = {0: {"annotates": ["bright"]}, 1: {"annotates": ["dark"]}}
     relabel = {0: lambda mask: mask * (mask == 1), 1: lambda mask: mask * (mask == 2)}
-    settings = {"classes": scenes.ORGANS, "training": TRAINING, "rounds": 8}
+    settings = {"classes": scenes.ORGANS, "training": TRAINING, "rounds": 8, **study}
     config = scenes.study_of(tmp_path, scenes.organs, 3, (4, 2, 2), at, relabel, **settings)
     summary = simulate(config, tmp_path / "run")
 
@@ -146,5 +147,7 @@ def test_masks_that_number_a_sites_only_organ_as_another_are_a_problem(tmp_path)
     config = scenes.study_of(
         tmp_path, scenes.organs, 1, (1, 1, 1), at, relabel, classes=scenes.ORGANS
     )
-    (problem,) = secure_fl.check(config, data_only=True).problems
+    check = secure_fl.check(config, data_only=True)
+    (problem,), (warning,) = check.problems, check.study_warnings
+    assert "no site that trains has 'bright'" in warning
     assert "the masks show bright, and nothing that `annotates` lists" in problem
