@@ -196,6 +196,8 @@ def test_memory_is_flat_over_rounds(tmp_path):
             tracemalloc.start()
         if isinstance(event, RoundFinished) and event.round in (4, 12):
             gc.collect()
+            # It keeps up to 4,096 attribute names that libraries made afresh for each lookup.
+            sys._clear_type_cache()
             held[event.round] = tracemalloc.get_traced_memory()[0]
 
     def engine():
