@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from secure_fl.data.caveats import SENTENCES, SUMMARY_KEY
 from secure_fl.errors import InputError, RunStopped
 from secure_fl.federation.lines import Lines, count, describe_start, duration, mean
 from secure_fl.federation.progress import (
@@ -159,6 +160,14 @@ def print_summary(summary: Summary) -> None:
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
     rounds = f"{summary.rounds_completed} of {count(summary.rounds, 'round')}"
     print(f"{rounds} in {duration(summary.seconds)}.")
+    _print_data_warnings(summary)
+
+
+def _print_data_warnings(summary: Summary) -> None:
+    lists = {name: site.metrics.get(SUMMARY_KEY) for name, site in summary.sites.items()}
+    for code, sentence in SENTENCES.items():
+        if names := [name for name, own in lists.items() if isinstance(own, list) and code in own]:
+            print(f"Warning at {', '.join(names)}: {sentence} The site's site.log has the details.")
 
 
 def _closing_row(name: str, site: SiteSummary, summary: Summary) -> dict[str, Text | str | None]:

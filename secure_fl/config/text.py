@@ -11,7 +11,9 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 def decode(content: bytes) -> str:
     """Read Unicode or Windows-1252. Raises `ValueError` for anything else."""
     # The default threshold refuses tables whose names hold many accents or symbols.
-    match = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0)
+    # By its own ranking, UTF-8 with a few rare characters can lose to Windows-1252.
+    match = min(matches, key=lambda each: (each.encoding != "utf_8", each), default=None)
     if match is None:
         raise ValueError("is not plain text")
     return str(match)

@@ -10,7 +10,9 @@ Caveat = Literal[
     "no_patient_ids",
     "doubtful_patient_ids",
     "left_out",
-    "changed",
+    "images_removed",
+    "images_added",
+    "images_changed",
     "label_meaning",
     "absent_class",
     "lost_structure",
@@ -26,12 +28,17 @@ SENTENCES: dict[Caveat, str] = {
         "Some patient ids may belong to one person, who may then be in both training and test."
     ),
     "left_out": "Some files or table rows were left out, as they could not be matched or read.",
-    "changed": "Images or labels were added, removed or changed while the study ran.",
+    "images_removed": "Some images were removed before the study was resumed.",
+    "images_added": "Some images were added before the study was resumed.",
+    "images_changed": "Some images or their labels were changed before the study was resumed.",
     "label_meaning": "Some labels were read as a class that their own names do not confirm.",
     "absent_class": "At least one class appears in no training image.",
     "lost_structure": "Some structures are too small to survive at the network's input size.",
     "other": "The data has further warnings, which `secure-fl check` lists at the site.",
 }
+
+SUMMARY_KEY = "data_warnings"
+"""Where a site's shared test results list its caveats."""
 
 ABOUT_PIXELS: frozenset[Caveat] = frozenset(
     {"label_meaning", "absent_class", "lost_structure", "other"}

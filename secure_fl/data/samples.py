@@ -79,7 +79,7 @@ class SiteData:
     caveats: tuple[Caveat, ...] = field(default=(), kw_only=True)
     """The warnings, as far as the model card and the audit may show them."""
     contents: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    """For each image's name, a hash of its pixels, its label and its side."""
+    """For each image's name, `pixels/label/side`, of which the first two are hashes."""
     keep_split: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """Stores the split in the site's folder, if `read_site` left that undone."""
 

@@ -28,6 +28,15 @@ def _split(survey: Survey, side: Side, cache: Cache) -> Split:
     )
 
 
+def _contents(survey: Survey) -> dict[str, str]:
+    # A file's name need not be valid text.
+    names = (entry.origin.name.encode(errors="backslashreplace") for entry in survey.entries)
+    return {
+        name.decode(): f"{entry.digest}/{entry.label_digest}/{survey.sides[entry.key]}"
+        for name, entry in zip(names, survey.entries, strict=True)
+    }
+
+
 def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
     """Read, check, split and preprocess a site's data.
 
@@ -71,9 +80,6 @@ def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
         survey.identified,
         warnings=tuple(survey.findings.warnings),
         caveats=tuple(each for each in survey.findings.caveats if each not in withheld),
-        contents={
-            e.origin.name: f"{e.digest}/{e.label_digest}/{survey.sides[e.key]}"
-            for e in survey.entries
-        },
+        contents=_contents(survey),
         keep_split=keep_split,
     )

@@ -142,7 +142,9 @@ def model_card(
         f"`{config.merge}`, screening `{config.screening}`",
         data=f"{train} training, {val} validation and {test} test patients at this site"
         + ("" if data.identified else "; it had no patient ids, so file names stood in"),
-        results=results_section(evaluation),
+        results=results_section(
+            evaluation, data.identified and "doubtful_patient_ids" not in data.caveats
+        ),
         privacy=_privacy(config, site, epsilon),
         limits=_limits(config, site, data),
     )

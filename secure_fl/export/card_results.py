@@ -44,7 +44,7 @@ def as_text(name: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", one_line).translate(_NEVER_ESCAPED)
 
 
-def results_section(scores: Scores) -> str:
+def results_section(scores: Scores, identified: bool) -> str:
     summary, classes = scores.summary(), scores.by_class()
     if not summary:
         return "This site only trained, so the model has not been tested."
@@ -63,8 +63,9 @@ def results_section(scores: Scores) -> str:
         "|---" * (len(columns) + 1) + "|",
         *(_row([label, *(_figure(figures, name) for name in columns)]) for label, figures in rows),
     ]
+    unseen = "patients" if identified else "images, but may have seen others of the same patients"
     paragraphs = (
-        "Brackets hold 95% intervals. Training and screening never saw these patients.",
+        f"Brackets hold 95% intervals. Training and screening never saw these {unseen}.",
         " ".join(overall),
         "\n".join(table),
     )

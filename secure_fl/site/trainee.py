@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from secure_fl.config.study import StudyConfig
+from secure_fl.data.caveats import SUMMARY_KEY
 from secure_fl.data.split import FILE_NAME as SPLIT
 from secure_fl.federation import events
 from secure_fl.federation.codes import Refusal
@@ -25,6 +26,7 @@ from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.screening.history import KEEPS_REJECTING, REJECTING_ROUNDS
+from secure_fl.site.data_record import recorded
 from secure_fl.site.enrolment import RunPlace
 from secure_fl.site.stored_update import UPDATE, StoredUpdate, read_update, write_update
 from secure_fl.site.workshop import Workshop
@@ -81,6 +83,8 @@ class Trainee:
         self._workshop = workshop
         _require_split(place.home)
         data = workshop.load(config, site, place.home)
+        data = recorded(data, place.home, place.folder, journal, bool(config.dp_at(site.name)))
+        self._caveats = {SUMMARY_KEY: list(data.caveats)} if data.caveats else {}
         self._privacy = open_privacy(
             config,
             site,
@@ -234,7 +238,8 @@ class Trainee:
         """Test and export the newest model."""
         self._close_round()
         self._fix_split()
-        return dict(finite(self._workshop.finish(self.learner, self._place.folder).summary()))
+        scores = self._workshop.finish(self.learner, self._place.folder).summary()
+        return dict(finite(scores)) | self._caveats
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
