@@ -2,6 +2,7 @@ import pytest
 
 from secure_fl.config.reader import read_values
 from secure_fl.config.study import StudyConfig
+from secure_fl.config.text import decode
 from secure_fl.errors import InputError
 
 
@@ -29,3 +30,10 @@ def test_an_option_gets_the_type_of_its_setting(key, text, value):
 def test_a_wrong_option_is_named(text, message):
     with pytest.raises(InputError, match=f"--methods: rounds: {message}"):
         read_values(StudyConfig, {"rounds": text}, "--methods")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["\u0418\u0432\u0430\u043d\u043e\u0432", "\u7530\u4e2d", "a"])
+def test_unicode_is_never_taken_for_windows_1252(name, encoding):
+    text = f"image,label\n{name},,,,,,,,\n,,,,,,,\n-----,=====\n\x1a"
+    assert decode(text.encode(encoding)) == text
