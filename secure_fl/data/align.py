@@ -97,12 +97,12 @@ def pasted(
 ) -> NDArray[Any]:
     """Put (channels, *axes) at `indices` of an empty grid."""
     inside = [(each >= 0) & (each < size) for each, size in zip(indices, shape, strict=True)]
-    kept = array[np.ix_(range(len(array)), *inside)]
+    kept = array[np.ix_(np.ones(len(array), dtype=np.bool_), *inside)]
     if np.count_nonzero(kept) < np.count_nonzero(array):
         raise _outside()
     result = np.zeros((len(array), *shape), dtype=array.dtype)
     places = (each[within] for each, within in zip(indices, inside, strict=True))
-    result[np.ix_(range(len(array)), *places)] = kept
+    result[np.ix_(np.arange(len(array)), *places)] = kept
     return result
 
 
