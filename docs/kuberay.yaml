@@ -1,6 +1,6 @@
 # An example that has not been run. It needs KubeRay 1.6 or later, and a worker group like `north`
 # for each site. The image needs secure-fl, and ray_bootstrap_config.yaml in its home folder.
-# Add the TLS variables of operations.md to every container.
+# Add the TLS variables of cluster.md to every container.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {name: study}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fuzz.network import Polls, Requests
 from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.config.load import load_config
 from secure_fl.crypto.identity import Identity
@@ -228,5 +229,15 @@ class Policies:
 
 TARGETS = {
     target.__name__.lower(): target
-    for target in (Messages, Keys, Journals, Checkpoints, Manifests, Configurations, Policies)
+    for target in (
+        Messages,
+        Keys,
+        Journals,
+        Checkpoints,
+        Manifests,
+        Configurations,
+        Policies,
+        Requests,
+        Polls,
+    )
 }

@@ -7,16 +7,22 @@ __version__ = "0.2.0.dev0"
 # Each name loads on first use, which keeps `--help` quick. Their types are in __init__.pyi.
 _EXPORTS = {
     "api": (
+        "approve",
         "audit_run",
         "check",
+        "check_join",
         "compare",
+        "coordinate",
+        "deploy_local",
         "init",
+        "join",
         "keygen",
         "make_extract",
         "plan",
         "predict",
         "run",
         "simulate",
+        "status",
     ),
     "errors": ("ConfigError", "DataError", "InputError", "RunError", "SecureFLError"),
     "storage.summary": ("SiteSummary", "Summary"),

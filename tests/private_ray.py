@@ -49,12 +49,12 @@ def loopback_only():
         libc.setns(outer, CLONE_NEWNET)
 
 
-def until(condition):
+def until(condition, patience=PATIENCE, pause=0.25):
     """Wait for `condition()` to give something true, and return that."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.25)
+        time.sleep(pause)
     return result
 
 

@@ -74,11 +74,11 @@ class Observer:
         total = 0
         for process in _family():
             with contextlib.suppress(psutil.Error, OSError):
-                total += _read_bytes(process, "smaps_rollup", "Pss")
+                total += read_bytes(process, "smaps_rollup", "Pss")
                 if "ray::AggregatorWorker" in "".join(process.cmdline()):
-                    highest = _read_bytes(process, "status", "VmHWM")
+                    highest = read_bytes(process, "status", "VmHWM")
                     self.aggregator_peak = max(self.aggregator_peak, highest)
-                    own = _read_bytes(process, "status", "RssAnon")
+                    own = read_bytes(process, "status", "RssAnon")
                     self.aggregator_own_peak = max(self.aggregator_own_peak, own)
         self.peak = max(self.peak, total)
         return total
@@ -102,7 +102,7 @@ class Observer:
 
 def many_sites(simulate: Simulate, sites: int, rounds: int = 2) -> Figures:
     """Measure a study in cohorts of 3, where each site screens and merges `sites / 3` sums."""
-    summary, observer, seconds = _observe(simulate, _study(sites, rounds, model=SMALL))
+    summary, observer, seconds = _observe(simulate, synthetic_study(sites, rounds, model=SMALL))
     site = next(iter(summary.sites.values()))
     return {
         "sites": sites,
@@ -119,7 +119,9 @@ def many_sites(simulate: Simulate, sites: int, rounds: int = 2) -> Figures:
 
 def large_update(simulate: Simulate, model: dict[str, object] = LARGE) -> Figures:
     """Measure one round of six sites. What one site receives is the size of all the sums."""
-    config = _study(6, 1, model=model, merge="average", screening="none", image_size=(8, 8))
+    config = synthetic_study(
+        6, 1, model=model, merge="average", screening="none", image_size=(8, 8)
+    )
     summary, observer, seconds = _observe(simulate, config)
     site = next(iter(summary.sites.values()))
     return {
@@ -138,7 +140,7 @@ def large_update(simulate: Simulate, model: dict[str, object] = LARGE) -> Figure
 
 def many_rounds(simulate: Simulate, rounds: int = 100) -> Figures:
     """Compare memory in the second tenth of a run, once caches are warm, with the last tenth."""
-    summary, observer, seconds = _observe(simulate, _study(3, rounds, model=SMALL))
+    summary, observer, seconds = _observe(simulate, synthetic_study(3, rounds, model=SMALL))
     tenth = max(1, rounds // 10)
     site = next(iter(summary.sites.values()))
     return {
@@ -158,7 +160,7 @@ CASES: dict[str, Callable[[Simulate], Figures]] = {
 }
 
 
-def _study(sites: int, rounds: int, **settings: object) -> StudyConfig:
+def synthetic_study(sites: int, rounds: int, **settings: object) -> StudyConfig:
     return StudyConfig.model_validate(
         {
             "classes": ["background", "organ"],
@@ -184,7 +186,7 @@ def _family() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
-def _read_bytes(process: psutil.Process, file: str, key: str) -> int:
+def read_bytes(process: psutil.Process, file: str, key: str) -> int:
     text = Path(f"/proc/{process.pid}/{file}").read_text()
     found = re.search(rf"^{key}:\s+(\d+) kB", text, re.MULTILINE)
     return 1024 * int(found[1]) if found else 0

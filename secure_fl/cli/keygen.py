@@ -25,15 +25,18 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _run(args: argparse.Namespace) -> int:
     from secure_fl.api import keygen
+    from secure_fl.network.keys import fingerprint
     from secure_fl.storage.home import IDENTITY, site_home
 
     name = _machine_name() if args.name is None else args.name
     folder = site_home(name)
     kept = (folder / IDENTITY).exists()
-    print(keygen(name), flush=True)
+    print(entry := keygen(name), flush=True)
     print(
         f"{'Kept the existing' if kept else 'Made the'} key {folder / IDENTITY}. Never share it.\n"
-        f"Send the roster entry to every partner, and put theirs in {folder / 'policy.yaml'}.",
+        f"Its fingerprint, for your partners to confirm, is {fingerprint(entry.split()[1])}.\n"
+        "Send the line above to whoever keeps the study file, for `sites[].key`. Then "
+        f"`secure-fl approve` fills in {folder / 'policy.yaml'}.",
         file=sys.stderr,
     )
     return 0

@@ -1,4 +1,4 @@
-"""`secure-fl bench scale`."""
+"""`secure-fl bench scale` and `secure-fl bench network`."""
 
 import argparse
 import json
@@ -14,16 +14,34 @@ def register(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "Each takes a few minutes on two cores.",
     )
     parser.add_argument("case", choices=CASES)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=_run)
+    network = subjects.add_parser(
+        "network",
+        help="the CPU time and memory that `coordinate` and `join` add",
+        description="Run three sites with 25 million parameters over TLS on loopback, and again "
+        "in one process. It takes a few minutes and about 6 GB.",
+    )
+    network.set_defaults(run=_run_network)
+    for each in (parser, network):
+        each.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _run(args: argparse.Namespace) -> int:
     from secure_fl.actors.engines import simulate_study
     from secure_fl.benchmarks.scale import CASES
 
-    figures = CASES[args.case](simulate_study)
-    if args.json:
+    return _show(CASES[args.case](simulate_study), args.json)
+
+
+def _run_network(args: argparse.Namespace) -> int:
+    from secure_fl.benchmarks.network import bench_network
+    from secure_fl.network.local import deploy
+
+    return _show(bench_network(deploy), args.json)
+
+
+def _show(figures: dict[str, float], as_json: bool) -> int:
+    if as_json:
         print(json.dumps(figures))
     else:
         for name, value in figures.items():

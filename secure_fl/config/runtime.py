@@ -28,3 +28,5 @@ class DeadlinesConfig(Section):
     """For a site to train, to screen and merge, or to test and export."""
     message: Seconds = 120.0
     """For any other answer."""
+    silence: Annotated[float, Field(ge=60, le=30 * 24 * 3600)] = 600.0
+    """For a heartbeat under `coordinate`, where this replaces the other deadlines of a site."""

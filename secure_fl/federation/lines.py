@@ -1,30 +1,34 @@
 """A study's progress as plain lines, for logs and notebooks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from secure_fl.federation.progress import Event, Notice, Paused, Resumed, RoundFinished, Started
 
 
+def _print(text: str) -> None:
+    print(text, flush=True)
+
+
 class Lines:
     """A listener that prints a line a round, and whatever needs the operator's attention."""
 
-    def __init__(self) -> None:
-        self._rounds = 0
+    def __init__(self, show: Callable[[str], None] = _print) -> None:
+        self._show, self._rounds = show, 0
 
     def __call__(self, event: Event) -> None:
         match event:
             case Started():
                 self._rounds = event.rounds
-                print(describe_start(event), flush=True)
+                self._show(describe_start(event))
             case RoundFinished():
-                print(describe_round(event, self._rounds), flush=True)
+                self._show(describe_round(event, self._rounds))
             case Notice(text):
-                print(text, flush=True)
+                self._show(text)
             case Paused():
-                print(describe_pause(event), flush=True)
+                self._show(describe_pause(event))
             case Resumed():
-                print("The study goes on.", flush=True)
+                self._show("The study goes on.")
 
 
 def describe_start(event: Started) -> str:

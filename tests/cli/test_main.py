@@ -17,7 +17,8 @@ def test_help_lists_every_command_and_loads_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "secure_fl.cli.main" in imported
     assert not imported & {"numpy", "pydantic", "ray", "rich", "tenseal", "torch"}
-    assert all(f"\n    {name} " in result.stdout for name in COMMANDS)
+    listed = {line.split()[0] for line in result.stdout.splitlines() if line.startswith("    ")}
+    assert listed >= {name.replace("_", "-") for name in COMMANDS}
 
 
 @pytest.mark.parametrize(

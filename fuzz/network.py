@@ -1,0 +1,78 @@
+"""The coordinator's parser of requests, and a site's parser of what a poll returns."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from secure_fl.crypto.identity import Identity
+from secure_fl.federation.steps import SITE_REQUESTS, Train
+from secure_fl.network import bodies
+from secure_fl.network.bodies import NumberedAnswer, Offer, PollResponse, RequestRefused
+from secure_fl.network.parts import list_parts, name_of
+from secure_fl.network.routes import respond
+from secure_fl.network.signing import Gate, SignedRequest
+from secure_fl.network.spool import Spool
+from secure_fl.network.switchboard import Switchboard
+
+_OFFER = Offer(release="0", study="ab" * 32, run="20260101-000000-0123abcd")
+_UPLOAD, _SUM = b"an upload", b"a sum"
+
+
+def _board(spool: Spool) -> tuple[Switchboard, NumberedAnswer]:
+    """A call is waiting, and its answer has been announced."""
+    board = Switchboard(_OFFER, ["north"], spool, lambda: 0.0)
+    board._generation = 7
+    call = board.post("north", Train(round=1).model_dump_json(), [spool.store((_SUM,))], "")
+    answer = NumberedAnswer(id=call.numbered.id, reply="{}", parcel=list_parts((_UPLOAD,)))
+    board.announce("north", answer)
+    return board, answer
+
+
+class Requests:
+    """Method, path and signature header on a line each, then the body.
+
+    With no header, a site of the roster signs the request. Any other must never be admitted.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._identity, self._spool = Identity.generate(), Spool(folder / "spool", 2**23)
+
+    def seeds(self) -> list[bytes]:
+        stranger = SignedRequest("north", "-", "GET", bodies.STUDY, 0, name_of(b""))
+        requests = [
+            ("GET", bodies.STUDY, stranger.header(Identity.generate(), "0" * 32), b""),
+            ("POST", bodies.POLL, "", b""),
+            ("POST", bodies.ANSWER, "", _board(self._spool)[1].model_dump_json().encode()),
+            ("GET", bodies.PARTS + name_of(_SUM), "", b""),
+            ("PUT", bodies.PARTS + name_of(_UPLOAD), "", _UPLOAD),
+        ]
+        return [b"\n".join([*map(str.encode, lines), body]) for *lines, body in requests]
+
+    def __call__(self, data: bytes) -> None:
+        *lines, body = [*data.split(b"\n", 3), b"", b"", b""][:4]
+        # As aiohttp decodes them.
+        method, path, given = (line.decode(errors="surrogateescape") for line in lines)
+        gate = Gate({"north": self._identity.public}, lambda: 0.0)
+        header = given.replace("0" * 32, gate.nonce())
+        if not given and (method + path).isascii():
+            request = SignedRequest("north", _OFFER.run, method, path, len(body), name_of(body))
+            header = request.header(self._identity, gate.nonce())
+        with suppress(RequestRefused):
+            admitted = gate.admit(method, path, header)
+            if given:
+                raise AssertionError("a request that no site signed was admitted")
+            respond(_board(self._spool)[0], admitted, body, may_wait=False)
+
+
+class Polls:
+    def __init__(self, folder: Path) -> None:
+        self._spool = Spool(folder / "spool", 2**23)
+
+    def seeds(self) -> list[bytes]:
+        return [_board(self._spool)[0].poll("north").model_dump_json().encode()]
+
+    def __call__(self, data: bytes) -> None:
+        with suppress(ValidationError):
+            if call := PollResponse.model_validate_json(data).call:
+                SITE_REQUESTS.validate_json(call.request)

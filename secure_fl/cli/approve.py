@@ -1,0 +1,61 @@
+"""`secure-fl approve`."""
+
+import argparse
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from secure_fl.cli.options import add_overrides
+from secure_fl.errors import InputError
+
+if TYPE_CHECKING:
+    from secure_fl.network.approval import PolicyUpdate
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "approve",
+        help="fill in a site's policy from a study file, and show the fingerprints to confirm",
+        description="Write the study's roster, cohorts and hash into this site's policy.yaml. "
+        "First confirm each fingerprint with its owner, by another way than the file came.",
+    )
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the study")
+    parser.add_argument("--site", required=True, metavar="NAME", help="this site")
+    parser.add_argument(
+        "--data", metavar="PATH", help="its manifest or folder (default: as in policy or study)"
+    )
+    parser.add_argument(
+        "--loosen", action="store_true", help="also loosen the terms that the study would break"
+    )
+    parser.add_argument("--yes", action="store_true", help="the fingerprints are confirmed")
+    add_overrides(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl import api
+    from secure_fl.config.load import load_config
+
+    config, confirm = load_config(args.config, args.overrides), partial(_confirm, args)
+    path = api.approve(config, site=args.site, data=args.data, loosen=args.loosen, confirm=confirm)
+    print(f"Wrote {path}. Next: secure-fl join --check")
+    return 0
+
+
+def _confirm(args: argparse.Namespace, update: "PolicyUpdate") -> None:
+    from secure_fl.network.keys import fingerprint
+
+    print(f"Study hash  {update.study}\nData        {update.data}\nFingerprints")
+    width = max(map(len, update.roster))
+    for site, key in update.roster.items():
+        note = "  CHANGED" if site in update.replaced_keys else "  this site" * (site == args.site)
+        print(f"  {site:<{width}}  {fingerprint(key)}{note}")
+    for key, (present, needed) in update.loosened.items():
+        print(f"Looser term {key}: {json.dumps(present)} -> {json.dumps(needed)}")
+    if args.yes or (update.loosened and not args.loosen):
+        return
+    question = "Has each site confirmed its fingerprint, and do you approve? [y/N] "
+    if not sys.stdin.isatty() or input(question).strip().lower() not in ("y", "yes"):
+        raise InputError("nothing was changed. Confirm the fingerprints; answer y or add --yes.")

@@ -1,0 +1,61 @@
+"""`secure-fl coordinate`."""
+
+import argparse
+from pathlib import Path
+
+from secure_fl.cli.options import add_overrides, add_rehearsal, lasting_folder
+from secure_fl.network.limits import QUOTA_MEGABYTES
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "coordinate",
+        help="run a study's coordinator, which hospitals join over HTTPS",
+        description="Run the rounds and add the encrypted updates, behind one port. Sites dial in "
+        "with `secure-fl join`, and are known by `sites[].key`. While too few are there, the "
+        "study pauses.",
+    )
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the study")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--listen", required=True, metavar="HOST:PORT", help="without TLS, only on loopback"
+    )
+    parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="the certificate chain")
+    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="the certificate's key")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on with the run in DIR, if there is one"
+    )
+    parser.add_argument(
+        "--quota",
+        type=int,
+        default=QUOTA_MEGABYTES,
+        metavar="MB",
+        help="the disk space that one site's uploads may take (default: %(default)s)",
+    )
+    add_overrides(parser)
+    add_rehearsal(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl import api
+    from secure_fl.cli.progress import print_summary
+    from secure_fl.config.load import load_config
+
+    out, config = lasting_folder(args.config, args.out), load_config(args.config, args.overrides)
+    try:
+        summary = api.coordinate(
+            config,
+            out=out,
+            listen=args.listen,
+            tls_cert=args.tls_cert,
+            tls_key=args.tls_key,
+            resume=args.resume,
+            quota=args.quota,
+        )
+    except KeyboardInterrupt as stop:
+        stop.add_note("Every stored round is kept, and the sites wait. Go on with --resume.")
+        raise
+    print_summary(summary)
+    print(f"The coordinator's record is in {out.absolute()}. Each site has its own model.")
+    return 0

@@ -1,0 +1,67 @@
+"""`secure-fl join`."""
+
+import argparse
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from secure_fl.cli.options import add_overrides, add_rehearsal, require_uploaded
+from secure_fl.errors import InputError
+
+if TYPE_CHECKING:
+    from secure_fl.network.preflight import JoinCheck
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "join",
+        help="take part in a study as one hospital, dialling out to its coordinator",
+        description="Take part in one run of the study in CONFIG, under this site's own policy. "
+        "It opens no port, and takes no code or setting from the coordinator. Started again, it "
+        "goes on with the same run. It uses HTTPS_PROXY and NO_PROXY.",
+        epilog="ray job submit -- secure-fl join /srv/study.yaml --site north "
+        "--coordinator https://fl.example.org",
+    )
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="this site's copy of the study")
+    parser.add_argument("--site", required=True, metavar="NAME", help="this site")
+    parser.add_argument("--coordinator", required=True, metavar="URL", help="where to dial")
+    parser.add_argument(
+        "--ca", type=Path, metavar="FILE", help="trust these authorities, not the public ones"
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="test the site and the connection, and do not join"
+    )
+    parser.add_argument(
+        "--new-run", metavar="RUN", help="agree to this further run of a study already joined"
+    )
+    add_overrides(parser)
+    add_rehearsal(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl import api
+    from secure_fl.config.load import load_config
+
+    require_uploaded(args.config)
+    config = load_config(args.config, args.overrides)
+    options = {key: getattr(args, key) for key in ("site", "coordinator", "ca", "new_run")}
+    if args.check:
+        checks = api.check_join(config, **options, progress=_show)
+        if failed := [check.name for check in checks if check.result == "failed"]:
+            raise InputError(f"not ready to join: see {', '.join(failed)} above.")
+        print("Ready to join. Nothing was trained, and no privacy budget was spent.")
+        return 0
+    try:
+        folder = api.join(config, **options)
+    except KeyboardInterrupt as stop:
+        stop.add_note("Every stored round is kept. The same command goes on with this run.")
+        raise
+    print(f"Model:  {folder / 'model'}\nNext:   secure-fl audit {folder}")
+    return 0
+
+
+def _show(check: "JoinCheck") -> None:
+    result = "FAILED" if check.result == "failed" else check.result
+    text = textwrap.indent(check.text, " " * 21).lstrip()
+    print(f"{check.name:<12} {result:<7} {text}".rstrip(), flush=True)

@@ -1,0 +1,118 @@
+"""The paths of the coordinator's server, the JSON bodies that travel, and its refusals."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from secure_fl.files.records import Record
+from secure_fl.network.limits import PART_BYTES
+from secure_fl.protocol.wire import MAX_MESSAGE_BYTES
+from secure_fl.storage.run_state import RunId
+
+STUDY = "/v1/study"
+ECHO = "/v1/echo"
+POLL = "/v1/poll"
+HEARTBEAT = "/v1/heartbeat"
+ANSWER = "/v1/answer"
+PARTS = "/v1/parts/"
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+_Number = Annotated[int, Field(ge=0, lt=2**53)]
+
+Reason = Literal[
+    "unsigned",
+    "stale",
+    "key",
+    "replayed",
+    "malformed",
+    "too_large",
+    "too_many",
+    "no_such_path",
+    "other_run",
+    "gone",
+    "quota",
+    "disk",
+]
+STATUS_CODES: dict[Reason, int] = {
+    "unsigned": 401,
+    "stale": 401,
+    "key": 401,
+    "replayed": 401,
+    "malformed": 400,
+    "too_large": 413,
+    "too_many": 429,
+    "no_such_path": 404,
+    "other_run": 409,
+    "gone": 409,
+    "quota": 413,
+    "disk": 507,
+}
+
+
+class RequestRefused(Exception):
+    """The server refuses a request. Only the fixed reason travels, never any text."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason: Reason = reason
+
+
+class Offer(Record):
+    """What the coordinator runs. Unknown keys pass, so that another release can be named."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    release: Annotated[str, Field(pattern=r"^[0-9A-Za-z.+!-]{1,40}$")]
+    study: Sha256
+    run: RunId
+
+
+class PartList(Record):
+    """Describes a parcel: its messages are joined, and cut into parts of `PART_BYTES`."""
+
+    sizes: tuple[Annotated[int, Field(ge=0, le=MAX_MESSAGE_BYTES)], ...] = ()
+    """Of the messages."""
+    parts: tuple[Sha256, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.parts) != -(-self.size // PART_BYTES):
+            raise ValueError("the number of parts does not fit the sizes")
+        return self
+
+
+class CallNumber(Record):
+    generation: _Number
+    """Drawn at each start of the coordinator, so that no earlier call is taken for a new one."""
+    number: _Number
+    """Rises with each call to a site. Only the latest call can be answered."""
+
+
+class NumberedCall(Record):
+    id: CallNumber
+    request: str
+    """The JSON of a request in `federation.messages`."""
+    parcels: tuple[PartList, ...] = ()
+
+
+class PollResponse(Record):
+    offer: Offer
+    call: NumberedCall | None = None
+    finished: bool = False
+
+
+class NumberedAnswer(Record):
+    id: CallNumber
+    reply: str
+    """The JSON of a reply in `federation.messages`."""
+    parcel: PartList = PartList()
+
+
+class MissingParts(Record):
+    """The response to an answer. With no part missing, the answer is acknowledged."""
+
+    parts: tuple[Sha256, ...]

@@ -1,0 +1,177 @@
+"""Why a site cannot reach the coordinator, and what to do about it.
+
+Nothing here quotes a response, whose text anyone on the path could choose, or a proxy's password.
+"""
+
+import re
+import socket
+import ssl
+from collections.abc import Iterator
+from typing import Literal
+
+from requests.exceptions import InvalidSchema, InvalidURL, ProxyError
+from urllib3.exceptions import LocationParseError
+from urllib3.util import parse_url
+
+from secure_fl.errors import RunError
+from secure_fl.network.addresses import Destination
+from secure_fl.network.bodies import Reason
+
+Hop = Literal["name lookup", "proxy", "connection", "certificate", "key", "transfer"]
+
+# OpenSSL's X509_V_ERR codes.
+_OUT_OF_DATE = (9, 10)
+_OTHER_NAME = (62, 64)
+
+
+class LinkError(RunError):
+    """A request did not reach the coordinator, or its response did not come back intact."""
+
+    def __init__(self, hop: Hop, text: str) -> None:
+        super().__init__(text)
+        self.hop: Hop = hop
+
+
+def proxy_address(proxy: str) -> str:
+    """Without the user name and password that the variable may hold."""
+    try:
+        return parse_url(proxy.rpartition("@")[2]).netloc or "in HTTPS_PROXY"
+    except LocationParseError:
+        return "in HTTPS_PROXY"
+
+
+def altered() -> LinkError:
+    return LinkError(
+        "transfer",
+        "a transfer arrived altered. Ask IT to exempt the coordinator's address from caching, "
+        "compression and content rewriting.",
+    )
+
+
+def of_refusal(reason: Reason) -> LinkError | None:
+    """None for a refusal that a second try usually overcomes."""
+    match reason:
+        case "key":
+            return LinkError(
+                "key",
+                "the coordinator does not accept this site's signature. Its study must list the "
+                "site under this name, with the key that `secure-fl keygen NAME` prints here. A "
+                "reverse proxy must pass on paths that start with /v1/ as they are.",
+            )
+        case "unsigned":
+            text = "a proxy removes the `Secure-FL-Signature` header. Ask IT to let it through."
+            return LinkError("proxy", text)
+        case "quota":
+            text = "this site's upload is above its quota. Have the coordinator raise --quota."
+            return LinkError("transfer", text)
+        case "disk":
+            return LinkError("transfer", "the coordinator's disk is full. Tell its operator.")
+        case "malformed" | "too_large" | "no_such_path":
+            return altered()
+    return None
+
+
+def of_status(status: int, destination: Destination, proxy: str | None) -> LinkError:
+    """For a response that does not come from a secure-fl coordinator."""
+    if status == 413:
+        return LinkError(
+            "transfer",
+            "a proxy refuses requests of 1 MiB (HTTP 413). Raise its limit; in nginx that is "
+            "`client_max_body_size`.",
+        )
+    if status in (502, 503, 504):
+        return LinkError(
+            "connection",
+            f"a proxy cannot reach the coordinator (HTTP {status}). Ask its operator whether "
+            "`secure-fl coordinate` is running.",
+        )
+    if proxy and status in (401, 403, 407):
+        return _refused_by_proxy(status, destination, proxy)
+    return LinkError(
+        "connection",
+        f"{destination.url} answers with HTTP {status}, but not as a secure-fl coordinator. Check "
+        "the URL, and that proxies pass on the `Secure-FL-*` headers.",
+    )
+
+
+def of_error(error: Exception, destination: Destination, proxy: str | None) -> LinkError:
+    causes = list(_causes(error))
+    if any(isinstance(cause, socket.gaierror) for cause in causes):
+        return _unknown_name(destination, proxy)
+    if proxy and (tunnel := re.search(r"Tunnel connection failed: (\d{3})", str(error))):
+        status = int(tunnel[1])
+        return (_refused_by_proxy if status < 500 else of_status)(status, destination, proxy)
+    if proxy and isinstance(error, ProxyError | InvalidSchema | InvalidURL | LocationParseError):
+        return LinkError(
+            "proxy",
+            f"the proxy {proxy_address(proxy)} cannot be reached. Correct HTTPS_PROXY, which "
+            f"looks like http://proxy.example.org:3128, or add {destination.host} to NO_PROXY.",
+        )
+    for cause in causes:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return _untrusted(cause, destination)
+        if isinstance(cause, ssl.SSLError) and "WRONG_VERSION_NUMBER" in str(cause):
+            return LinkError(
+                "certificate",
+                f"{destination.url} does not speak TLS. Check the port, or have the coordinator "
+                "started with --tls-cert and --tls-key.",
+            )
+    return LinkError("connection", _broken(causes, destination, proxy))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        # urllib3 passes some causes as an argument only.
+        wrapped = (each for each in error.args if isinstance(each, BaseException))
+        error = error.__cause__ or error.__context__ or next(wrapped, None)
+
+
+def _unknown_name(destination: Destination, proxy: str | None) -> LinkError:
+    if proxy:
+        text = f"the name of the proxy {proxy_address(proxy)} is not known. Correct HTTPS_PROXY."
+        return LinkError("name lookup", text)
+    return LinkError(
+        "name lookup",
+        f"the name {destination.host} is not known here. Check its spelling. If this network "
+        "reaches the outside only through a proxy, set HTTPS_PROXY.",
+    )
+
+
+def _refused_by_proxy(status: int, destination: Destination, proxy: str) -> LinkError:
+    place = f"the proxy {proxy_address(proxy)}"
+    if status == 407:
+        remedy = "Set HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT, or ask IT for an exemption."
+        return LinkError("proxy", f"{place} wants a login (HTTP 407). {remedy}")
+    remedy = f"Ask IT to allow {destination.url}; many proxies allow only port 443."
+    return LinkError("proxy", f"{place} refuses the coordinator (HTTP {status}). {remedy}")
+
+
+def _untrusted(error: ssl.SSLCertVerificationError, destination: Destination) -> LinkError:
+    code = getattr(error, "verify_code", None)
+    if code in _OUT_OF_DATE:
+        text = "has expired or is not yet valid. Check this machine's clock, or have it renewed"
+    elif code in _OTHER_NAME:
+        text = "was issued for another name. Use that name in --coordinator"
+    else:
+        text = (
+            f"is not trusted ({getattr(error, 'verify_message', 'it does not verify')}). With "
+            "--ca, give the certificate of the authority that issued it. If a proxy inspects "
+            "TLS, that is your hospital's own authority"
+        )
+    return LinkError("certificate", f"the certificate of {destination.host} {text}.")
+
+
+def _broken(causes: list[BaseException], destination: Destination, proxy: str | None) -> str:
+    if any(isinstance(cause, ConnectionRefusedError) for cause in causes):
+        return (
+            f"nothing listens at {destination.url}. Check the port, and ask the coordinator's "
+            "operator whether `secure-fl coordinate` is running."
+        )
+    if any(isinstance(cause, ConnectionError | ssl.SSLError) for cause in causes):
+        return (
+            f"the connection to {destination.url} was cut. If that lasts, check the URL's scheme "
+            "and port, and ask IT whether a firewall ends it."
+        )
+    way = "" if proxy else ", or set HTTPS_PROXY if this network uses a proxy"
+    return f"{destination.url} does not answer. Ask IT to allow outbound connections to it{way}."

@@ -1,0 +1,48 @@
+"""How much, and how often, a site lets a coordinator send. The site's own model sets the size."""
+
+from collections.abc import Sequence
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.packing import Packing
+from secure_fl.federation.messages import SiteReply
+from secure_fl.network import limits
+from secure_fl.network.bodies import PartList
+from secure_fl.protocol.parts import LARGEST_PART
+
+_BYTES_A_SLOT = 16
+"""A sum holds two coefficients of at most 60 bits for each slot."""
+_VALUES_A_PARAMETER = 3
+"""A parameter and, at most, the two moments of a unit that has no other."""
+_SPARE_BYTES = 2**20
+"""For the handshake, and for the padding of a small sum."""
+
+
+class Intake:
+    def __init__(self, config: StudyConfig, clock: limits.Clock) -> None:
+        self._sites, self._cohorts = len(config.sites), config.cohort_members
+        self._calls = limits.Allowance(limits.CALLS_A_SECOND, limits.CALLS_AT_ONCE, clock)
+        self._parameters = self._round = 0
+        self.is_open = False
+        """Whether the site has ever opened in this process, and so knows its model's size."""
+
+    def note(self, reply: SiteReply) -> None:
+        self.is_open |= reply.code == "ok"
+        self._parameters = max(self._parameters, reply.shared_parameters)
+        if reply.round > self._round:
+            self._round = reply.round
+            self._calls.renew()
+
+    def may_take_call(self) -> bool:
+        return self._calls.take()
+
+    def fits(self, parcels: Sequence[PartList]) -> bool:
+        """Whether these can be a handshake, or one sum for each cohort."""
+        values = _VALUES_A_PARAMETER * self._parameters
+        slots = [Packing.for_cohort(len(cohort)).slots_for(values) for cohort in self._cohorts]
+        most_bytes = sum(_BYTES_A_SLOT * each + _SPARE_BYTES for each in slots)
+        most_messages = self._sites + sum(each // LARGEST_PART + 2 for each in slots)
+        return (
+            len(parcels) <= most_messages
+            and sum(listed.size for listed in parcels) <= most_bytes
+            and sum(len(listed.sizes) for listed in parcels) <= most_messages
+        )

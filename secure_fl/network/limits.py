@@ -1,0 +1,55 @@
+"""The limits of size, time, rate and connections. docs/operations.md states each of them."""
+
+from collections.abc import Callable
+
+Clock = Callable[[], float]
+
+PART_BYTES = 2**20
+"""The largest request body. It is also the most that nginx accepts by default."""
+RESPONSE_BYTES = 2**22
+QUOTA_MEGABYTES = 2048
+"""The default for what one site's uploads may hold on the coordinator's disk at a time."""
+
+POLL_SECONDS = 20.0
+"""How long a poll is held open. Proxies commonly cut a request that is idle for 30 or 60."""
+HEARTBEAT_SECONDS = 15.0
+CONNECTED_SECONDS = 45.0
+"""A site that was heard this recently is shown as connected."""
+NONCE_SECONDS = 300.0
+"""The server changes its nonce this often, and still accepts the previous one."""
+STRANGER_SECONDS = 10.0
+"""A connection is cut unless it has sent a validly signed request by then."""
+REQUEST_SECONDS = 120.0
+"""For one request or response to travel, and for a site's connection to lie idle."""
+
+STRANGER_CONNECTIONS = 256
+CONNECTIONS_A_SITE = 8
+"""Also the most requests that one site may have under way."""
+REQUESTS_A_SECOND = 200
+"""From one site."""
+HANDSHAKES_A_SECOND = 50
+"""TLS connections from one address."""
+
+CALLS_A_SECOND = 1
+CALLS_AT_ONCE = 200
+"""A site takes this many calls in a row. Each round that it stores renews the allowance."""
+
+
+class Allowance:
+    """A token bucket: `burst` at once, and then `rate` a second."""
+
+    def __init__(self, rate: float, burst: float, clock: Clock) -> None:
+        self._rate, self._burst, self._clock = rate, burst, clock
+        self.renew()
+
+    def renew(self) -> None:
+        self._left, self._updated = self._burst, self._clock()
+
+    def take(self) -> bool:
+        now = self._clock()
+        self._left = min(self._burst, self._left + (now - self._updated) * self._rate)
+        self._updated = now
+        if self._left < 1:
+            return False
+        self._left -= 1
+        return True

@@ -1,0 +1,78 @@
+"""status.json, which `coordinate` and `join` keep up to date for `secure-fl status`."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pydantic import Field
+
+from secure_fl.files.records import Versioned, write_record
+from secure_fl.network.switchboard import Presence
+
+STATUS = "status.json"
+REFRESH_SECONDS = 2.0
+_STALE_SECONDS = 30.0
+
+
+class LiveState(Versioned):
+    written: float = Field(default_factory=time.time)
+    stopped: bool = False
+    url: str
+
+    @property
+    def is_running(self) -> bool:
+        """A process that is killed cannot say that it has stopped."""
+        return not self.stopped and time.time() - self.written < _STALE_SECONDS
+
+
+class CoordinatorLive(LiveState):
+    round: int
+    """The round under way, or 0 before the first."""
+    missing: tuple[str, ...]
+    """If the study is paused, the sites that it waits for."""
+    sites: dict[str, Presence]
+    refused: dict[str, int]
+    """Requests since this start, by reason."""
+
+
+class SiteLive(LiveState):
+    activity: str
+    since: float
+    problem: str | None
+    """Why the coordinator cannot be reached."""
+
+
+@contextlib.contextmanager
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` in another thread, every so many seconds, while the context is open."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            action()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+@contextlib.contextmanager
+def publishing(folder: Path, snapshot: Callable[[], LiveState]) -> Iterator[None]:
+    lock, stopped = threading.Lock(), False
+
+    def publish() -> None:
+        # A full disk is for the study to report.
+        with lock, contextlib.suppress(OSError):
+            write_record(folder / STATUS, snapshot().model_copy(update={"stopped": stopped}))
+
+    publish()
+    try:
+        with repeating(publish, REFRESH_SECONDS):
+            yield
+    finally:
+        stopped = True
+        publish()
