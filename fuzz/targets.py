@@ -26,6 +26,7 @@ from secure_fl.files.records import StorageError
 from secure_fl.protocol import wire
 from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.position import Position
 from secure_fl.protocol.session import Session
 from secure_fl.protocol.strikes import Strikes
 from secure_fl.storage import journal as journal_module
@@ -58,6 +59,7 @@ class Messages:
         aggregator.add(next(self._session(1).upload(1, _LAYOUT, random_update(_LAYOUT, 1))))
         mask, decision = session.sign_local_units(1, np.ones(3, bool)), session.decide(1, {0: True})
         whole = [self._hellos[0], upload, vote, mask, decision, *aggregator.sums()[0]]
+        whole.append(session.sign_position(1, Position()))
         bodies = [bytes([m.kind]) + m.body for m in map(wire.parse, whole)]
         return [b"\0" + message for message in whole] + bodies
 
@@ -78,6 +80,8 @@ class Messages:
             elif kind == "mask":
                 session = self._session(0)
                 session.check_local_units(session.sign_local_units(1, np.ones(3, bool)), [message])
+            elif kind == "position":
+                self._session(1).read_positions(1, [message])
             elif kind == "decision":
                 self._aggregator().decision(message)
             else:
@@ -101,7 +105,7 @@ class Messages:
         return aggregator
 
     def _session(self, index: int) -> Session:
-        """A new one each time, which no real site may make: it would reuse its masks."""
+        """A new one each time, which no real site may make: it would reuse its pads."""
         used = self._sessions[index]
         return Session(used._identity, used._keys, self._study.ranges, Strikes())
 

@@ -32,7 +32,7 @@ from secure_fl.site.rules import Rules
 from secure_fl.site.trainee import Proposal, Trainee, finite
 from secure_fl.site.workshop import Workshop
 from secure_fl.storage.home import REHEARSALS, RUNS
-from secure_fl.storage.lock import lock_folder
+from secure_fl.storage.lock import LOCK, lock_folder
 
 _Outcome = tuple[SiteReply, Parcel]
 _T = TypeVar("_T")
@@ -56,10 +56,9 @@ class Site:
         with journalling_refusal(name, request, home), contextlib.ExitStack() as stack, _coded():
             self._admit(name, request, home, simulated)
             place, policy = self._place, self._policy
-            fresh = not place.folder.exists()
             place.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             stack.enter_context(lock_folder(place.folder, LOCK_PATIENCE))
-            with _removed_on_failure(place.folder) if fresh else contextlib.nullcontext():
+            with _removed_on_failure(place.folder):
                 self.journal = Recorder(place.folder, self._identity)
                 setting = {"simulated": simulated, "deployment": deployment}
                 record = enrol(self._config, policy, request, place, self.journal, **setting)
@@ -282,11 +281,13 @@ def _needed(value: _T | None) -> _T:
 
 @contextlib.contextmanager
 def _removed_on_failure(folder: Path) -> Iterator[None]:
-    """A job that is refused before it has begun leaves no run behind."""
+    """A job that is refused before it has begun leaves no run behind. `folder` is locked."""
+    empty = all(path.name == LOCK for path in folder.iterdir())
     try:
         yield
     except Exception:
-        shutil.rmtree(folder, ignore_errors=True)
+        if empty:
+            shutil.rmtree(folder, ignore_errors=True)
         raise
 
 

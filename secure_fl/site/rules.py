@@ -122,12 +122,16 @@ class Rules:
             for name in now.members
         )
         members = now.members if self.uploads and everyone and not why else ()
-        if not (now.holds_update or self._free):
+        if not now.holds_update and self._expects_sums:
+            too_far = self._skips_too_far(now, mates)
             # Without an upload it stops a round early, and so can still join the next sum.
             worthwhile = members or (now.other_sums and alone < MOST_ALONE - 1)
-            if why == "waiting" or not worthwhile or self._skips_too_far(now, mates):
+            if not self._free and (why == "waiting" or too_far or not worthwhile):
                 return Permit(why or "waiting")
-        self._begin(now, members, changes, alone)
+            if too_far or alone >= MOST_ALONE:
+                self.remember(retired=True)
+                why, members = "retired", ()
+        self._begin(now, members, changes)
         return Permit(why or "ready", True, members)
 
     def opened_own_sum(self, round_: int, sum_hash: bytes) -> bool:
@@ -197,7 +201,7 @@ class Rules:
             return "regrouped"
         return None
 
-    def _begin(self, now: Situation, members: tuple[str, ...], changes: int, alone: int) -> None:
+    def _begin(self, now: Situation, members: tuple[str, ...], changes: int) -> None:
         record = self.record
         begun: dict[str, Any] = {}
         if not now.holds_update:
@@ -205,8 +209,6 @@ class Rules:
         if not now.holds_update and self._expects_sums:
             begun["alone"] = tuple(sorted({*record.alone, now.round}))
             begun["lead"] = tuple(sorted({*record.lead, now.round}))
-            if alone >= MOST_ALONE:
-                begun["retired"], members = True, ()
         if members:
             begun |= {"members": members, "last_members": members, "changes": changes}
         self.remember(**begun)

@@ -8,6 +8,8 @@ from filelock import FileLock, Timeout
 
 from secure_fl.errors import InputError
 
+LOCK = ".lock"
+
 
 class FolderInUse(InputError):
     """Another process holds the folder."""
@@ -16,7 +18,7 @@ class FolderInUse(InputError):
 @contextmanager
 def lock_folder(folder: Path, patience: float = 0.0) -> Iterator[None]:
     """Hold `folder`, waiting at most `patience` seconds for its present holder to end."""
-    lock = FileLock(folder / ".lock", thread_local=False)
+    lock = FileLock(folder / LOCK, thread_local=False)
     try:
         lock.acquire(timeout=patience)
     except Timeout:

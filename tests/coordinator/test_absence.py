@@ -55,10 +55,9 @@ def test_one_of_five_is_away_for_a_third_of_the_rounds_and_the_others_do_as_well
         return sum(last.sites[site].validation_score for site in config.site_names[:4]) / 4
 
     disturbed, undisturbed = dice(rig), dice(calm)
-    print(disturbed, undisturbed)
     assert list(summed(rig).values()) == ["abcde"] * 3 + ["abcd"] * 3 + ["abcde"] * 3
     assert [each["round"] for each in entries(rig.site("site-a"), "members_changed")] == [4, 7]
-    assert undisturbed > 0.4
+    assert undisturbed > 0.7
     assert disturbed > undisturbed - 0.01
 
 
@@ -119,6 +118,7 @@ def test_the_operator_suspends_a_site_and_lets_it_back(tmp_path, capsys):
     rig.simulate(config, resume=True)
     assert summed(rig) == {1: "abcd", 2: "acd", 3: "acd", 4: "abcd"}
     assert "site-b is suspended" in rig.notices
+    assert main(["audit", str(tmp_path), "--no-leakage"]) == 0
     assert "has no site 'site-z'" in capsys.readouterr().err
 
 

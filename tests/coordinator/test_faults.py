@@ -167,7 +167,8 @@ def test_a_failed_tag_brings_a_new_epoch_and_a_second_a_ban_that_outlives_a_resu
     assert len(entries(rig.site("site-a"), "epoch")) == 3
     Rig(tmp_path).simulate(config, resume=True)
     reasons = [[v.reason for v in each.decisions] for each in read_metrics(rig.site("site-a"))]
-    assert reasons == [["failed_tag"], ["failed_tag"], ["banned", "unscreened"]]
+    assert reasons == [["failed_tag"], ["failed_tag"], ["unscreened"]]
+    assert [each["round"] for each in entries(rig.site("site-a"), "held_back")] == [3, 4]
 
 
 def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_path):

@@ -190,6 +190,7 @@ def test_a_kill_a_resume_and_a_second_run_only_ever_raise_epsilon(tmp_path):
     results = [(site.status, site.rounds) for site in second.sites.values()]
     assert results == [("capped", 2), ("finished", 6), ("finished", 6)]
 
+    amend_policy(policies["site-a"], epsilon_cap=20)
     shutil.rmtree(site_home("site-b") / "ledger")
     with pytest.raises(RunError, match="site-b cannot use its privacy ledger"):
         Rig(tmp_path / "3").run(config)

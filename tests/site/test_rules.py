@@ -135,6 +135,15 @@ def test_sites_do_not_jump_to_a_late_round_on_one_mates_word(make):
     assert driver.train("ab", 12, (*honest, restated(last, reached=11))) == (["waiting"] * 2, [])
 
 
+def test_a_site_that_is_lured_to_a_late_round_to_train_alone_never_uploads_that_update(make):
+    driver = make()
+    driver.start("abc")
+    *honest, last = driver.positions("abc", 12)
+    driver.train("ab", 12, (*honest, restated(last, readiness="capped")))
+    assert driver.rounds_trained("a") == [12]
+    assert driver.train("ab", 12, (*honest, last)) == (["retired"] * 2, [])
+
+
 def test_a_site_far_ahead_of_all_its_mates_waits_for_them_to_catch_up(make):
     driver = make(6)
     driver.start("abcdef")
