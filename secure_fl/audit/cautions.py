@@ -4,13 +4,22 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from secure_fl.audit.disclosure import Exposure, unhidden
 from secure_fl.audit.words import EVERY_SITE, count, listed, whom
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.simulation_only import simulation_settings
+from secure_fl.privacy.guarantee import weak_hiding
 
 # Where a bound of e^epsilon on the odds is commonly taken to say little.
 _LARGE_EPSILON = 10
 _FAR_BELOW = 0.1
+
+UNPINNED = "Any job is then run, even one made to probe the site's labels or expose its update."
+
+ABSENCE_PRICE = (
+    "Sums with and without a site reveal part of what sets it apart. Its differential privacy, if "
+    "it has any, still holds."
+)
 
 Cautions = Iterator[tuple[str, str]]
 """Warnings, each as a code and a text."""
@@ -20,12 +29,20 @@ def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
     """Yield the warnings about a study that has yet to run, those on privacy first."""
     settings = {site.name: config.dp_at(site.name) for site in config.sites if site.trains}
     yield from privacy_cautions(exposures, settings, config.site_names)
+    if exposures and config.absence == "continue":
+        yield (
+            "absence",
+            "Sums go on while a site is absent (`absence: continue`), and the coordinator can make "
+            f"any site look absent. {ABSENCE_PRICE} Each policy must allow this, and limits how "
+            "often the members change: 4 times by default.",
+        )
     if idle := [name for each in exposures for name in _slow_learners(config, each.sites)]:
         yield (
             "uneven_settings",
             f"The learning rate or clipping norm of {listed(idle)} is far below a cohort-mate's. "
             "A site that hardly learns does not hide the others in a sum.",
         )
+    yield from (("weak_hiding", text) for text in weak_hiding(config))
     if exposures:
         yield from _robustness(config)
     if config.code:
@@ -99,17 +116,20 @@ def _robustness(config: StudyConfig) -> Cautions:
     largest, sites = max(map(len, cohorts)), sum(map(len, cohorts))
     if config.screening == "none":
         yield "no_screening", "Screening is off, so sites merge whatever a faulty site sends."
+    goes_on = config.absence == "continue" and min(map(len, cohorts)) > SMALLEST_HIDING_COHORT
     if len(cohorts) == 1:
+        absent = "" if goes_on else "While one site is absent, no round can finish. "
         yield (
             "cohort_cost",
-            f"All {sites} sites form one cohort, which hides each best and is least robust. While "
-            "one site is absent, no round can finish. One faulty site spoils the only sum, and "
-            "sites that reject it are left training alone.",
+            f"All {sites} sites form one cohort, which hides each best and is least robust. "
+            f"{absent}One faulty site spoils the only sum, and sites that reject it are left "
+            "training alone.",
         )
     elif largest > 1:
+        fault = "faulty" if goes_on else "faulty or absent"
         yield (
             "cohort_cost",
-            "Cohorts hide sites at a cost in robustness. One faulty or absent site costs the "
+            f"Cohorts hide sites at a cost in robustness. One {fault} site costs the "
             f"others its entire cohort: up to {largest} of the {sites} sites' updates. "
             f"{count(len(cohorts), 'faulty site')}, one in each cohort, can leave every site "
             "training alone.",

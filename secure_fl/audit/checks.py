@@ -7,7 +7,9 @@ from typing import Literal
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
-from secure_fl.audit.spending import Spending, ledger_problems, overspending, uses_dp
+from secure_fl.audit.members import Summed, absence_against_policy, summed, two_sets_of_members
+from secure_fl.audit.old_release import void_guarantees
+from secure_fl.audit.spending import Spending, charged_twice, ledger_problems, overspending, uses_dp
 from secure_fl.audit.words import count, listed, rounds
 from secure_fl.federation.events import (
     Decisions,
@@ -55,12 +57,16 @@ def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Au
     sites, both = _some(len(logs), "site"), _some(len(pairs), "site")
     no_site, no_pair = "No site's journal.", "Needs a site's journal and the aggregator's."
     no_dp = "No site used DP." if logs else no_site
+    no_ledger = "No usable ledger." if private else no_dp
+    refusals = len(evidence.home.refusals) if evidence.home else 0
+    sound = [log for log in evidence.logs if log.sound]
+    charged = [evidence.sites[name] for name in spendings]
     return [
         check(
             "journals",
             "Every journal is signed line by line, in order, and uncut.",
-            count(sum(log.length for log in evidence.logs), "line"),
-            "",
+            _some(sum(log.length for log in evidence.logs) + refusals, "line"),
+            "There is no run.",
             _damage(evidence),
         ),
         check(
@@ -92,6 +98,13 @@ def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Au
             _sums(hub) if hub else (),
         ),
         check(
+            "members",
+            "No round was summed for two sets of members.",
+            _some(len(sound), "journal"),
+            "No usable journal.",
+            (problem for log in sound for problem in two_sets_of_members(log)),
+        ),
+        check(
             "kinds",
             "Sites sent only the kinds of message listed here.",
             sites,
@@ -100,7 +113,7 @@ def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Au
         ),
         check(
             "policy",
-            "Sites ran only a configuration, and shared only metrics, that their policy allowed.",
+            "Sites kept to their policies on configurations, metrics and absence.",
             sites,
             no_site,
             (problem for log in logs for problem in _policy(log)),
@@ -113,10 +126,24 @@ def run_checks(evidence: Evidence, spendings: Mapping[str, Spending]) -> list[Au
             (problem for site in private for problem in ledger_problems(site)),
         ),
         check(
+            "charges",
+            "No round was charged twice.",
+            _some(sum(not site.log.is_old(site.log.pinned) for site in charged), "ledger"),
+            "Release 0.1.0 charged a repeated round again." if charged else no_ledger,
+            (problem for site in charged for problem in charged_twice(site)),
+        ),
+        check(
+            "settings",
+            "No setting is one that is known to void differential privacy.",
+            _some(sum(bool(evidence.promise(name)) for name in evidence.subjects), "site"),
+            "No site used DP.",
+            void_guarantees(evidence),
+        ),
+        check(
             "epsilon",
             "Recomputed epsilon matches the journal, and is within the budget and the cap.",
             _some(len(spendings), "ledger"),
-            "No usable ledger." if private else no_dp,
+            no_ledger,
             (
                 p
                 for name, each in spendings.items()
@@ -132,6 +159,8 @@ def _some(number: int, noun: str) -> str:
 
 def _damage(evidence: Evidence) -> Iterator[str]:
     yield from (f"An extract cannot be used: {problem}" for problem in evidence.unreadable)
+    if evidence.home and (problem := evidence.home.refusals_problem):
+        yield f"The journal of refused jobs fails verification: {problem}"
     state = evidence.state
     for log in evidence.logs:
         expected = state and (log is evidence.aggregator or log.name in state.config.site_names)
@@ -193,10 +222,8 @@ def _decisions(hub: Log, log: Log, settled: int) -> Iterator[str]:
         yield f"{log.name} and the aggregator differ on its decisions in {rounds(odd)}."
 
 
-def _sums_sent(hub: Log) -> list[Sent]:
-    """Return one message for each sum sent, however many parts it had."""
-    sums = (line for line in hub.all(Sent) if line.type in _PART_OF)
-    return list({(m.type, m.epoch, m.round, m.cohort): m for m in sums}.values())
+def _sums_sent(hub: Log) -> list[Summed]:
+    return summed(hub, hub.all(Sent), *_PART_OF)
 
 
 def _sums(hub: Log) -> Iterator[str]:
@@ -204,8 +231,9 @@ def _sums(hub: Log) -> Iterator[str]:
     for part in hub.all(Received):
         senders[part.type, part.epoch, part.round, part.cohort].add(part.sender)
     for total in _sums_sent(hub):
-        there = senders[_PART_OF[total.type], total.epoch, total.round, total.cohort]
-        if lacking := [s for s in hub.pinned_at(total).members(total.cohort) if s not in there]:
+        line = total.line
+        there = senders[_PART_OF[line.type], line.epoch, line.round, line.cohort]
+        if lacking := [site for site in total.members if site not in there]:
             yield f"In round {total.round} the aggregator sent a sum without {listed(lacking)}."
     if invented := _without([m for m in hub.all(Sent) if m.sender], hub.all(Received)):
         yield f"The aggregator relayed {_describe(invented)} that it had not received."
@@ -223,3 +251,4 @@ def _policy(log: Log) -> Iterator[str]:
     policies = (log.pinned_at(line).policy for line in log.all(Shared))
     if not all(policy and policy.share_metrics for policy in policies):
         yield f"{log.name} shared metrics, which its policy did not allow."
+    yield from absence_against_policy(log)

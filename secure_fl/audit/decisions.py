@@ -1,7 +1,7 @@
 """Who accepted which cohort in each round."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from secure_fl.audit.evidence import Evidence
@@ -10,6 +10,7 @@ from secure_fl.audit.words import listed, rounds
 from secure_fl.coordinator.aggregator import REJECTIONS_IN_A_ROW
 from secure_fl.federation.events import Decisions, InRound, RoundMerged, Sums
 from secure_fl.files.records import Record
+from secure_fl.screening.history import REJECTING_ROUNDS
 
 _Cohort = tuple[int, tuple[str, ...]]
 _Bits = dict[int, dict[str, bool]]
@@ -33,8 +34,8 @@ class CohortHistory(Record):
     @property
     def warning(self) -> str:
         return (
-            f"{self.title} kept being rejected, in {rounds(self.kept_being_rejected)}. Ask its "
-            "sites to check their data and training: one faulty site spoils its cohort's sum."
+            f"{self.title} kept being rejected, in {rounds(self.kept_being_rejected)}. Its images "
+            "may differ from the others', or one of its sites may be faulty: ask them to check."
         )
 
 
@@ -75,7 +76,26 @@ def _rounds_of(
         yield sums, {}, sums.skipped
 
 
+def lone_sites(cohorts: Sequence[CohortHistory]) -> list[str]:
+    """Return a warning for each site that rejected every sum for several rounds running."""
+    took_any: dict[str, dict[int, bool]] = defaultdict(lambda: defaultdict(bool))
+    for round_, bits in (each for cohort in cohorts for each in cohort.accepted.items()):
+        for site, accepted in bits.items():
+            took_any[site][round_] |= accepted
+    return [
+        f"{site} rejected every sum in {rounds(spell)}, and so trained alone. Its images or labels "
+        "may differ from the others', or it may have too few validation patients to judge."
+        for site, by_round in took_any.items()
+        if (spell := _spells(by_round, REJECTING_ROUNDS))
+    ]
+
+
 def _long_rejections(bits: _Bits) -> tuple[int, ...]:
-    runs = groupby(sorted(bits), lambda round_: 2 * sum(bits[round_].values()) <= len(bits[round_]))
-    spells = [list(run) for rejected, run in runs if rejected]
-    return tuple(r for spell in spells if len(spell) >= REJECTIONS_IN_A_ROW for r in spell)
+    by_most = {round_: 2 * sum(judges.values()) > len(judges) for round_, judges in bits.items()}
+    return _spells(by_most, REJECTIONS_IN_A_ROW)
+
+
+def _spells(accepted: Mapping[int, bool], shortest: int) -> tuple[int, ...]:
+    """Return the rounds of every spell of at least `shortest` rejections."""
+    spells = [list(run) for took, run in groupby(sorted(accepted), accepted.get) if not took]
+    return tuple(round_ for spell in spells if len(spell) >= shortest for round_ in spell)

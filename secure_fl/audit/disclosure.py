@@ -32,12 +32,6 @@ class Exposure(Record):
     text: str
 
 
-class Knowledge(Record):
-    who: str
-    learns: str
-    can_do: str
-
-
 _PUBLIC = "Everyone in the study."
 _EPOCH = "At each start, resume and rejoin."
 
@@ -54,7 +48,7 @@ _KINDS = (
         type="decision",
         title="Decision",
         content="One signed bit for each cohort: accepted or rejected.",
-        readers="The aggregator and the study's operator.",
+        readers="The coordinator.",
         when="Every round.",
     ),
     MessageKind(
@@ -106,15 +100,16 @@ _KINDS = (
         content="A fixed code, the round, counts of bytes and parameters, the kind of device, the "
         "pinned public keys, the policy's limits on absence, and flags such as a spent budget or "
         "a lost round. Never an error's text.",
-        readers="The study's operator.",
+        readers="The coordinator.",
         when="After every step.",
     ),
     MessageKind(
         type="metrics",
         title="Metrics",
-        content="Training loss, validation and test scores, epsilon and rollbacks, inside a status "
-        "reply. Not encrypted, and the scores are not covered by differential privacy.",
-        readers="The study's operator.",
+        content="Training loss, validation and test scores, epsilon, rollbacks and fixed codes for "
+        "warnings about the data, inside a status reply. The coordinator can read them, and the "
+        "scores are not covered by differential privacy.",
+        readers="The coordinator.",
         when="Only if the site's own policy opts in, as every simulated site's does.",
     ),
 )
@@ -135,7 +130,7 @@ KEYS = (
     ),
     KeyKind(
         name="Decryption key (BFV)",
-        holders="All sites; never the aggregator or the operator.",
+        holders="All sites; never the coordinator.",
         purpose="Encrypts updates and decrypts sums.",
         kept="In memory, for one epoch.",
     ),
@@ -147,7 +142,7 @@ KEYS = (
     ),
     KeyKind(
         name="Tag key",
-        holders="All sites; never the aggregator or the operator.",
+        holders="All sites; never the coordinator.",
         purpose="Proves that a sum is exactly that round's uploads of its cohort.",
         kept="In memory, for one epoch.",
     ),
@@ -159,51 +154,11 @@ KEYS = (
     ),
 )
 
-LIMITS = (
-    "One Ray cluster is one trust domain. Encryption protects against someone who reads a "
-    "party's messages and storage. Whoever can run code on the cluster can learn everything and "
-    "do anything.",
-    "A sum hides a site only as far as the other members' updates are unknown. A dishonest "
-    "operator or aggregator, with one site's help, may be able to make them predictable; "
-    "differential privacy holds even then. Updates, sums and trained models all derive from "
-    "patients' images, and can reveal something of them.",
-    "Epsilon covers a site's training patients only: not its validation and test patients, "
-    "timing, or a patient's records at another site. The number of training patients is treated "
-    "as public. Decisions and scores depend on validation patients.",
-    "Screening catches malfunction, not a backdoor that behaves well on validation data. A tag "
-    "proves correct addition, not honest inputs.",
-    "Side channels are out of scope, and so is a quantum computer, which could open recorded "
-    "traffic. A trained model is not encrypted: guarding it is up to its site.",
-    "The cryptographic primitives come from Microsoft SEAL and pyca/cryptography. The way in "
-    "which they are composed here has had no outside review.",
-    "This document makes no claim of compliance with any law or regulation.",
-)
-
 JOURNAL_LIMIT = (
     "A journal is the software's own record of the kind, size and hash of each message. It cannot "
     "show what left by another route. Its owner can rewrite it; only another party's journal "
-    "exposes that, and only for the messages that passed between them."
-)
-
-KNOWLEDGE = (
-    Knowledge(
-        who="The aggregator, and the study's operator",
-        learns="Who took part, sizes, timing and decisions; the operator also the metrics of "
-        "sites that opt in.",
-        can_do="Stall the run, or make an honest site look at fault; not alter a sum unnoticed.",
-    ),
-    Knowledge(
-        who="One site",
-        learns="Each cohort's sum of updates, less its own part, and the totals of a vote.",
-        can_do="Spoil its own cohort's sum, which the others then screen; stop the run.",
-    ),
-    Knowledge(
-        who="The aggregator and some sites together",
-        learns="The same sums, less those sites' parts. A site stays hidden while its cohort has "
-        "another honest member whose update they cannot predict.",
-        can_do="Forge sums, which leaves only screening.",
-    ),
-    Knowledge(who="Whoever can run code on the cluster", learns="Everything.", can_do="Anything."),
+    "exposes that, and only for the messages that passed between them. Heartbeats, repeated "
+    "HTTP requests and the random bytes of a connection test are not recorded."
 )
 
 
@@ -223,25 +178,25 @@ def exposure(cohort: int, sites: Sequence[str]) -> Exposure:
     return Exposure(cohort=cohort, sites=tuple(sites), colluders=max(mates, 1), text=text)
 
 
+def planned_exposure(cohort: int, sites: Sequence[str], absence: bool) -> Exposure:
+    """As `exposure`, but with `absence` for the smallest sum that a default policy allows."""
+    if not absence or len(sites) <= SMALLEST_HIDING_COHORT:
+        return exposure(cohort, sites)
+    text = (
+        "All the other members who are present, by pooling their own updates. That can be as few "
+        f"as {SMALLEST_HIDING_COHORT - 1}, unless a site's policy sets another smallest_cohort."
+    )
+    return Exposure(
+        cohort=cohort, sites=tuple(sites), colluders=SMALLEST_HIDING_COHORT - 1, text=text
+    )
+
+
 def unhidden(exposures: Sequence[Exposure]) -> list[str]:
     """Return the sites whose update one other site can read."""
     return list(dict.fromkeys(s for each in exposures if each.colluders == 1 for s in each.sites))
 
 
-def who_could_learn(
-    exposures: Sequence[Exposure], otherwise: str, of_a_patient: str
-) -> dict[str, str]:
-    """Say what each party learns. Without `exposures`, another site learns `otherwise`."""
-    return {
-        "The aggregator": "Who takes part, sizes, timing and decisions. It can read no update.",
-        "Another site": _what_sites_learn(exposures) if exposures else otherwise,
-        "Anyone with a sum or a trained model": of_a_patient,
-        "Whoever controls the computers": "Everything. Encryption does not stop someone who can "
-        "run code on the study's cluster, or on the one machine of a simulation.",
-    }
-
-
-def _what_sites_learn(exposures: Sequence[Exposure]) -> str:
+def what_sites_learn(exposures: Sequence[Exposure]) -> str:
     if seen := unhidden(exposures):
         return f"Each cohort's sum, and from that the single update of {listed(seen, 6)}."
     return (

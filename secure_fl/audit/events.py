@@ -6,12 +6,17 @@ from typing import Literal
 
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
+from secure_fl.audit.members import member_changes
 from secure_fl.audit.words import listed
+from secure_fl.federation.dp_events import RoundLost
 from secure_fl.federation.events import (
     Amended,
     Capped,
+    Cleared,
     EpochBegan,
     Failed,
+    HeldBack,
+    KeepsRejecting,
     Line,
     LocalUnitsAdopted,
     Opened,
@@ -20,6 +25,7 @@ from secure_fl.federation.events import (
     Rollback,
     RoundMerged,
     Sums,
+    SumsDiffered,
     TagFailed,
 )
 from secure_fl.files.records import Record
@@ -35,12 +41,29 @@ Kind = Literal[
     "capped",
     "mask",
     "epoch",
+    "members",
+    "held_back",
+    "sums_differed",
+    "round_lost",
+    "cleared",
+    "keeps_rejecting",
 ]
 
 _ROLLBACKS = {
     "non_finite": "it gave values that are not finite",
     "out_of_range": "it left the range that can be encrypted",
     "worse": "it did far worse on validation patients",
+}
+
+
+_HELD_BACK = {
+    "passed": "it had begun a later round",
+    "lost": "it no longer held this round's update",
+    "regrouped": "it had sent this round's update for other members",
+    "members": "the members were too few for its policy, or had changed too often",
+    "waiting": "it had gone too long without a sum, or none was possible",
+    "stopped": "it had stopped trusting its cohort's sums",
+    "retired": "it had trained on alone",
 }
 
 
@@ -96,6 +119,21 @@ def _own(log: Log) -> _Told:
         yield restored, "restored", "Went back to its checkpoint of this round."
     for capped in log.all(Capped):
         yield capped, "capped", "Had spent its privacy budget, and trained no further."
+    for held in log.all(HeldBack):
+        cause = _HELD_BACK.get(held.reason, held.reason)
+        yield held, "held_back", f"Sent no update, because {cause}."
+    for split in log.all(SumsDiffered):
+        yield split, "sums_differed", "Found that its cohort's members were given different sums."
+    for lost in log.all(RoundLost):
+        yield (
+            lost,
+            "round_lost",
+            "Gave up a round that was charged, and whose training never ended.",
+        )
+    for alone in log.all(KeepsRejecting):
+        yield alone, "keeps_rejecting", "Had rejected every sum for several rounds running."
+    for cleared in log.all(Cleared):
+        yield cleared, "cleared", "Its operator cleared its strikes, and let it train again."
     for mask in log.all(LocalUnitsAdopted):
         yield mask, "mask", f"Kept {mask.local_units:,} of {mask.units:,} units local from now on."
 
@@ -107,6 +145,8 @@ def _common(log: Log) -> _Told:
         after = next((o.completed for o in log.all(Opened) if o.seq > amended.seq), None)
         when = "" if after is None else f" after round {after}"
         yield amended, "amendment", f"The roster was amended{when}: {'; '.join(changes)}."
+    for change in member_changes(log):
+        yield change.summed.line, "members", f"The members of a sum changed: {change.text}."
     for epoch in log.all(EpochBegan)[1:]:
         absent = [s for s in log.pinned_at(epoch).config.site_names if s not in epoch.sites]
         who = f"without {listed(absent)}" if absent else "with every site"

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from secure_fl.audit.extract import Extract, read_extract
 from secure_fl.audit.log import AGGREGATOR, Log, read_log
+from secure_fl.audit.trust import Mode
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.events import Pinned
+from secure_fl.federation.events import JobRefused, Pinned
+from secure_fl.federation.refusals import read_refusals
 from secure_fl.files.records import StorageError
 from secure_fl.privacy.ledger import LedgerError, LedgerRecord, read_ledger
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
@@ -44,6 +46,20 @@ class SiteEvidence:
     home: Path | None = None
     state: SiteState | None = None
     extract: Extract | None = None
+    other_runs: Mapping[str, Log] = field(default_factory=dict)
+    """The site's journals of its other runs, which also record what its ledger held."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """A real site's lasting folder."""
+
+    name: str
+    runs: Mapping[str, Log]
+    """The journal of each run, by the name of its folder, in the order in which they began."""
+    ledger: LedgerRecord | None
+    refusals: Sequence[JobRefused] = ()
+    refusals_problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,11 @@ class Evidence:
     """The driver's run.json, which nobody signed."""
     unreadable: tuple[str, ...] = ()
     """What is wrong with each extract that could not be read."""
+    home: Home | None = None
+    """The home of a real site that is audited from its own folder."""
+    whole_home: bool = False
+    """Whether the home was named. The run is then its latest, and `earlier` has the others."""
+    earlier: tuple["Evidence", ...] = ()
 
     @property
     def logs(self) -> list[Log]:
@@ -110,6 +131,14 @@ class Evidence:
         return any(pin.simulated for pin in pins) or bool(self.state and self.state.simulated)
 
     @property
+    def mode(self) -> Mode:
+        """`run` if any party ever took part through a shared cluster."""
+        if self.simulated:
+            return "simulate"
+        pins = [pin for log in self.logs for pin in log.all(Pinned)]
+        return "join" if pins and all(pin.deployment for pin in pins) else "run"
+
+    @property
     def synthetic(self) -> tuple[str, ...]:
         """The sites whose images are known to be generated."""
         names = {name for name, site in self.sites.items() if site.synthetic}
@@ -125,17 +154,13 @@ def gather(folder: Path, extracts: Sequence[Path] = ()) -> Evidence:
     if any((folder / name).exists() for name in (RUN, AGGREGATOR_FOLDER, SITES)):
         evidence = _study(folder, folder / AGGREGATOR_FOLDER, extracts)
     elif not _holds_records(folder):
-        return gather(_only_run(folder), extracts)
+        _refuse_extracts(folder, extracts)
+        return _whole_home(folder)
     elif _is_aggregators(folder):
         evidence = _study(folder, folder, extracts)
-    elif extracts:
-        raise InputError(
-            f"{folder}: is one site's folder, and extracts are checked against the aggregator's "
-            "journal. Name the run's output folder."
-        )
     else:
-        site = _vetted(_site(folder, None), None)
-        evidence = Evidence(folder, "site", {site.log.name: site})
+        _refuse_extracts(folder, extracts)
+        evidence = _one_site(folder)
     unbegun = evidence.state and evidence.state.status == "starting" and not evidence.hub
     if unbegun or not any(log.length or log.problem for log in evidence.logs):
         raise InputError(f"{folder}: the run has not begun, so there is nothing to audit yet.")
@@ -146,17 +171,54 @@ def _holds_records(folder: Path) -> bool:
     return any((folder / name).exists() for name in (JOURNAL, HEAD, SITE))
 
 
-def _only_run(home: Path) -> Path:
-    runs = sorted(filter(_holds_records, (home / RUNS).glob("*")))
-    if len(runs) > 1:
-        listed = ", ".join(f"{RUNS}/{run.name}" for run in runs[-5:])
-        raise InputError(f"{home}: holds {len(runs)} runs. Name one of them, such as {listed}.")
-    if not runs:
+def _refuse_extracts(folder: Path, extracts: Sequence[Path]) -> None:
+    if extracts:
         raise InputError(
-            f"{home}: holds no run. Name the --out folder of `simulate` or `run`, or a site's "
-            "own folder."
+            f"{folder}: is one site's folder, and extracts are checked against the aggregator's "
+            "journal. Name the run's output folder."
         )
-    return runs[0]
+
+
+def _one_site(folder: Path, home: Home | None = None) -> Evidence:
+    # The other journals first: the ledger, read last, must hold every charge that they mention.
+    if not home and (path := _usual_home(folder.resolve())) != folder.resolve():
+        home = _home(path)
+    site = _vetted(_site(folder, None), None)
+    others = {n: log for n, log in home.runs.items() if n != folder.resolve().name} if home else {}
+    site = dataclasses.replace(site, other_runs=others)
+    return Evidence(folder, "site", {site.log.name: site}, home=home)
+
+
+def _home(path: Path) -> Home:
+    folders = filter(_holds_records, (path / RUNS).glob("*"))
+    logs = {folder.name: read_log(folder, path.name) for folder in folders}
+    runs = sorted(logs, key=lambda name: (_began(logs[name]), name))
+    # A home that was copied to be audited may have another name than its site.
+    site = next((logs[run].pinned.party for run in reversed(runs) if logs[run].sound), path.name)
+    named = {run: dataclasses.replace(logs[run], name=site) for run in runs}
+    home = Home(site, named, _ledger(path)[0])
+    try:
+        return dataclasses.replace(home, refusals=read_refusals(path))
+    except StorageError as error:
+        return dataclasses.replace(home, refusals_problem=str(error).replace(f"{path}{os.sep}", ""))
+
+
+def _began(log: Log) -> float:
+    """By the site's own clock: the coordinator chooses a run's id, and so its folder's name."""
+    return next((pin.time.timestamp() for pin in log.all(Pinned)), 0)
+
+
+def _whole_home(folder: Path) -> Evidence:
+    home = _home(folder.resolve())
+    begun = [name for name, log in home.runs.items() if log.length or log.problem]
+    if not begun and (home.refusals or home.refusals_problem):
+        return Evidence(folder, "site", {}, home=home, whole_home=True)
+    if not begun:
+        raise InputError(
+            f"{folder}: holds no run. Name the --out folder of a study, or a site's own folder."
+        )
+    *earlier, latest = (_one_site(folder / RUNS / name, home) for name in begun)
+    return dataclasses.replace(latest, whole_home=True, earlier=tuple(earlier))
 
 
 def _is_aggregators(folder: Path) -> bool:
@@ -236,14 +298,18 @@ def _site(folder: Path, name: str | None) -> SiteEvidence:
     if not name and (pinned := log.last(Pinned)):
         log = dataclasses.replace(log, name=pinned.party)
     home = (folder / state.home).resolve() if state else _usual_home(folder.resolve())
-    ledger, problem = None, None
-    try:
-        # After the journal, so that it holds every charge that the journal mentions.
-        ledger = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
-    except LedgerError as error:
-        problem = str(error).replace(f"{home}{os.sep}", "")
+    # After the journal, so that it holds every charge that the journal mentions.
+    ledger, problem = _ledger(home)
     synthetic = bool(state and any(_is_phantom(site.data) for site in state.config.sites))
     return SiteEvidence(log, ledger, problem, synthetic, folder, home, state)
+
+
+def _ledger(home: Path) -> tuple[LedgerRecord | None, str | None]:
+    """Return the ledger if there is one, or else why it cannot be read."""
+    try:
+        return read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS), None
+    except LedgerError as error:
+        return None, str(error).replace(f"{home}{os.sep}", "")
 
 
 def _usual_home(folder: Path) -> Path:

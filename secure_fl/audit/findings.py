@@ -4,12 +4,20 @@ from collections import Counter
 from collections.abc import Callable
 
 from secure_fl.audit.approved import Approved
-from secure_fl.audit.cautions import Cautions, privacy_cautions
+from secure_fl.audit.cautions import ABSENCE_PRICE, UNPINNED, Cautions, privacy_cautions
+from secure_fl.audit.decisions import lone_sites
 from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.home import earlier_findings, home_cautions
+from secure_fl.audit.members import member_changes, sums_seen
+from secure_fl.audit.old_release import old_release_cautions
 from secure_fl.audit.result import Facts, Finding
 from secure_fl.audit.sites import SiteAudit
+from secure_fl.audit.trust import SHARED_CLUSTER
 from secure_fl.audit.words import count, listed, rounds, span, whom
-from secure_fl.federation.events import Pinned, Received, Sent
+from secure_fl.data.caveats import SENTENCES
+from secure_fl.federation.data_events import DataWarning
+from secure_fl.federation.events import Pinned
+from secure_fl.privacy.guarantee import weak_hiding
 
 
 def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tuple[Finding, ...]:
@@ -18,16 +26,24 @@ def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tup
     warnings = [
         *_plan(evidence, approved),
         *_leakage(facts),
+        *_trust(facts, evidence),
+        *old_release_cautions(evidence),
         *_gaps(facts, evidence),
+        *home_cautions(facts.home),
         *_settings(facts, evidence),
+        *_absence(facts, evidence),
         *_repeats(facts, evidence),
         *_incidents(facts),
+        *_lost_budget(facts),
+        *_data(facts, evidence),
         *_course(facts),
     ]
-    return (
+    own = [
         *(Finding(level="failure", code=code, text=text) for code, text in failures),
         *(Finding(level="warning", code=code, text=text) for code, text in warnings),
-    )
+    ]
+    every = [*own, *earlier_findings(facts.home, own)]
+    return tuple(sorted(every, key=lambda finding: finding.level != "failure"))
 
 
 def sites_where(facts: Facts, holds: Callable[[SiteAudit], object]) -> list[str]:
@@ -38,7 +54,7 @@ def _plan(evidence: Evidence, approved: Approved | None) -> Cautions:
     pins = evidence.lead.all(Pinned) if evidence.lead else ()
     if approved and pins and approved.digest not in {pin.digest for pin in pins}:
         planned, actual = approved.config.agreed(), pins[0].config.agreed()
-        keys = [key for key in planned if planned[key] != actual[key]]
+        keys = [key for key in planned | actual if planned.get(key) != actual.get(key)]
         detail = f": it differs in {listed(keys)}" if keys else ""
         yield "plan", f"The study that ran is not the one in the plan{detail}."
 
@@ -56,6 +72,46 @@ def _leakage(facts: Facts) -> Cautions:
             if odd := [name for name in found if measured[name].control.verdict == "leakage_found"]:
                 text += f" At {listed(odd)}, training and test patients differ even so."
             yield "leakage", text
+
+
+def _trust(facts: Facts, evidence: Evidence) -> Cautions:
+    if facts.mode != "run" or not facts.study:
+        return
+    yield "shared_cluster", f"The study ran on one Ray cluster: {SHARED_CLUSTER}."
+    bare = [
+        log.name
+        for log in evidence.site_logs
+        if any(pin.policy and not pin.policy.configurations for pin in log.all(Pinned))
+    ]
+    if bare:
+        who = whom(bare, facts.sites)
+        yield "unpinned_policy", f"The policy of {who} pinned no configuration. {UNPINNED}"
+
+
+def _lost_budget(facts: Facts) -> Cautions:
+    lost = {n: s.spending for n, s in facts.sites.items() if s.spending and s.spending.lost_rounds}
+    if lost:
+        numbers = rounds(number for each in lost.values() for number in each.lost_rounds)
+        amount = span(f"{e:.2f}" for e in sorted(each.lost_epsilon for each in lost.values()))
+        yield (
+            "lost_budget",
+            f"Privacy budget was lost at {whom(lost, facts.sites)}: epsilon {amount} paid for "
+            f"training in {numbers} that failed, was undone or has not ended. It never comes back.",
+        )
+
+
+def _data(facts: Facts, evidence: Evidence) -> Cautions:
+    """Tell each warning about sites' data by its fixed sentence, which names no patient."""
+    for code, sentence in SENTENCES.items():
+        lines = {
+            log.name: found
+            for log in evidence.site_logs
+            if (found := [line for line in log.all(DataWarning) if line.code == code])
+        }
+        if lines:
+            counts = [line.count for found in lines.values() for line in found]
+            total = f" ({count(sum(filter(None, counts)), 'image')})" if all(counts) else ""
+            yield f"data_{code}", f"At {whom(lines, facts.sites)}{total}: {sentence}"
 
 
 def _gaps(facts: Facts, evidence: Evidence) -> Cautions:
@@ -81,14 +137,42 @@ def _settings(facts: Facts, evidence: Evidence) -> Cautions:
     known = [name for name in facts.sites if name in evidence.roster]
     testers = evidence.lead.pinned.config.testers if evidence.lead else ()
     settings = {name: evidence.promise(name) for name in known if name not in testers}
-    return privacy_cautions(facts.exposures, settings, facts.sites)
+    yield from privacy_cautions(facts.exposures, settings, facts.sites)
+    if evidence.lead:
+        yield from (("weak_hiding", text) for text in weak_hiding(evidence.lead.pinned.config))
+
+
+def _absence(facts: Facts, evidence: Evidence) -> Cautions:
+    lead = evidence.lead
+    if not (lead and lead.sound and lead.pinned.config.absence == "continue"):
+        return
+    if changes := [change.text for change in member_changes(lead)]:
+        yield (
+            "members_changed",
+            f"The members of a sum changed {count(len(changes), 'time')}: {'; '.join(changes)}. "
+            f"{ABSENCE_PRICE}",
+        )
+    if facts.scope == "site" and facts.study and lead.name not in lead.pinned.config.testers:
+        present = {each.round for each in sums_seen(lead) if lead.name in each.members}
+        last = facts.study.rounds if facts.study.ended else facts.study.rounds_completed
+        if missed := set(range(1, last + 1)) - present:
+            yield (
+                "was_absent",
+                f"{lead.name} saw no sum of its own in {rounds(missed)}. Its records cannot show "
+                f"whether its cohort went on without it. {ABSENCE_PRICE}",
+            )
 
 
 def _repeats(facts: Facts, evidence: Evidence) -> Cautions:
-    """Warn of a sum that was handed out in more than one epoch."""
-    messages = [m for log in evidence.site_logs for m in log.all(Received)]
-    given = [*messages, *(evidence.hub.all(Sent) if evidence.hub else ())]
-    sums = {(m.round, m.cohort, m.epoch) for m in given if m.type == "sum"}
+    """Warn of a sum that the first release handed out twice. It trained such a round again."""
+    seen = (
+        each
+        for log in evidence.logs
+        if log.sound
+        for each in sums_seen(log)
+        if log.is_old(each.line)
+    )
+    sums = {(each.round, each.line.cohort, each.line.epoch) for each in seen}
     times = Counter((round_, cohort) for round_, cohort, _ in sums)
     twice = [round_ for (round_, _), number in times.items() if round_ and number > 1]
     if twice and facts.exposures:
@@ -109,6 +193,14 @@ def _incidents(facts: Facts) -> Cautions:
             f"A sum failed its integrity check (its tag) {where}, and was not used. The "
             "aggregator or a site in that sum was at fault.",
         )
+    if where := _where(facts, "sums_differed"):
+        yield (
+            "sums_differed",
+            f"It was found {where} that members of a cohort were given different sums. The "
+            "coordinator and a site forged one, or a member lied. That cohort stopped summing.",
+        )
+    if where := _where(facts, "held_back"):
+        yield "held_back", f"A site's own rules withheld its update {where}. Section 6 says why."
     if facts.exposures and (where := _where(facts, "rollback")):
         yield (
             "rollback",
@@ -130,6 +222,7 @@ def _course(facts: Facts) -> Cautions:
             f"The privacy budget ran out early at {whom(capped, facts.sites)}, so training stopped "
             "there, as it should, and no further update left.",
         )
+    yield from (("keeps_rejecting", text) for text in lone_sites(facts.cohorts))
     for cohort in facts.cohorts:
         if cohort.kept_being_rejected:
             yield "keeps_rejected", cohort.warning

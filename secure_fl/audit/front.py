@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from secure_fl.audit import disclosure
+from secure_fl.audit import disclosure, trust
 from secure_fl.audit.approved import Approved
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
@@ -45,21 +45,27 @@ def what_left(facts: Facts) -> Iterator[str]:
     if sharing := sites_where(facts, lambda site: site.metrics_shared):
         why = "as simulated sites allow" if facts.simulated else "as each site's policy allows"
         yield (
-            f"Training and test scores went unencrypted from {whom(sharing, facts.sites)} to "
-            f"the study's operator, {why}."
+            f"Training and test scores went in readable form from {whom(sharing, facts.sites)} to "
+            f"the coordinator, {why}."
         )
     elif not partial:
         yield "No training or test score was shared."
+    if earlier := facts.home.earlier_runs if facts.home else ():
+        total = size(sum(run.bytes_sent for run in earlier))
+        yield f"That was its latest run; in {count(len(earlier), 'earlier run')}, {total} left."
 
 
 def who_could_learn(facts: Facts) -> dict[str, str]:
     otherwise = "The usable records show no update passing between sites."
-    return disclosure.who_could_learn(facts.exposures, otherwise, _guarantee(facts))
+    return trust.who_could_learn(facts.mode, facts.exposures, otherwise, _guarantee(facts))
 
 
 def _guarantee(facts: Facts) -> str:
     if any(canary.result.violated for canary in facts.canaries):
         return "More than is claimed: a test of the training code contradicts its epsilon."
+    if void := sites_where(facts, lambda site: site.dp == "void"):
+        where = whom(void, facts.sites)
+        return f"Possibly training images: the settings voided differential privacy at {where}."
     spent = {name: site.spending for name, site in facts.sites.items() if site.spending}
     if not spent:
         known = facts.study and not sites_where(facts, lambda site: site.dp == "unverified")
@@ -68,7 +74,14 @@ def _guarantee(facts: Facts) -> str:
     ever = at_most(max(each.ledger_epsilon for each in spent.values()))
     delta = max(each.delta for each in spent.values())
     text = disclosure.bound(whom(spent, facts.sites), most, delta)
-    return text + f" With the site's other runs, epsilon is at most {ever}." * (ever != most)
+    if facts.home and (bare := facts.home.runs_without_dp):
+        return f"{text} Nothing limits what {count(len(bare), 'other run')} of the site revealed."
+    text += f" With the site's other runs, epsilon is at most {ever}." * (ever != most)
+    if not facts.simulated and (
+        used := [s.ledger_epsilon / s.cap for s in spent.values() if s.cap]
+    ):
+        text += f" {'Up to ' * (len(used) > 1)}{max(used):.0%} of the lifetime cap is spent."
+    return text
 
 
 def attack(facts: Facts) -> str:
@@ -132,18 +145,29 @@ def _incidents(facts: Facts) -> str:
     kinds = Counter(event.kind.replace("_", " ") for event in facts.events)
     kinds["skipped sum"] = sum(len(cohort.skipped) for cohort in facts.cohorts)
     kinds["key renewal"] = kinds["epoch"]
-    nouns = ("amendment", "failed tag", "rollback", "skipped sum", "key renewal")
+    kinds["member change"], kinds["lost round"] = kinds["members"], kinds["round lost"]
+    nouns = (
+        "amendment",
+        "member change",
+        "lost round",
+        "failed tag",
+        "rollback",
+        "skipped sum",
+        "key renewal",
+    )
     return ", ".join(count(kinds[noun], noun) for noun in nouns if kinds[noun])
 
 
 def _epsilon(facts: Facts, evidence: Evidence, approved: Approved | None) -> PlannedAndActual:
-    promises = {name: evidence.promise(name) for name in facts.sites}
+    training = sites_where(facts, lambda site: site.dp != "not_needed")
+    promises = {name: evidence.promise(name) for name in training}
     if approved:
         config = approved.config
         promises |= {name: config.dp_at(name) for name in promises if name in config.site_names}
     budgets = {name: dp.epsilon for name, dp in promises.items() if dp}
-    spent = {name: site.spending.epsilon for name, site in facts.sites.items() if site.spending}
-    bare = sites_where(facts, lambda site: site.dp == "none")
+    bare = sites_where(facts, lambda site: site.dp in ("none", "void"))
+    sites = {name: site for name, site in facts.sites.items() if name not in bare}
+    spent = {name: site.spending.epsilon for name, site in sites.items() if site.spending}
 
     def at(words: str, number: int) -> list[str]:
         return [words + f" at {count(number, 'site')}" * (number < len(promises))] * bool(number)
@@ -153,7 +177,8 @@ def _epsilon(facts: Facts, evidence: Evidence, approved: Approved | None) -> Pla
     planned += at(_NO_DP, len(promises) - len(budgets))
     actual += at("not shown", len(promises) - len(spent) - len(bare)) + at(_NO_DP, len(bare))
     differs = any(name in bare or spent.get(name, 0) > most for name, most in budgets.items())
-    return _row("Epsilon", "; ".join(planned), "; ".join(actual), differs)
+    untrained = "none: it only tests"
+    return _row("Epsilon", "; ".join(planned) or untrained, "; ".join(actual) or untrained, differs)
 
 
 def _grouping(cohorts: Cohorts) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, cast
 
-import secure_fl.federation.dp_events  # noqa: F401  Defines the kinds that only sites write.
+# These two define the kinds that only sites write.
+from secure_fl.federation import data_events, dp_events  # noqa: F401
 from secure_fl.federation.events import Line, Pinned
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError
@@ -15,6 +16,9 @@ from secure_fl.storage.journal import JournalEntry, journal_key, read_journal
 
 AGGREGATOR = "the aggregator"
 """No site can have this name."""
+
+FIRST_RELEASE = "0.1.0"
+"""Its sites did not yet check what the coordinator told them."""
 
 _L = TypeVar("_L", bound=Line)
 
@@ -47,6 +51,10 @@ class Log:
     def pinned_at(self, line: Line) -> Pinned:
         """The terms in force when `line` was written. An amendment renumbers the cohorts."""
         return next(pin for pin in reversed(self.all(Pinned)) if pin.seq <= line.seq)
+
+    def is_old(self, line: Line) -> bool:
+        """Whether the first release wrote `line`."""
+        return self.pinned_at(line).release == FIRST_RELEASE
 
 
 def read_log(folder: Path, name: str) -> Log:

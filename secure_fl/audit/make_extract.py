@@ -9,7 +9,7 @@ from secure_fl.audit.spending import ledger_problems, uses_dp
 from secure_fl.errors import InputError, RunError
 from secure_fl.files.folders import output_folder
 from secure_fl.files.records import read_bytes
-from secure_fl.storage.home import REHEARSALS, load_identity
+from secure_fl.storage.home import REHEARSALS, RUNS, load_identity
 from secure_fl.storage.journal import HEAD, JOURNAL
 
 
@@ -20,10 +20,16 @@ def make_extract(
     if path.exists():
         raise InputError(f"{path}: exists already, and is kept. Choose another name.")
     evidence = gather(folder)
-    site = next(iter(evidence.sites.values())) if evidence.scope == "site" else None
+    site = next(iter(evidence.sites.values()), None) if evidence.scope == "site" else None
     if not (site and site.folder and site.home):
         raise InputError(
-            f"{folder}: only a site can make its extract. Name that site's own folder."
+            f"{folder}: only a site can make an extract, of its own run. Name that run's folder."
+        )
+    if evidence.earlier:
+        runs = ", ".join(f"{RUNS}/{run.folder.name}" for run in (*evidence.earlier, evidence)[-5:])
+        raise InputError(
+            f"{folder}: holds {len(evidence.earlier) + 1} runs, and an extract is of one. Name "
+            f"one of them, such as {runs}."
         )
     log = site.log
     if problem := log.problem or (uses_dp(log) and " ".join(ledger_problems(site))):

@@ -8,7 +8,9 @@ from secure_fl.audit.decisions import CohortHistory
 from secure_fl.audit.disclosure import Exposure
 from secure_fl.audit.events import Incident
 from secure_fl.audit.evidence import Scope
-from secure_fl.audit.sites import SiteAudit
+from secure_fl.audit.sites import DpState, SiteAudit
+from secure_fl.audit.trust import Mode
+from secure_fl.config.about import AboutConfig
 from secure_fl.files.records import Record, Versioned
 
 
@@ -37,7 +39,48 @@ class Fingerprint(Record):
     last_hash: str | None
 
 
+Outcome = Literal["passed", "passed_with_warnings", "failed"]
+
+
+class RunOfHome(Record):
+    """One of a site's earlier runs. Its own audit is written to `runs/<run>/`."""
+
+    run: str
+    title: str | None
+    began: str | None
+    rounds_completed: int
+    bytes_sent: int
+    dp: DpState
+    epsilon: float | None
+    verdict: Outcome
+    findings: tuple[Finding, ...]
+
+
+class RefusedJobs(Record):
+    """Jobs that the site refused for one reason."""
+
+    code: str
+    reason: str
+    jobs: int
+    configurations: int
+    """How many different ones they had."""
+    first: str
+    last: str
+
+
+class HomeAudit(Record):
+    site: str
+    all_runs: bool
+    """Whether the verdict covers every run. The other keys of the audit describe the latest."""
+    earlier_runs: tuple[RunOfHome, ...]
+    runs_without_dp: tuple[str, ...]
+    runs_without_records: tuple[str, ...]
+    """Runs that the ledger charges, and whose folders are gone."""
+    refused: tuple[RefusedJobs, ...]
+
+
 class Study(Record):
+    about: AboutConfig
     run: str
     release: str
     configuration: str
@@ -54,6 +97,7 @@ class Study(Record):
 
 class Facts(Record):
     scope: Scope
+    mode: Mode
     simulated: bool
     synthetic: tuple[str, ...]
     """The sites whose images are known to be generated."""
@@ -66,12 +110,14 @@ class Facts(Record):
     cohorts: tuple[CohortHistory, ...]
     events: tuple[Incident, ...]
     canaries: tuple[Canary, ...]
+    home: HomeAudit | None
+    """None unless a real site audits its own records."""
 
 
 class Audit(Facts, Versioned):
     """The result of an audit."""
 
-    verdict: Literal["passed", "passed_with_warnings", "failed"]
+    verdict: Outcome
     made: str
     auditor: str
     """The release that made the audit."""

@@ -6,6 +6,7 @@ from typing import Literal
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
+from secure_fl.audit.old_release import why_void
 from secure_fl.audit.spending import Spending, uses_dp
 from secure_fl.audit.traffic import upload_bytes
 from secure_fl.federation.events import (
@@ -19,6 +20,8 @@ from secure_fl.federation.events import (
 )
 from secure_fl.files.records import Record
 from secure_fl.leakage.membership import Leakage
+
+DpState = Literal["verified", "unverified", "void", "none", "not_needed"]
 
 
 class Traffic(Record):
@@ -40,8 +43,9 @@ class SiteAudit(Record):
     planned_upload_bytes: int | None
     metrics_shared: int | None
     """The number of replies that held metrics."""
-    dp: Literal["verified", "unverified", "none"]
-    """`unverified`: the configuration promises it, and these records do not show it."""
+    dp: DpState
+    """`unverified`: promised, but these records do not show it. `void`: the settings defeated it.
+    `not_needed`: the site only tests."""
     spending: Spending | None
     leakage: Leakage | None
     leakage_not_measured: str | None
@@ -69,7 +73,7 @@ def audit_site(
         bytes_received=sum(message.size for message in log.all(Received)) if log else None,
         planned_upload_bytes=_planned_uploads(log) if log else None,
         metrics_shared=len(log.all(Shared)) if log else None,
-        dp="verified" if spending else "unverified" if _promised(evidence, name, log) else "none",
+        dp=_dp(evidence, name, log, spending),
         spending=spending,
         leakage=None if isinstance(leakage, str) else leakage,
         leakage_not_measured=leakage if isinstance(leakage, str) else None,
@@ -91,5 +95,12 @@ def _planned_uploads(log: Log) -> int | None:
     return config.rounds * upload_bytes(config, log.name, opened.shared_parameters, opened.moments)
 
 
-def _promised(evidence: Evidence, name: str, log: Log | None) -> bool:
-    return uses_dp(log) if log else evidence.promise(name) is not None
+def _dp(evidence: Evidence, name: str, log: Log | None, spending: Spending | None) -> DpState:
+    if why_void(evidence.lead, name):
+        return "void"
+    if spending:
+        return "verified"
+    if uses_dp(log) if log else evidence.promise(name):
+        return "unverified"
+    testers = evidence.lead.pinned.config.testers if evidence.lead else ()
+    return "not_needed" if name in testers else "none"

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from secure_fl.audit.evidence import SiteEvidence
 from secure_fl.audit.log import Log
-from secure_fl.audit.words import rounds
+from secure_fl.audit.words import listed, rounds
 from secure_fl.federation.dp_events import DpPlan, Spent
-from secure_fl.federation.events import Capped, RoundMerged, Sent
+from secure_fl.federation.events import Capped, Rollback, RoundMerged, Sent, UpdateStored
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.ledger import Entry, LedgerRecord
@@ -31,6 +31,10 @@ class Spending(Record):
     """This run's releases, with equal ones counted together."""
     clip_norm: float | None
     capped_after: int | None
+    lost_rounds: tuple[int, ...]
+    """The rounds with a charge whose training came to nothing: it failed, or was undone."""
+    lost_epsilon: float
+    """How much lower this run's epsilon would be without those charges."""
 
 
 def uses_dp(log: Log) -> bool:
@@ -51,13 +55,23 @@ def ledger_problems(site: SiteEvidence) -> Iterator[str]:
         yield f"{log.name} agreed to train under DP, and its journal records no spending."
     elif ledger.site != log.name or not ledger.extends(spent.mark):
         yield f"The ledger of {log.name} is not the one that its journal refers to, or was cut."
-    elif unpaid := _rounds_trained(log) - _rounds_charged(ledger, log.pinned.run):
+    elif unpaid := rounds_trained(log) - _rounds_charged(ledger, log.pinned.run):
         yield f"{log.name} trained in {rounds(unpaid)} with no charge in its ledger."
+    elif forgotten := [run for run, other in site.other_runs.items() if _forgets(ledger, other)]:
+        yield (
+            f"The ledger of {log.name} lacks the charges of run {listed(forgotten, 3)}. It was "
+            "lost or replaced, so the site has spent more than it shows."
+        )
 
 
-def _rounds_trained(log: Log) -> set[int]:
+def _forgets(ledger: LedgerRecord, log: Log) -> bool:
+    spent = log.last(Spent)
+    return bool(spent and spent.mark.entries and not ledger.extends(spent.mark))
+
+
+def rounds_trained(log: Log) -> set[int]:
     uploaded = {line.round for line in log.all(Sent) if line.type == "upload" and line.round}
-    return uploaded | {line.round for line in log.all(RoundMerged)}
+    return uploaded | {line.round for line in (*log.all(UpdateStored), *log.all(RoundMerged))}
 
 
 def _rounds_charged(ledger: LedgerRecord, run: str) -> set[int]:
@@ -73,17 +87,42 @@ def recompute(site: SiteEvidence) -> Spending | None:
     agreed = pinned.config.dp_at(log.name) if log.name in pinned.config.site_names else None
     budget, delta = (agreed.epsilon, agreed.delta) if agreed else (plan.epsilon, plan.delta)
     entries = [entry for entry in ledger.entries if entry.run == pinned.run]
+    lost, total = _lost(log, entries), epsilon(ledger.releases(pinned.run), delta)
+    useful = [entry.release for index, entry in enumerate(entries) if index not in lost]
     return Spending(
         budget=budget,
         delta=delta,
-        epsilon=epsilon(ledger.releases(pinned.run), delta),
+        epsilon=total,
         ledger_epsilon=epsilon(ledger.releases(), delta),
         cap=pinned.policy.epsilon_cap if pinned.policy else None,
         by_round=_by_round(entries, delta),
         releases=_together(ledger.releases(pinned.run)),
         clip_norm=plan.clip_norm,
         capped_after=capped.round if capped else None,
+        lost_rounds=tuple(sorted({entries[index].round for index in lost})),
+        lost_epsilon=total - epsilon(useful, delta) if lost else 0.0,
     )
+
+
+def _lost(log: Log, entries: Sequence[Entry]) -> set[int]:
+    """Return the positions of the run's charges for training that was not kept."""
+    charges = {i: e.round for i, e in enumerate(entries) if e.release.kind == "gradients"}
+    kept = rounds_trained(log) - {line.round for line in log.all(Rollback)}
+    latest = {round_: index for index, round_ in charges.items()}
+    return {i for i, round_ in charges.items() if round_ not in kept or latest[round_] != i}
+
+
+def charged_twice(site: SiteEvidence) -> Iterator[str]:
+    """Find rounds that were charged again. The first release did so by design, after a crash."""
+    log, entries = site.log, site.ledger.entries if site.ledger else ()
+    since = next((s.mark.entries for s in log.all(Spent) if not log.is_old(s)), len(entries))
+    seen, twice = set(), []
+    for index, entry in enumerate(entries):
+        if entry.run == log.pinned.run and entry.release.kind == "gradients":
+            twice += [entry.round] if entry.round in seen and index >= since else []
+            seen.add(entry.round)
+    if twice:
+        yield f"{log.name} was charged more than once for {rounds(twice)}."
 
 
 def overspending(site: SiteEvidence, spending: Spending) -> Iterator[str]:

@@ -9,13 +9,16 @@ from secure_fl.audit.approved import Approved
 from secure_fl.audit.attacks import Canary, Progress, leakage_of
 from secure_fl.audit.checks import AuditCheck, check, run_checks
 from secure_fl.audit.decisions import histories
-from secure_fl.audit.disclosure import JOURNAL_LIMIT, LIMITS, Exposure, exposure
+from secure_fl.audit.disclosure import JOURNAL_LIMIT, Exposure, exposure
 from secure_fl.audit.events import events
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.findings import findings
-from secure_fl.audit.result import Audit, Facts, Fingerprint, Study
+from secure_fl.audit.home import home_audit
+from secure_fl.audit.members import summed
+from secure_fl.audit.result import Audit, Facts, Fingerprint, RunOfHome, Study
 from secure_fl.audit.sites import audit_site
 from secure_fl.audit.spending import recompute
+from secure_fl.audit.trust import limits
 from secure_fl.audit.words import count, listed
 from secure_fl.federation.events import (
     Decisions,
@@ -24,7 +27,6 @@ from secure_fl.federation.events import (
     Received,
     RoundMerged,
     Sent,
-    Sums,
 )
 
 
@@ -34,10 +36,15 @@ def verify(
     *,
     leakage: bool = False,
     canaries: tuple[Canary, ...] = (),
+    earlier: Sequence[RunOfHome] = (),
     progress: Progress = lambda _: None,
 ) -> Audit:
-    """Make every check. With `leakage`, also attack the models of sites whose data is at hand."""
-    return _conclude(_facts(evidence, approved, leakage, canaries, progress), evidence, approved)
+    """Make every check. With `leakage`, also attack the models of sites whose data is at hand.
+
+    `earlier` are the audits of a home's other runs, whose findings count towards the verdict.
+    """
+    facts = _facts(evidence, approved, leakage, canaries, earlier, progress)
+    return _conclude(facts, evidence, approved)
 
 
 def _facts(
@@ -45,12 +52,14 @@ def _facts(
     approved: Approved | None,
     measure: bool,
     canaries: tuple[Canary, ...],
+    earlier: Sequence[RunOfHome],
     progress: Progress,
 ) -> Facts:
     spendings = {name: s for name, site in evidence.sites.items() if (s := recompute(site))}
     leakages = {n: leakage_of(evidence.sites.get(n), measure, progress) for n in evidence.subjects}
     return Facts(
         scope=evidence.scope,
+        mode=evidence.mode,
         simulated=evidence.simulated,
         synthetic=evidence.synthetic,
         study=_study(evidence, approved),
@@ -70,6 +79,7 @@ def _facts(
         cohorts=histories(evidence),
         events=events(evidence),
         canaries=canaries,
+        home=home_audit(evidence, earlier),
     )
 
 
@@ -86,7 +96,7 @@ def _conclude(facts: Facts, evidence: Evidence, approved: Approved | None) -> Au
         who_could_learn=front.who_could_learn(facts),
         attack=front.attack(facts),
         planned_and_actual=tuple(front.planned_and_actual(facts, evidence, approved)),
-        limits=(JOURNAL_LIMIT, *LIMITS),
+        limits=(JOURNAL_LIMIT, *limits(facts.mode)),
     )
 
 
@@ -96,6 +106,7 @@ def _study(evidence: Evidence, approved: Approved | None) -> Study | None:
     pinned, finished = lead.pinned, lead.last(Finished)
     played = [line.round for line in (*lead.all(RoundMerged), *lead.all(Decisions))]
     return Study(
+        about=pinned.config.about,
         run=pinned.run,
         release=pinned.release,
         configuration=pinned.digest,
@@ -110,16 +121,12 @@ def _study(evidence: Evidence, approved: Approved | None) -> Study | None:
 
 
 def _exposures(evidence: Evidence) -> Iterator[Exposure]:
-    """Yield an Exposure for each cohort that received an upload."""
-    for log in evidence.logs:
+    """Yield an Exposure for each set of members that received an upload."""
+    for log in (log for log in evidence.logs if log.sound):
         messages = log.all(Received) if log is evidence.aggregator else log.all(Sent)
-        uploads = [(m, m.cohort) for m in messages if m.type == "upload" and m.cohort is not None]
-        summed = [(line, cohort) for line in log.all(Sums) for cohort in line.summed]
-        groups = {(c, log.pinned_at(line).seq): line for line, c in (*summed, *uploads)}
-        for (cohort, _), line in sorted(groups.items(), key=lambda item: item[0]):
-            pinned = log.pinned_at(line)
-            if len(pinned.config.sites) > 1 and (members := pinned.members(cohort)):
-                yield exposure(cohort, members)
+        for each in sorted(summed(log, messages, "upload"), key=lambda u: u.line.cohort or 0):
+            if len(log.pinned_at(each.line).config.sites) > 1 and each.members:
+                yield exposure(each.line.cohort or 0, each.members)
 
 
 def _canary_check(canaries: Sequence[Canary]) -> AuditCheck:

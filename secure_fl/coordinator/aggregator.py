@@ -122,7 +122,7 @@ class AggregatorParty:
         self._sums = self._aggregator.sums()
         summed = tuple(sorted(self._sums))
         absent = [site for site in self._roster.sites if site not in self._aggregator.epoch.sites]
-        skipped = tuple(c for c in range(len(self._roster.cohorts)) if c not in summed)
+        skipped = tuple(c for c in range(len(self._config.summed_cohorts)) if c not in summed)
         members = {cohort: self._aggregator.epoch.members(cohort) for cohort in summed}
         missing = (*absent, *self._aggregator.missing())
         self.journal.record(

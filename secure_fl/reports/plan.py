@@ -8,21 +8,32 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from secure_fl import __version__
-from secure_fl.audit import disclosure
+from secure_fl.audit import disclosure, trust
 from secure_fl.audit.approved import PLAN_FILE, PLAN_FORMAT
 from secure_fl.audit.cautions import cautions, sites_by_dp
-from secure_fl.audit.disclosure import Exposure, KeyKind, Knowledge, MessageKind
+from secure_fl.audit.disclosure import Exposure, KeyKind, MessageKind
 from secure_fl.audit.result import Finding
 from secure_fl.audit.traffic import KEY_BYTES, download_bytes, upload_bytes
+from secure_fl.audit.trust import Knowledge, Mode
 from secure_fl.audit.words import whom
+from secure_fl.config.about import AboutConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.files.folders import output_folder
 from secure_fl.files.records import Record, Versioned, write_record
 from secure_fl.privacy.plan import make_plan
 from secure_fl.reports.pages import write_page
+from secure_fl.reports.policies import CapUse, LocalPolicies, cap_sentence
 
 PLAN_PAGE = "plan.html"
+
+_CLUSTER: dict[Mode, str] = {
+    "run": f"With `secure-fl run`, all sites join one Ray cluster: {trust.SHARED_CLUSTER}. Use "
+    "that only within one organisation. Between hospitals, give each site's key in the study, and "
+    "use `coordinate` and `join`.",
+    "join": "This plan holds if each site starts `secure-fl join` on its own machine. With "
+    f"`secure-fl run` instead, {trust.SHARED_CLUSTER}.",
+}
 
 
 class Budget(Record):
@@ -57,6 +68,9 @@ class StudyPlan(Versioned):
 
     configuration: str
     """The hash that sites pin."""
+    about: AboutConfig
+    mode: Mode
+    """`join` if the study gives every site's key, and otherwise `run`."""
     made: str
     release: str
     synthetic: tuple[str, ...]
@@ -68,6 +82,7 @@ class StudyPlan(Versioned):
     knowledge: tuple[Knowledge, ...]
     exposures: tuple[Exposure, ...]
     budgets: tuple[Budget, ...]
+    caps: tuple[CapUse, ...]
     traffic: PlannedTraffic | None
     """None if the model cannot be built on this machine."""
     limits: tuple[str, ...]
@@ -80,38 +95,63 @@ def plan(config: StudyConfig, out: Path) -> StudyPlan:
     with output_folder(out):
         result = _plan(config)
         write_record(out / PLAN_FILE, result)
-        settings = dict(_flattened(result.settings, ""))
-        write_page(out / PLAN_PAGE, plan=result, config=config, settings=settings)
+        settings = dict(_flattened({**result.settings, "about": None}, ""))
+        write_page(
+            out / PLAN_PAGE,
+            plan=result,
+            config=config,
+            settings=settings,
+            cap=cap_sentence(result.caps),
+        )
     return result
 
 
 def _plan(config: StudyConfig) -> StudyPlan:
     exchanged = config.summed_cohorts if config.merge_rule.uploads and len(config.sites) > 1 else ()
-    exposures = tuple(disclosure.exposure(*each) for each in enumerate(exchanged))
-    warnings, budgets, traffic = list(cautions(config, exposures)), tuple(_budgets(config)), None
+    absence = config.absence == "continue"
+    exposures = tuple(disclosure.planned_exposure(*each, absence) for each in enumerate(exchanged))
+    mode, local = _mode(config), LocalPolicies.read(config)
+    warnings = [
+        ("shared_cluster", _CLUSTER[mode]),
+        *(local.unpinned() if mode == "run" else ()),
+        *cautions(config, exposures),
+        *local.not_listed(),
+    ]
+    budgets, traffic = tuple(_budgets(config)), None
     try:
         traffic = _traffic(config)
     except InputError as error:
         warnings.append(("model", f"Traffic is unknown: the model cannot be built here. {error}"))
     return StudyPlan(
         configuration=config.digest().hex(),
+        about=config.about,
+        mode=mode,
         made=datetime.now(UTC).isoformat(timespec="seconds"),
         release=__version__,
-        synthetic=tuple(site.name for site in config.sites if site.data.startswith("phantom:")),
+        synthetic=tuple(
+            site.name
+            for site in config.sites
+            if config.rehearsal or site.data.startswith("phantom:")
+        ),
         cohorts=config.cohort_members,
         warnings=tuple(Finding(level="warning", code=code, text=text) for code, text in warnings),
-        who_could_learn=disclosure.who_could_learn(
-            exposures, "Nothing: every site trains alone.", _bound(config, budgets)
+        who_could_learn=trust.who_could_learn(
+            mode, exposures, "Nothing: every site trains alone.", _bound(config, budgets)
         ),
         messages=_messages(config),
         keys=disclosure.KEYS,
-        knowledge=disclosure.KNOWLEDGE,
+        knowledge=trust.knowledge(mode),
         exposures=exposures,
         budgets=budgets,
+        caps=tuple(local.cap_uses()),
         traffic=traffic,
-        limits=disclosure.LIMITS,
+        limits=trust.limits(mode),
         settings=json.loads(json.dumps(config.agreed())),
     )
+
+
+def _mode(config: StudyConfig) -> Mode:
+    return "join" if all(site.key for site in config.sites) else "run"
 
 
 def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:

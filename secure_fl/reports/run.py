@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from secure_fl.audit.decisions import histories
+from secure_fl.audit.decisions import histories, lone_sites
 from secure_fl.audit.events import events
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.evaluation import scores
@@ -69,6 +69,7 @@ def report_on(evidence: Evidence, out: Path) -> None:
         rejections=_rejections(metrics),
         reasons=_REASONS,
         cohorts=cohorts,
+        lone_sites=lone_sites(cohorts),
         events=events(evidence),
     )
     if cohorts:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
 
+from secure_fl.audit.evidence import gather
+from secure_fl.audit.verify import verify
 from secure_fl.cli.main import main
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.journal import Journal, read_journal
@@ -63,6 +65,12 @@ class Audited:
 def audit(folder, *options, leakage=False):
     code = command("audit", folder, *options, *([] if leakage else ["--no-leakage"]))
     return Audited(code, json.loads((folder / "audit.json").read_text("utf-8")), folder)
+
+
+def verified(folder):
+    """The audit of one run, without drawing its pages."""
+    result = verify(gather(folder))
+    return Audited(int(not result.passed), result.model_dump(mode="json"), folder)
 
 
 class Page(HTMLParser):

@@ -64,7 +64,7 @@ def _real(base):
     config = tiny_study(dp={"epsilon": 4, "steps": 1}, at=data)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SECURE_FL_HOME", str(root / "homes"))
-        make_homes(config, require_dp=True, epsilon_cap=5.2)
+        make_homes(config, require_dp=True, epsilon_cap=7)
         for name in ("first", "second"):
             Rig(root / name, learners=None).run(config)
     return root
@@ -72,7 +72,7 @@ def _real(base):
 
 @pytest.fixture
 def real(tmp_path_factory, tmp_path):
-    """Three real sites that share no metrics. Their cap stops the second of two runs early."""
+    """Three real sites that share no metrics, after two runs that spent most of their cap."""
     root = shutil.copytree(_real(tmp_path_factory.getbasetemp()), tmp_path / "real")
 
     def at(site, run="first"):

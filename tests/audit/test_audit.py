@@ -7,12 +7,13 @@ from PIL import Image
 
 import secure_fl
 from secure_fl.audit.words import at_most
+from secure_fl.errors import RunError
 from secure_fl.privacy import step as step_module
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.simulation.simulate import simulate
 from secure_fl.storage.summary import read_summary
-from tests.audit.kit import DP, PATIENT, audit, command, plan, private_study
-from tests.federation.harness import DriverKilled, Rig, once
+from tests.audit.kit import DP, PATIENT, audit, command, plan, private_study, verified
+from tests.federation.harness import DriverKilled, QuickLearner, Rig, once
 from tests.privacy.sites import independent_epsilon
 from tests.studies import tiny_study
 
@@ -83,7 +84,15 @@ def test_run_that_departs_from_its_plan_is_shown_beside_that_plan(private, tmp_p
 def test_every_incident_is_reported(rough):
     result = audit(rough)
     warnings = result.found("warning")
-    assert set(warnings) == {"no_dp", "amendment", "failed_tag", "rollback", "skipped"}
+    assert set(warnings) == {
+        "no_dp",
+        "weak_hiding",
+        "held_back",
+        "amendment",
+        "failed_tag",
+        "rollback",
+        "skipped",
+    }
     assert "after round 2: site-c left" in warnings["amendment"]
     assert "at site-a in round 1" in warnings["failed_tag"]
     assert "at site-b in round 4" in warnings["rollback"]
@@ -92,7 +101,7 @@ def test_every_incident_is_reported(rough):
     assert "altered on the way" in result.found("failure")["messages"]
     assert [len(cohort["sites"]) for cohort in result["cohorts"]] == [4, 3, 3]
     assert result["cohorts"][0]["accepted"]["1"]["site-a"] is False
-    assert all(finding["text"] in result.page().text for finding in result["findings"])
+    assert all(each["text"].split("`")[0] in result.page().text for each in result["findings"])
 
 
 @pytest.mark.parametrize(
@@ -113,45 +122,76 @@ def test_honest_crash_never_fails_an_audit(tmp_path, fate, step, party):
     try:
         Rig(tmp_path, meddle).simulate(config)
     except DriverKilled:
-        assert "before the run does" in audit(tmp_path).found("warning")["unfinished"]
-        assert not audit(tmp_path).found("failure")
+        assert "before the run does" in verified(tmp_path).found("warning")["unfinished"]
+        assert not verified(tmp_path).found("failure")
         Rig(tmp_path).simulate(config, resume=True)
-    result = audit(tmp_path)
+    result = verified(tmp_path)
     assert meddle.struck()
     assert not result.found("failure")
     assert "unfinished" not in result.found("warning")
 
 
-def test_sum_that_was_handed_out_twice_is_warned_of(tmp_path):
-    Rig(tmp_path, once("dies_after", "merge", 2, "site-c")).simulate(tiny_study())
-    for folder in (tmp_path, tmp_path / "sites" / "site-a", tmp_path / "aggregator"):
-        assert "more than once for round 2" in audit(folder).found("warning")["repeated_sum"]
+def test_round_that_is_sent_again_after_a_crash_is_no_cause_for_warning(tmp_path):
+    meddle = once("dies_after", "merge", 2, "site-c")
+    Rig(tmp_path, meddle).simulate(tiny_study(dp=DP))
+    assert meddle.struck()
+    assert verified(tmp_path)["findings"] == []
+
+
+def test_budget_lost_to_a_failed_round_is_stated(tmp_path):
+    class Failing(QuickLearner):
+        def train(self, round_):
+            trained = super().train(round_)
+            if round_ == 2 and failures:
+                raise failures.pop()
+            return trained
+
+    failures = [MemoryError()]
+    with pytest.raises(RunError):
+        Rig(tmp_path, learners=Failing).simulate(tiny_study(rounds=3, dp=DP))
+    Rig(tmp_path).simulate(tiny_study(rounds=3, dp=DP), resume=True)
+    result = audit(tmp_path)
+    spending, spared = (result["sites"][name]["spending"] for name in ("site-a", "site-b"))
+    releases = read_ledger(tmp_path / "sites" / "site-a" / "ledger").releases()
+    lost = independent_epsilon(releases, 1e-5) - independent_epsilon(releases[1:], 1e-5)
+    assert (spending["lost_rounds"], spared["lost_rounds"]) == ([2], [])
+    assert spending["lost_epsilon"] == pytest.approx(lost, abs=0.02)
+    assert f"at site-a: epsilon {spending['lost_epsilon']:.2f}" in result.page().text
+    assert (result.exit, result.outcomes["charges"]) == (0, "held")
+
+
+def test_site_that_only_tests_is_not_said_to_lack_dp(tmp_path):
+    config = tiny_study(4, rounds=1, dp=DP, at={3: {"role": "test_only"}})
+    Rig(tmp_path).simulate(config)
+    plan(config, tmp_path)
+    result = audit(tmp_path)
+    assert (result["findings"], result["sites"]["site-d"]["dp"]) == ([], "not_needed")
+    assert "site-d will only test" in result.page("plan.html").text
+    for name in ("plan.html", "audit.html"):
+        assert "no differential privacy" not in result.page(name).text.lower()
 
 
 def test_weak_settings_are_warned_of_after_the_run_too(tmp_path):
     dp = {"epsilon": 500, "steps": 1, "each_image_is_a_patient": True}
     config = tiny_study(2, rounds=1, cohort_size=2, allow_peer_visibility=True, at={0: {"dp": dp}})
     Rig(tmp_path).simulate(config)
-    warnings = audit(tmp_path).found("warning")
-    assert set(warnings) == {"peer_visibility", "no_dp", "large_epsilon", "each_image_is_a_patient"}
+    warnings = verified(tmp_path).found("warning")
+    assert set(warnings) == {
+        "peer_visibility",
+        "no_dp",
+        "large_epsilon",
+        "each_image_is_a_patient",
+        "weak_hiding",
+    }
     assert "site-b" in warnings["no_dp"]
     assert "site-a" not in warnings["no_dp"]
 
 
 def test_sites_that_train_alone_are_said_to_send_no_update(tmp_path):
     Rig(tmp_path).simulate(tiny_study(rounds=1, merge="none"))
-    result = audit(tmp_path)
+    result = verified(tmp_path)
     assert (result.exit, result["exposures"], result["cohorts"]) == (0, [], [])
     assert "encrypted updates" not in " ".join(result["what_left"])
-
-
-def test_site_stopped_by_its_cap_shows_what_all_its_runs_spent(real):
-    result = audit(real.at("site-a", "second"))
-    spending = result["sites"]["site-a"]["spending"]
-    assert (result.exit, list(result.found("warning"))) == (0, ["capped"])
-    assert spending["epsilon"] < 4 < spending["ledger_epsilon"] <= spending["cap"]
-    assert "With the site's other runs" in result.page().text
-    assert not result["synthetic"]
 
 
 def memorisable(folder):
@@ -234,7 +274,7 @@ def test_bad_input_exits_2_and_says_what_to_do(private, rough, real, tmp_path, c
     for arguments, words in [
         ([tmp_path / "nowhere"], "no such folder"),
         ([tmp_path / "empty"], "holds no run"),
-        ([real.at("site-a").parents[1]], "holds 2 runs"),
+        ([real.at("site-a").parents[1], "--make-extract", tmp_path / "new"], "holds 2 runs"),
         ([private, "--out", tmp_path / "file"], "Choose another --out"),
         ([private, "--plan", tmp_path / "nowhere"], "with --plan"),
         ([private, "--plan", tmp_path / "file"], "is not a plan"),

@@ -1,11 +1,18 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from secure_fl.audit.extract import read_extract, write_extract
+from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.crypto.identity import Identity
+from secure_fl.federation.host import Host
+from secure_fl.simulation.hosts import simulated_workshop
+from secure_fl.site.opening import RealSites
 from secure_fl.storage.home import load_identity
 from tests.audit.kit import PATIENT, audit, command
+from tests.federation.harness import QuickLearner, Rig, make_homes, write_images
+from tests.studies import tiny_study
 
 SITES = ("site-a", "site-b", "site-c")
 
@@ -18,7 +25,7 @@ def extract(real, site, *options, run="first"):
 
 def test_aggregators_folder_alone_takes_no_promise_for_a_fact(real):
     result = audit(real.first)
-    assert (result.exit, list(result.found("warning"))) == (0, ["unseen_sites"])
+    assert (result.exit, list(result.found("warning"))) == (0, ["shared_cluster", "unseen_sites"])
     assert {site["dp"] for site in result["sites"].values()} == {"unverified"}
     assert (result.outcomes["epsilon"], result.rows["Epsilon"]["actual"]) == (
         "not_checked",
@@ -34,7 +41,8 @@ def test_extracts_complete_the_audit_site_by_site(real):
     extract(real, "site-b")
     elsewhere = extract(real, "site-c").rename(real.second / "c.json")
     result = audit(real.first, "--extracts", elsewhere)
-    assert (result["verdict"], result.outcomes["messages"]) == ("passed", "held")
+    assert (result.exit, result.outcomes["messages"]) == (0, "held")
+    assert list(result.found("warning")) == ["shared_cluster", "unpinned_policy"]
     assert "No training or test score was shared." in result["what_left"]
     for name in SITES:
         own = audit(real.at(name))["sites"][name]
@@ -101,3 +109,44 @@ def test_no_extract_is_made_of_a_damaged_journal(real, tmp_path):
     journal.write_bytes(journal.read_bytes()[:-400])
     assert command("audit", real.at("site-a"), "--make-extract", tmp_path / "a.json") == 1
     assert not (tmp_path / "a.json").exists()
+
+
+class Joined(Rig):
+    """Parties that journal as they do under `coordinate` and `join`, without the network."""
+
+    def engine(self, simulated=False):
+        engine = super().engine(simulated)
+        sites = RealSites(simulated_workshop(learner=QuickLearner), deployment="join")
+        engine._host = Host(sites, aggregator_in(self.out, "coordinate"), False)
+        return engine
+
+
+@pytest.fixture
+def joined(tmp_path, monkeypatch):
+    """A study under `join`, with extracts. The data of site-a names no patient."""
+    monkeypatch.setenv("SECURE_FL_HOME", str(tmp_path / "homes"))
+    manifest = Path(write_images(tmp_path / "scans", [f"{PATIENT}-{n}" for n in range(8)]))
+    rows = (row.rpartition(",")[0] for row in manifest.read_text().splitlines())
+    manifest.write_text("\n".join(rows))
+    config, out = tiny_study(rounds=1, at={0: {"data": str(manifest)}}), tmp_path / "out"
+    make_homes(config)
+    Joined(out).run(config)
+    for site in SITES:
+        path = out / "extracts" / f"{site}.json"
+        assert command("audit", tmp_path / "homes" / site, "--make-extract", path) == 0
+    return out
+
+
+def test_audit_under_join_says_what_a_proxy_sees_and_warns_of_no_cluster(joined):
+    result = audit(joined)
+    assert (result.exit, result["mode"], result.outcomes["messages"]) == (0, "join", "held")
+    assert not {"shared_cluster", "unpinned_policy"} & result.found("warning").keys()
+    assert "a proxy that inspects TLS" in result.page().text
+    assert "cluster" not in result.page().text
+
+
+def test_data_warning_reaches_the_audit_and_names_no_patient(joined):
+    warning = audit(joined).found("warning")["data_no_patient_ids"]
+    assert warning.startswith("At site-a: The data does not name every image's patient")
+    for name in ("audit.html", "audit.json", "extracts/site-a.json"):
+        assert PATIENT not in (joined / name).read_text("utf-8")

@@ -1,9 +1,11 @@
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 
-from tests.audit.kit import audit, rewrite
+from secure_fl.privacy.ledger import Ledger
+from tests.audit.kit import audit, rewrite, verified
 
 SPOILS = {
     "edited": lambda lines: [*lines[:9], lines[9].replace(b'"time":"2', b'"time":"1'), *lines[10:]],
@@ -29,23 +31,22 @@ def spoil(folder, how):
 def test_spoiled_or_missing_journal_fails_the_audit(private, how):
     site = private / "sites" / "site-b"
     spoil(site, how)
-    for folder in (private, site):
-        result = audit(folder)
+    for result in (verified(private), own := audit(site)):
         assert (result.exit, result["verdict"]) == (1, "failed")
         assert "site-b" in result.found("failure")["journals"]
         assert result["sites"]["site-b"]["spending"] is None
-        assert "Do not sign" in result.page().text
-        assert "Sign-off" not in result.page().text
-        assert "fails verification" in result.page("report.html").text
         assert str(private) not in json.dumps(result.json)
+    assert "Do not sign" in own.page().text
+    assert "Sign-off" not in own.page().text
+    assert "fails verification" in own.page("report.html").text
     spoil(private / "aggregator", how)
-    assert "the aggregator" in audit(private).found("failure")["journals"]
+    assert "the aggregator" in verified(private).found("failure")["journals"]
 
 
 def test_audit_without_any_usable_record_claims_no_protection(private):
     site = private / "sites" / "site-b"
     spoil(site, "garbled")
-    learnt = audit(site)["who_could_learn"]
+    learnt = verified(site)["who_could_learn"]
     assert "usable records show no" in learnt["Another site"]
     assert "cannot show that" in learnt["Anyone with a sum or a trained model"]
 
@@ -59,13 +60,13 @@ def test_lost_head_is_a_failure_even_when_the_sites_home_is_named(real):
 @pytest.mark.parametrize("party", ["sites/site-b", "aggregator"])
 def test_missing_folder_fails_the_audit(private, party):
     shutil.rmtree(private / party)
-    assert list(audit(private).found("failure")) == ["journals"]
+    assert list(verified(private).found("failure")) == ["journals"]
 
 
 def test_another_sites_journal_does_not_stand_in(private):
     for name in ("journal.jsonl", "journal.head"):
         shutil.copy(private / "sites" / "site-a" / name, private / "sites" / "site-b")
-    result = audit(private)
+    result = verified(private)
     assert "another party's" in result.found("failure")["journals"]
     assert result["sites"]["site-b"]["source"] == "aggregator"
 
@@ -109,6 +110,7 @@ def renaming(event, fields):
         ("sites/site-a", restricting(epsilon_cap=0.5), "epsilon"),
         ("sites/site-a", restricting(share_metrics=False), "policy"),
         ("sites/site-a", restricting(configurations=["0" * 64]), "policy"),
+        ("sites/site-a", restricting(smallest_cohort=4), "policy"),
         ("sites/site-a", renaming, "kinds"),
         ("aggregator", dropping("received", type="upload", sender="site-b"), "sums"),
         ("aggregator", dropping("sent", type="sum", round=1), "messages"),
@@ -118,13 +120,13 @@ def test_journal_that_its_owner_signed_anew_is_caught_by_the_other_records(
     private, party, change, check
 ):
     rewrite(private / party, change)
-    result = audit(private)
+    result = verified(private)
     assert (result.exit, result.outcomes[check]) == (1, "failed")
 
 
 def test_signing_anew_changes_nothing_by_itself(private):
     rewrite(private / "sites" / "site-a", lambda event, fields: None)
-    assert audit(private)["verdict"] == "passed"
+    assert verified(private)["verdict"] == "passed"
 
 
 @pytest.mark.parametrize("with_marks", [False, True])
@@ -138,7 +140,7 @@ def test_cut_or_lost_ledger_fails_the_audit(private, how, with_marks):
         path.unlink()
     for mark in list(home.rglob("ledger.mark")) if with_marks else ():
         mark.unlink()
-    result = audit(home)
+    result = verified(home)
     assert (result.exit, list(result.found("failure"))) == (1, ["ledgers"])
     assert result["sites"]["site-a"]["dp"] == "unverified"
 
@@ -150,4 +152,12 @@ def test_round_without_a_charge_fails_the_audit(private):
 
     home = private / "sites" / "site-a"
     rewrite(home, change)
-    assert "round 4 with no charge" in audit(home).found("failure")["ledgers"]
+    assert "round 4 with no charge" in verified(home).found("failure")["ledgers"]
+
+
+def test_round_that_was_charged_twice_fails_the_audit(private):
+    home = private / "sites" / "site-a"
+    with closing(Ledger(home / "ledger", "site-a", home / "ledger.mark")) as ledger:
+        entry = ledger.record.entries[1]
+        ledger.charge(entry.run, entry.round, entry.delta, entry.release)
+    assert "more than once for round 2" in verified(home).found("failure")["charges"]

@@ -5,11 +5,29 @@ import pytest
 import yaml
 
 from secure_fl.audit.disclosure import KINDS
+from secure_fl.crypto.identity import Identity
 from secure_fl.protocol.wire import Kind
 from secure_fl.storage.policy import load_policy
-from tests.audit.kit import DP, Page, audit, command, plan, private_study
-from tests.federation.harness import entries
+from tests.audit.kit import DP, HOSTILE, Page, audit, command, plan, private_study, verified
+from tests.federation.harness import Rig, amend_policy, entries, make_homes
 from tests.studies import tiny_study
+
+CLUSTER = (
+    "whoever submits the job, and every holder of the cluster's token, can read every site's images"
+)
+
+
+@pytest.fixture(autouse=True)
+def homes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECURE_FL_HOME", str(tmp_path / "homes"))
+
+
+def warnings(planned):
+    return {warning["code"]: warning["text"] for warning in planned["warnings"]}
+
+
+def first_page(folder):
+    return Page((folder / "plan.html").read_text("utf-8").partition("</section>")[0]).text
 
 
 def test_plan_foretells_the_runs_messages_traffic_and_epsilon(private):
@@ -51,7 +69,7 @@ def test_collusion_is_worked_out_for_these_very_cohorts(tmp_path):
     cohorts = [names[:1], names[1:3], names[3:6], names[6:]]
     planned = plan(tiny_study(10, cohorts=cohorts, allow_peer_visibility=True), tmp_path)
     assert [each["colluders"] for each in planned["exposures"]] == [1, 1, 2, 3]
-    assert "site-a, site-b and site-c:" in planned["warnings"][0]["text"]
+    assert "site-a, site-b and site-c:" in warnings(planned)["peer_visibility"]
     text = Page((tmp_path / "plan.html").read_text("utf-8")).text
     assert all(each["text"] in text for each in planned["exposures"])
 
@@ -61,7 +79,7 @@ def test_collusion_is_worked_out_for_these_very_cohorts(tmp_path):
     [
         ({"dp": DP}, ["cohort_cost"]),
         (
-            {"dp": DP, "at": {1: {"dp": DP | {"clip_norm": 1e-9}}}},
+            {"dp": DP, "at": {1: {"dp": DP | {"clip_norm": 1e-3}}}},
             ["uneven_settings", "cohort_cost"],
         ),
         ({"screening": "none"}, ["no_dp", "no_screening", "cohort_cost"]),
@@ -73,7 +91,8 @@ def test_collusion_is_worked_out_for_these_very_cohorts(tmp_path):
 )
 def test_plan_warns_of_what_an_approver_should_weigh(tmp_path, settings, codes):
     planned = plan(tiny_study(allow_peer_visibility=True, **settings), tmp_path)
-    assert [warning["code"] for warning in planned["warnings"]] == codes
+    usual = ("shared_cluster", "unpinned_policy", "weak_hiding")
+    assert [code for code in warnings(planned) if code not in usual] == codes
 
 
 def test_only_messages_that_this_study_sends_are_listed(tmp_path):
@@ -81,7 +100,7 @@ def test_only_messages_that_this_study_sends_are_listed(tmp_path):
         return {kind["type"] for kind in plan(tiny_study(merge=merge), tmp_path)["messages"]}
 
     assert kinds("fca_binary") - kinds("average") == {"vote", "mask"}
-    assert kinds("average") - kinds("none") == {"upload", "decision"}
+    assert kinds("average") - kinds("none") == {"upload", "decision", "position"}
 
 
 def test_bad_input_exits_2(tmp_path):
@@ -91,3 +110,74 @@ def test_bad_input_exits_2(tmp_path):
     assert command("plan", study, "--out", tmp_path, "--set", "cohort_size=1") == 2
     assert command("plan", study, "--out", study) == 2
     assert not (tmp_path / "plan.html").exists()
+
+
+def test_first_page_says_who_can_read_every_image_on_a_shared_cluster(tmp_path):
+    planned = plan(tiny_study(), tmp_path)
+    assert (planned["mode"], planned["warnings"][0]["code"]) == ("run", "shared_cluster")
+    assert f"all sites join one Ray cluster: {CLUSTER}" in first_page(tmp_path)
+    assert "pins no configuration" in first_page(tmp_path)
+    assert "can be shaped" in "".join(warning["text"] for warning in planned["warnings"])
+
+
+def test_study_with_every_key_is_planned_for_join_and_says_what_a_proxy_sees(tmp_path):
+    keys = {index: {"key": str(Identity.generate().public)} for index in range(3)}
+    planned = plan(tiny_study(at=keys), tmp_path)
+    assert (planned["mode"], "unpinned_policy" in warnings(planned)) == ("join", False)
+    assert "a proxy that inspects TLS" in first_page(tmp_path)
+    assert f"instead, {CLUSTER}" in first_page(tmp_path)
+    assert "one trust domain" not in " ".join(planned["limits"])
+    del keys[2]
+    assert plan(tiny_study(at=keys), tmp_path)["mode"] == "run"
+
+
+def test_policies_on_this_machine_are_held_against_the_plan(tmp_path):
+    config = tiny_study()
+    policies = make_homes(config, configurations=[config.digest().hex()])
+    assert not {"unpinned_policy", "not_pinned"} & warnings(plan(config, tmp_path)).keys()
+    amend_policy(policies["site-b"], configurations=())
+    amend_policy(policies["site-c"], configurations=("0" * 64,))
+    found = warnings(plan(config, tmp_path))
+    assert "site-b pins no configuration" in found["unpinned_policy"]
+    assert "site-c does not list this hash" in found["not_pinned"]
+
+
+def test_short_trial_is_said_to_spend_all_of_the_starter_cap(tmp_path):
+    trial = tiny_study(rounds=3, dp=DP | {"epsilon": 8})
+    (use,) = plan(trial, tmp_path)["caps"]
+    assert (use["own_policy"], use["share"]) == (False, 1)
+    assert "spends 100% of the starter policy's lifetime cap" in first_page(tmp_path)
+    assert "leaves nothing for later studies" in first_page(tmp_path)
+    assert plan(trial.model_copy(update={"rehearsal": True}), tmp_path)["caps"] == []
+
+
+def test_at_a_site_the_share_is_of_its_own_cap_and_ledger(real, tmp_path, monkeypatch):
+    monkeypatch.setenv("SECURE_FL_HOME", str(real.at("site-a").parents[2]))
+    spent = verified(real.at("site-a"))["sites"]["site-a"]["spending"]["ledger_epsilon"]
+    (use,) = plan(tiny_study(dp=DP), tmp_path)["caps"]
+    assert (use["own_policy"], use["cap"], use["before"]) == (True, 7, pytest.approx(spent))
+    assert spent < use["after"] < spent + 1
+    plan(tiny_study(dp=DP | {"epsilon": 5}), tmp_path)
+    assert "(7), and be refused" in first_page(tmp_path)
+
+
+def test_what_an_officer_needs_is_shown_hashed_and_carried_into_the_audit(tmp_path):
+    about = {"title": HOSTILE, "purpose": "To outline lungs." * 30, "ethics_approval": "EK 24/117"}
+    config = tiny_study(rounds=1, about=about)
+    assert plan(config, tmp_path)["configuration"] != tiny_study(rounds=1).digest().hex()
+    assert "Ethics approval EK 24/117" in first_page(tmp_path)
+    assert "investigator, coordinator, coordinator's location, retention" in first_page(tmp_path)
+    Rig(tmp_path).simulate(config)
+    result = audit(tmp_path)
+    assert "plan" not in result.found("warning")
+    for page in (result.page("plan.html"), result.page()):
+        assert all(text in page.text for text in about.values())
+        assert "script" not in page.tags
+
+
+def test_price_of_absence_and_the_smallest_sum_are_stated(tmp_path):
+    planned = plan(tiny_study(5, absence="continue"), tmp_path)
+    assert "reveal part of what sets it apart" in warnings(planned)["absence"]
+    assert "no round can finish" not in warnings(planned)["cohort_cost"]
+    assert [each["colluders"] for each in planned["exposures"]] == [2]
+    assert "allow_absence: true" in (tmp_path / "plan.html").read_text("utf-8")

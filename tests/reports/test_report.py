@@ -90,6 +90,26 @@ def test_operator_sees_and_is_warned_of_a_cohort_that_keeps_being_rejected(tmp_p
     assert red_cells(picture) == 1 + 2 * 3  # the key, and two judges in three rounds
 
 
+def test_site_that_keeps_rejecting_is_named_in_audit_and_report(tmp_path):
+    def learners(config, site, *arguments, **options):
+        learner = QuickLearner(config, site, *arguments, **options)
+
+        def reject_all(round_, sources):
+            merged = QuickLearner.merge(learner, round_, sources)
+            decisions = (replace(each, accepted=False) for each in merged.decisions)
+            return replace(merged, decisions=tuple(decisions))
+
+        if site.name == "site-b":
+            learner.merge = reject_all
+        return learner
+
+    Rig(tmp_path, learners=learners).simulate(tiny_study(rounds=3, screening="none"))
+    result, warning = audit(tmp_path / "aggregator"), "site-b rejected every sum in rounds 1 to 3"
+    assert result.found("warning")["keeps_rejecting"].count("rejected every sum") == 1
+    assert warning in result.page().text
+    assert warning in result.page("report.html").text
+
+
 def test_picture_of_a_large_study_has_a_row_for_each_cohort():
     sites = [f"site-{n}" for n in range(60)]
     cohorts = [

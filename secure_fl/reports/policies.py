@@ -1,0 +1,102 @@
+"""What the plan can say about sites' policies: their own if on this machine, else the starter's."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from secure_fl.audit.cautions import UNPINNED, Cautions
+from secure_fl.audit.words import listed, whom
+from secure_fl.config.dp import STARTER_CAP
+from secure_fl.config.rehearsal import approved_as
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import SecureFLError
+from secure_fl.files.records import Record
+from secure_fl.privacy.budget import CapShare, cap_share
+from secure_fl.site.budget import intact_ledger
+from secure_fl.storage.home import site_home
+from secure_fl.storage.policy import Policy, PolicyError, load_policy
+
+
+class CapUse(Record):
+    """What the study does to the lifetime cap on epsilon, at sites where that is the same."""
+
+    sites: tuple[str, ...]
+    own_policy: bool
+    """False if the starter policy's cap and an empty ledger are assumed."""
+    cap: float
+    before: float
+    after: float
+    share: float
+
+
+@dataclass(frozen=True)
+class LocalPolicies:
+    """The policies of those sites of a study whose homes are on this machine."""
+
+    config: StudyConfig
+    policies: Mapping[str, Policy]
+
+    @classmethod
+    def read(cls, config: StudyConfig) -> "LocalPolicies":
+        policies = {}
+        for name in config.site_names:
+            with contextlib.suppress(PolicyError):
+                policies[name] = load_policy(site_home(name))
+        return cls(config, policies)
+
+    def cap_uses(self) -> Iterator[CapUse]:
+        alike: dict[tuple[bool, CapShare], list[str]] = {}
+        for name in () if self.config.rehearsal else self.config.site_names:
+            own = self._own_share(name)
+            if share := own or cap_share(self.config, name, STARTER_CAP):
+                alike.setdefault((own is not None, share), []).append(name)
+        for (own_policy, share), sites in alike.items():
+            yield CapUse(
+                sites=tuple(sites), own_policy=own_policy, share=share.share, **vars(share)
+            )
+
+    def _own_share(self, name: str) -> CapShare | None:
+        # A ledger that cannot be read stops the site itself, which then says why.
+        with contextlib.suppress(SecureFLError):
+            if policy := self.policies.get(name):
+                ledger = intact_ledger(site_home(name))
+                spent = ledger.releases() if ledger else ()
+                return cap_share(self.config, name, policy.epsilon_cap, spent)
+        return None
+
+    def unpinned(self) -> Cautions:
+        """Warn of policies that pin nothing. Under `run`, the job's author then sets the terms."""
+        if bare := [name for name, policy in self.policies.items() if not policy.configurations]:
+            who = f"The policy of {whom(bare, self.config.site_names)} pins no configuration."
+        elif len(self.policies) < len(self.config.sites):
+            who = "By default, a site's policy pins no configuration."
+        else:
+            return
+        yield "unpinned_policy", f"{who} {UNPINNED} Pin this hash, as section 7 shows."
+
+    def not_listed(self) -> Cautions:
+        hashes = approved_as(self.config)
+        pinning = {n: p.configurations for n, p in self.policies.items() if p.configurations}
+        if others := [name for name, pinned in pinning.items() if hashes.isdisjoint(pinned)]:
+            yield "not_pinned", f"The policy of {listed(others)} does not list this hash yet."
+
+
+def cap_sentence(uses: tuple[CapUse, ...]) -> str:
+    """Say what share of a cap the study spends, at the site where that is known best or is most."""
+    if not uses:
+        return ""
+    use = max(uses, key=lambda each: (each.own_policy, each.after / each.cap))
+    whose = f"the lifetime cap of {listed(use.sites, 3)}"
+    if not use.own_policy:
+        whose = "the starter policy's lifetime cap"
+    if use.after > use.cap:
+        return (
+            f"It would take epsilon from {use.before:.2f} to {use.after:.2f}, past {whose} "
+            f"({use.cap:g}), and be refused."
+        )
+    left = 1 - use.after / use.cap
+    rest = f"{left:.0%}" if left >= 0.005 else "nothing"
+    return (
+        f"It spends {use.share:.0%} of {whose} (epsilon {use.cap:g}), which never comes back, and "
+        f"leaves {rest} for later studies."
+    )
