@@ -10,13 +10,13 @@ from typing import Any
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.text import decode
 from secure_fl.errors import ConfigError, InputError
+from secure_fl.federation.codes import Code
 from secure_fl.files.atomic import write_atomically
 from secure_fl.network.keys import home_of, study_keys
-from secure_fl.simulation.simulate import permissive_policy
+from secure_fl.site.admission import broken_terms
 from secure_fl.storage.home import load_identity
+from secure_fl.storage.pins import PIN, not_allowed, pinned
 from secure_fl.storage.policy import POLICY, Policy, PolicyError, load_policy, read_policy_draft
-
-_FILLED_IN = ("version", "site", "data", "roster", "cohorts", "configurations")
 
 
 @dataclass(frozen=True)
@@ -52,27 +52,29 @@ def propose_update(config: StudyConfig, site: str, data: str | None) -> PolicyUp
             f"sites: the study gives {site} another key than the one in {home}. Send this one to "
             f"whoever keeps the study file: {own}"
         )
-    draft = read_policy_draft(home)
-    needed = permissive_policy(config, config.site(site), roster)
+    draft, study = read_policy_draft(home), config.digest().hex()
     filled: dict[str, Any] = {"roster": roster, "cohorts": config.cohort_members}
     if data or "data" not in draft:
-        filled["data"] = _existing(data or needed.data)
+        filled["data"] = _existing(data or config.site(site).data)
     text = _with_keys(decode((home / POLICY).read_bytes()), filled)
-    before = _parsed(text, home)
-    loosened = _loosened(before, needed)
-    terms = {key: wanted for key, (_, wanted) in loosened.items()}
-    terms["configurations"] = _union(before.configurations, needed.configurations)
-    text = _with_keys(text, terms)
-    pinned = draft.get("roster")
-    pinned = pinned if isinstance(pinned, dict) else {}
-    replaced = [
-        name for name in roster if str(pinned.get(name, roster[name])).lower() != roster[name]
-    ]
-    _parsed(text, home)
-    chosen = filled.get("data", draft.get("data"))
+    if study not in (approved := _parsed(text, home).configurations):
+        text = _with_keys(text, {"configurations": (*approved, study)})
+    loosened = _loosened(config, _parsed(text, home))
+    text = _with_keys(text, {key: needed for key, (_, needed) in loosened.items()})
     return PolicyUpdate(
-        home / POLICY, config.digest().hex(), chosen, roster, tuple(replaced), loosened, text
+        path=home / POLICY,
+        study=study,
+        data=_parsed(text, home).data,
+        roster=roster,
+        replaced_keys=_replaced_keys(draft.get("roster"), roster),
+        loosened=loosened,
+        text=text,
     )
+
+
+def _replaced_keys(before: object, roster: dict[str, str]) -> tuple[str, ...]:
+    held = before if isinstance(before, dict) else {}
+    return tuple(name for name, key in roster.items() if str(held.get(name, key)).lower() != key)
 
 
 def _existing(data: str) -> str:
@@ -83,33 +85,30 @@ def _existing(data: str) -> str:
     return str(path)
 
 
-def _loosened(policy: Policy, needed: Policy) -> dict[str, tuple[Any, Any]]:
-    changes = {}
-    for key in Policy.model_fields:
-        present = getattr(policy, key)
-        if key not in _FILLED_IN and (wanted := _looser(key, present, needed)) != present:
-            changes[key] = present, wanted
-    return changes
-
-
-def _looser(key: str, present: Any, needed: Policy) -> Any:
-    """The value of a term that allows both what it did and the study."""
-    wanted = getattr(needed, key)
-    match key:
-        case "require_dp" | "smallest_cohort":
-            return min(present, wanted)
-        case "epsilon_cap":
-            # Training without DP spends without limit, so it rules out a cap.
-            return wanted and max(present or 0, wanted)
-        case "delta_cap":
-            return max(present, wanted) if needed.require_dp else present
-        case "each_image_is_a_patient" | "allow_absence":
-            return present or wanted
-    return _union(present, wanted) if isinstance(present, tuple) else present
-
-
-def _union(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(first + second))
+def _loosened(config: StudyConfig, policy: Policy) -> dict[str, tuple[Any, Any]]:
+    """The least that each term must give way, if the study breaks it."""
+    dp = config.dp_at(policy.site)
+    cohort = next(members for members in config.cohort_members if policy.site in members)
+    code = not_allowed(config.code, policy.model_code)
+    # A pin of code that has changed since would still refuse it.
+    kept = [entry for entry in policy.model_code if entry.partition(PIN)[0] not in code]
+    remedies: dict[Code, dict[str, Any]] = {
+        "policy_smallest_cohort": {"smallest_cohort": len(cohort)},
+        # Training without DP spends without limit, so it rules out a cap.
+        "policy_require_dp": {"require_dp": False, "epsilon_cap": None},
+        "policy_epsilon_cap": {"epsilon_cap": dp and dp.epsilon},
+        "policy_delta_cap": {"delta_cap": dp and dp.delta},
+        "policy_patients": {"each_image_is_a_patient": True},
+        "policy_allow_absence": {"allow_absence": True},
+        "policy_model_code": {"model_code": (*kept, *map(pinned, code))},
+        "policy_model_weights": {"model_weights": (*policy.model_weights, config.model.weights)},
+    }
+    return {
+        key: (getattr(policy, key), needed)
+        for broken in broken_terms(policy.site, config, policy)
+        for key, needed in remedies.get(broken, {}).items()
+        if needed != getattr(policy, key)
+    }
 
 
 def _with_keys(text: str, values: dict[str, Any]) -> str:
@@ -133,6 +132,7 @@ def _parsed(text: str, home: Path) -> Policy:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, POLICY).write_text(text, "utf-8")
         try:
-            return load_policy(Path(folder))
+            policy = load_policy(Path(folder))
         except PolicyError as error:
             raise PolicyError(str(error).replace(folder, str(home))) from None
+    return policy.model_copy(update={"data": policy.data.replace(folder, str(home))})

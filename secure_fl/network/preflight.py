@@ -16,6 +16,7 @@ from secure_fl.network.client import Client
 from secure_fl.network.diagnosis import LinkError
 from secure_fl.network.enrolment import Enrolment, check_release
 from secure_fl.network.limits import PART_BYTES
+from secure_fl.site.admission import with_own_paths
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.policy import POLICY
 
@@ -66,17 +67,14 @@ def _check_site(enrolment: Enrolment) -> Iterator[JoinCheck]:
         yield from _skipped("data", "weights")
     else:
         yield JoinCheck("policy", "ok", f"{home / POLICY} allows this study. {spending or ''}")
-        yield from _check_data_and_model(enrolment, policy.data)
+        yield from _check_data_and_model(enrolment, with_own_paths(config, policy))
     yield _attempt("device", lambda: _device(config, site))
 
 
-def _check_data_and_model(enrolment: Enrolment, data: str) -> Iterator[JoinCheck]:
+def _check_data_and_model(enrolment: Enrolment, config: StudyConfig) -> Iterator[JoinCheck]:
     from secure_fl.site.check import check_study
 
-    name, config = enrolment.site, enrolment.config
-    sites = [s.model_copy(update={"data": data}) if s.name == name else s for s in config.sites]
-    config = config.model_copy(update={"sites": tuple(sites)})
-    found = check_study(config, lambda _: enrolment.home, sites=[name])
+    found = check_study(config, lambda _: enrolment.home, sites=[enrolment.site])
     (report,) = found.sites
     patients = ", ".join(f"{count} {split}" for split, count in report.patients.items())
     warnings = [f"warning: {text}" for text in report.warnings]

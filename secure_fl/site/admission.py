@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from secure_fl.config.limits import require_limits
-from secure_fl.config.rehearsal import approved_as
+from secure_fl.config.rehearsal import approved_as, generated_data
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError, SecureFLError
@@ -45,9 +45,8 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
         require_limits(config)
     except ConfigError as error:
         raise Refusal("config", str(error)) from None
-    for code, broken in _terms(name, config, policy).items():
-        if broken:
-            raise Refusal(code)
+    if broken := broken_terms(name, config, policy):
+        raise Refusal(broken[0])
     return identity, policy
 
 
@@ -66,6 +65,34 @@ def journalling_refusal(name: str, request: OpenSite, home: Path) -> Iterator[No
         except (OSError, SecureFLError) as cause:
             note(home, f"A refused job could not be journalled: {cause}")
         raise
+
+
+def with_own_paths(config: StudyConfig, policy: Policy) -> StudyConfig:
+    """An admitted study, with the data and the weights where this site's policy says they are."""
+    name = policy.site
+    data = generated_data(config, name) if config.rehearsal else policy.data
+    sites = [s.model_copy(update={"data": data}) if s.name == name else s for s in config.sites]
+    model = config.model.model_copy(update={"weights": _own_weights(config, policy)})
+    return config.model_copy(update={"sites": tuple(sites), "model": model})
+
+
+def _own_weights(config: StudyConfig, policy: Policy) -> str | None:
+    """Where this site keeps `model.weights`. None if there are none, or its policy lists none.
+
+    A local path is that of whoever wrote the study, so it also stands for the one listed path that
+    ends in the same name. The handshake then compares the content.
+    """
+    weights = config.model.weights
+    if weights is None or weights in policy.model_weights:
+        return weights
+    listed = {Path(entry) for entry in policy.model_weights if Path(entry).is_absolute()}
+    copies = [path for path in listed if path.name == Path(weights).name]
+    return str(copies[0]) if Path(weights).is_absolute() and len(copies) == 1 else None
+
+
+def broken_terms(name: str, config: StudyConfig, policy: Policy) -> list[Code]:
+    """The codes of the terms of the policy that the job breaks."""
+    return [code for code, broken in _terms(name, config, policy).items() if broken]
 
 
 def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
@@ -90,7 +117,7 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
         ),
         "policy_allow_absence": config.absence == "continue" and not policy.allow_absence,
         "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
-        "policy_model_weights": model.weights not in (None, *policy.model_weights),
+        "policy_model_weights": bool(model.weights) and not _own_weights(config, policy),
         "policy_configurations": (
             bool(policy.configurations) and approved_as(config).isdisjoint(policy.configurations)
         ),

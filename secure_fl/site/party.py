@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from pydantic import ValidationError
 
-from secure_fl.config.rehearsal import generated_data
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation import events, steps
 from secure_fl.federation.codes import Refusal
@@ -24,7 +23,7 @@ from secure_fl.protocol.epoch import Terms, run_digest
 from secure_fl.protocol.errors import PeerError
 from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.session import Session
-from secure_fl.site.admission import admit, journalling_refusal
+from secure_fl.site.admission import admit, journalling_refusal, with_own_paths
 from secure_fl.site.budget import check_budget
 from secure_fl.site.enrolment import RunPlace, enrol
 from secure_fl.site.member import Member
@@ -82,8 +81,7 @@ class Site:
         self._identity, self._policy = admit(name, config, home, simulated)
         if share := check_budget(config, self._policy, home, request.run, request.completed):
             note(home, share.sentence)
-        data = generated_data(config, name) if config.rehearsal else self._policy.data
-        self._name, self._config = name, _with_data(config, name, data)
+        self._name, self._config = name, with_own_paths(config, self._policy)
         self._place = RunPlace(home, home if simulated else home / RUNS / request.run, request.run)
         if config.rehearsal and not simulated:
             # Like a simulation, it keeps a split and a ledger of its own.
@@ -266,11 +264,6 @@ class Site:
     def _model_size(self) -> dict[str, Any]:
         layout = self._trainee.learner.layout
         return {"shared_parameters": layout.weights, "moments": layout.moments}
-
-
-def _with_data(config: StudyConfig, name: str, data: str) -> StudyConfig:
-    sites = [s.model_copy(update={"data": data}) if s.name == name else s for s in config.sites]
-    return config.model_copy(update={"sites": tuple(sites)})
 
 
 def _needed(value: _T | None) -> _T:
