@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from secure_fl.files.records import Record
 from secure_fl.network.limits import PART_BYTES
+from secure_fl.protocol.parts import MOST_PARTS
 from secure_fl.protocol.wire import MAX_MESSAGE_BYTES
 from secure_fl.storage.run_state import RunId
 
@@ -70,7 +71,9 @@ class Offer(Record):
 class PartList(Record):
     """Describes a parcel: its messages are joined, and cut into parts of `PART_BYTES`."""
 
-    sizes: tuple[Annotated[int, Field(ge=0, le=MAX_MESSAGE_BYTES)], ...] = ()
+    sizes: tuple[Annotated[int, Field(ge=0, le=MAX_MESSAGE_BYTES)], ...] = Field(
+        default=(), max_length=MOST_PARTS
+    )
     """Of the messages."""
     parts: tuple[Sha256, ...] = ()
 

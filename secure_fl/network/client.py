@@ -61,7 +61,7 @@ class Client:
     def twin(self) -> "Client":
         """A client with a connection of its own, for another thread."""
         other = Client(self.destination, self._site, self._identity)
-        other.run = self.run
+        other.run, other._nonce = self.run, self._nonce
         return other
 
     def close(self) -> None:
