@@ -26,9 +26,7 @@ Cautions = Iterator[tuple[str, str]]
 
 
 def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
-    """Yield the warnings about a study that has yet to run, those on privacy first."""
-    settings = {site.name: config.dp_at(site.name) for site in config.sites if site.trains}
-    yield from privacy_cautions(exposures, settings, config.site_names)
+    """Yield the warnings about a study that has yet to run, besides `privacy_cautions`."""
     if exposures and config.absence == "continue":
         yield (
             "absence",

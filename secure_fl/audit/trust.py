@@ -25,7 +25,7 @@ _SEEN = "Who takes part, sizes, timing, decisions, and any scores that a site ch
 _CONTROL: dict[Mode, str] = {
     "simulate": "Everything. A simulation keeps all sites' images and keys on one machine.",
     "run": f"Everything: {SHARED_CLUSTER} and keys.",
-    "join": "At a site: all that this site holds, and the sums. Nobody outside runs code there.",
+    "join": "At a site: all that it holds, and the sums. The coordinator can run no code there.",
 }
 
 _SITES = (

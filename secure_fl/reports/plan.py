@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from secure_fl import __version__
 from secure_fl.audit import disclosure, trust
 from secure_fl.audit.approved import PLAN_FILE, PLAN_FORMAT
-from secure_fl.audit.cautions import cautions, sites_by_dp
+from secure_fl.audit.cautions import cautions, privacy_cautions, sites_by_dp
 from secure_fl.audit.disclosure import Exposure, KeyKind, MessageKind
 from secure_fl.audit.result import Finding
 from secure_fl.audit.traffic import KEY_BYTES, download_bytes, upload_bytes
@@ -110,9 +110,11 @@ def _plan(config: StudyConfig) -> StudyPlan:
     exchanged = config.summed_cohorts if config.merge_rule.uploads and len(config.sites) > 1 else ()
     absence = config.absence == "continue"
     exposures = tuple(disclosure.planned_exposure(*each, absence) for each in enumerate(exchanged))
+    dp = {site.name: config.dp_at(site.name) for site in config.sites if site.trains}
     mode, local = _mode(config), LocalPolicies.read(config)
     warnings = [
         ("shared_cluster", _CLUSTER[mode]),
+        *privacy_cautions(exposures, dp, config.site_names),
         *(local.unpinned() if mode == "run" else ()),
         *cautions(config, exposures),
         *local.not_listed(),

@@ -86,17 +86,17 @@ def cap_sentence(uses: tuple[CapUse, ...]) -> str:
     if not uses:
         return ""
     use = max(uses, key=lambda each: (each.own_policy, each.after / each.cap))
-    whose = f"the lifetime cap of {listed(use.sites, 3)}"
+    whose = f"the lifetime privacy budget of {listed(use.sites, 3)}"
     if not use.own_policy:
-        whose = "the starter policy's lifetime cap"
+        whose = "a site's default lifetime privacy budget"
     if use.after > use.cap:
         return (
-            f"It would take epsilon from {use.before:.2f} to {use.after:.2f}, past {whose} "
+            f"The study would take epsilon from {use.before:.2f} to {use.after:.2f}, past {whose} "
             f"({use.cap:g}), and be refused."
         )
     left = 1 - use.after / use.cap
     rest = f"{left:.0%}" if left >= 0.005 else "nothing"
     return (
-        f"It spends {use.share:.0%} of {whose} (epsilon {use.cap:g}), which never comes back, and "
-        f"leaves {rest} for later studies."
+        f"The study spends {use.share:.0%} of {whose} (epsilon {use.cap:g}). That never comes "
+        f"back, and leaves {rest} for later studies."
     )

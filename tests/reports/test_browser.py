@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from secure_fl.config.about import AboutConfig
 from tests.audit.kit import DP, HOSTILE, Page, audit, plan, private_study
 from tests.federation.harness import Rig
 from tests.studies import tiny_study
@@ -74,10 +75,7 @@ def test_browser_shows_and_prints_each_page(private, chromium):
         assert 2 <= sheets(chromium, private / name) <= 6
 
 
-@pytest.mark.parametrize(("paper", "font"), [("A4", "Arial"), ("letter", "DejaVu Sans")])
-def test_first_page_fits_one_sheet_however_much_there_is_to_say(
-    rough, tmp_path, chromium, paper, font
-):
+def test_first_page_fits_one_sheet_however_much_there_is_to_say(rough, real, tmp_path, chromium):
     names = [
         f"{letter}-university-hospital-department-of-diagnostic-radiology" for letter in "abcd"
     ]
@@ -92,6 +90,7 @@ def test_first_page_fits_one_sheet_however_much_there_is_to_say(
         cohort_size=2,
         allow_peer_visibility=True,
         screening="none",
+        about=dict.fromkeys(AboutConfig.model_fields, "University Hospital of the North, " * 5),
     )
     wordy = tmp_path / "wordy"
     Rig(wordy).simulate(config)
@@ -99,7 +98,12 @@ def test_first_page_fits_one_sheet_however_much_there_is_to_say(
     (wordy / "sites" / names[3] / "journal.head").unlink()
     for folder in (wordy, rough):
         assert "on the next page" in audit(folder).page().text
-    only_front = f".front ~ * {{ display: none }} @page {{ size: {paper} }}"
-    only_front += f" body {{ font-family: '{font}', sans-serif }}"
-    for page in (wordy / "plan.html", wordy / "audit.html", rough / "audit.html"):
+    home, short = real.at("site-a").parents[1], tmp_path / "short"
+    audit(home)
+    plan(private_study(), short)
+    # The shorter of the two papers, with a wide fallback font.
+    only_front = ".front ~ * { display: none } @page { size: letter }"
+    only_front += " body { font-family: 'DejaVu Sans', sans-serif }"
+    audits = (folder / "audit.html" for folder in (wordy, rough, home))
+    for page in (wordy / "plan.html", short / "plan.html", *audits):
         assert sheets(chromium, page, only_front) == 1, page

@@ -146,7 +146,7 @@ def test_short_trial_is_said_to_spend_all_of_the_starter_cap(tmp_path):
     trial = tiny_study(rounds=3, dp=DP | {"epsilon": 8})
     (use,) = plan(trial, tmp_path)["caps"]
     assert (use["own_policy"], use["share"]) == (False, 1)
-    assert "spends 100% of the starter policy's lifetime cap" in first_page(tmp_path)
+    assert "spends 100% of a site's default lifetime privacy budget" in first_page(tmp_path)
     assert "leaves nothing for later studies" in first_page(tmp_path)
     assert plan(trial.model_copy(update={"rehearsal": True}), tmp_path)["caps"] == []
 
@@ -166,6 +166,9 @@ def test_what_an_officer_needs_is_shown_hashed_and_carried_into_the_audit(tmp_pa
     config = tiny_study(rounds=1, about=about)
     assert plan(config, tmp_path)["configuration"] != tiny_study(rounds=1).digest().hex()
     assert "Ethics approval EK 24/117" in first_page(tmp_path)
+    source = (tmp_path / "plan.html").read_text("utf-8")
+    assert source.rindex('"mark warning"') < source.index("<h2>Approval")
+    assert "There is no differential privacy" in first_page(tmp_path)
     assert "investigator, coordinator, coordinator's location, retention" in first_page(tmp_path)
     Rig(tmp_path).simulate(config)
     result = audit(tmp_path)
