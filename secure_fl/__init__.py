@@ -14,6 +14,7 @@ _EXPORTS = {
         "compare",
         "coordinate",
         "deploy_local",
+        "evaluate",
         "init",
         "join",
         "keygen",

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -302,6 +302,33 @@ def predict(
 
     loaded = load_model(_path(model), device)
     return loaded.predict_files(map(_path, images), _path(out), overwrite=overwrite, dicom=dicom)
+
+
+def evaluate(
+    model: StrPath,
+    data: StrPath,
+    *,
+    out: StrPath,
+    settings: Overrides | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Score an exported model on every case in `data`; return the summary of evaluation.json.
+
+    `settings` are those of a site, such as `label_map`. `progress` is given the data's warnings.
+    """
+    from secure_fl.site.outside import evaluate_exported
+
+    return evaluate_exported(
+        _path(model),
+        _path(data),
+        _path(out),
+        settings=settings or {},
+        device=device,
+        overwrite=overwrite,
+        warn=progress or _silent,
+    ).summary()
 
 
 def compare(

@@ -10,7 +10,6 @@ from secure_fl.audit.cautions import sites_by_dp
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.words import listed
 from secure_fl.errors import ConfigError, DataError, InputError, SecureFLError
-from secure_fl.federation.events import Finished
 from secure_fl.files.records import (
     Record,
     StorageError,
@@ -46,7 +45,7 @@ def leakage_of(site: SiteEvidence | None, measure: bool, progress: Progress) -> 
         return "Its journal cannot be relied on."
     if site.extract:
         return _from_extract(site.extract.leakage)
-    if not (site.folder and site.log.all(Finished)):
+    if not (site.folder and site.log.finished):
         return "The site has not finished, so it has no final model."
     with contextlib.suppress(InputError):  # A damaged result is measured again.
         if kept := read_leakage(site.folder):

@@ -48,7 +48,7 @@ _KINDS = (
         type="decision",
         title="Decision",
         content="One signed bit for each cohort: accepted or rejected.",
-        readers="The coordinator.",
+        readers="The coordinator and, in a study with a global model, every site.",
         when="Every round.",
     ),
     MessageKind(

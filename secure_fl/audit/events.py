@@ -14,6 +14,7 @@ from secure_fl.federation.events import (
     Capped,
     Cleared,
     EpochBegan,
+    Extended,
     Failed,
     HeldBack,
     KeepsRejecting,
@@ -46,6 +47,7 @@ Kind = Literal[
     "sums_differed",
     "round_lost",
     "cleared",
+    "extended",
     "keeps_rejecting",
 ]
 
@@ -132,6 +134,9 @@ def _own(log: Log) -> _Told:
         )
     for alone in log.all(KeepsRejecting):
         yield alone, "keeps_rejecting", "Had rejected every sum for several rounds running."
+    for more in log.all(Extended):
+        length = f"from {more.rounds_before} rounds to {more.rounds}"
+        yield more, "extended", f"Its operator approved extending the finished run, {length}."
     for cleared in log.all(Cleared):
         yield cleared, "cleared", "Its operator cleared its strikes, and let it train again."
     for mask in log.all(LocalUnitsAdopted):

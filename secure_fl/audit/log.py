@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 # These two define the kinds that only sites write.
 from secure_fl.federation import data_events, dp_events  # noqa: F401
-from secure_fl.federation.events import Line, Pinned
+from secure_fl.federation.events import Finished, Line, Pinned
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError
 from secure_fl.storage.journal import JournalEntry, journal_key, read_journal
@@ -47,6 +47,13 @@ class Log:
     @property
     def pinned(self) -> Pinned:
         return self.all(Pinned)[-1]
+
+    @property
+    def finished(self) -> Finished | None:
+        """The end of the run, unless it has been given more rounds since."""
+        last = self.last(Finished)
+        current = last and self.pinned_at(last).config.rounds == self.pinned.config.rounds
+        return last if current else None
 
     def pinned_at(self, line: Line) -> Pinned:
         """The terms in force when `line` was written. An amendment renumbers the cohorts."""

@@ -10,7 +10,6 @@ from secure_fl.audit.old_release import why_void
 from secure_fl.audit.spending import Spending, uses_dp
 from secure_fl.audit.traffic import upload_bytes
 from secure_fl.federation.events import (
-    Finished,
     Opened,
     Received,
     RoundMerged,
@@ -66,7 +65,7 @@ def audit_site(
     return SiteAudit(
         source=own if log else "aggregator" if hub else "none",
         rounds=max(played, default=0),
-        finished=bool(log.all(Finished)) if log else None,
+        finished=bool(log.finished) if log else None,
         pinned_hash=log.pinned.approved if log else None,
         sent=_by_kind(sent),
         bytes_sent=sum(message.size for message in sent),

@@ -22,7 +22,6 @@ from secure_fl.audit.trust import limits
 from secure_fl.audit.words import count, listed
 from secure_fl.federation.events import (
     Decisions,
-    Finished,
     Pinned,
     Received,
     RoundMerged,
@@ -103,7 +102,7 @@ def _conclude(facts: Facts, evidence: Evidence, approved: Approved | None) -> Au
 def _study(evidence: Evidence, approved: Approved | None) -> Study | None:
     if not (lead := evidence.lead):
         return None
-    pinned, finished = lead.pinned, lead.last(Finished)
+    pinned, finished = lead.pinned, lead.finished
     played = [line.round for line in (*lead.all(RoundMerged), *lead.all(Decisions))]
     return Study(
         about=pinned.config.about,

@@ -29,6 +29,7 @@ COMMANDS: tuple[str, ...] = (
     "clear",
     "audit",
     "predict",
+    "evaluate",
     "compare",
     "bench",
 )  # fmt: skip

@@ -64,6 +64,8 @@ class TrainingConfig(Section):
     """The optimiser's weight decay."""
     proximal: NonNegative = 0.0
     """FedProx's mu: the pull towards the last merged model."""
+    keep: Literal["last", "best"] = "last"
+    """`best` ends with the round whose merged model had the site's highest validation score."""
     augmentation: AugmentationConfig = AugmentationConfig()
     loss: Factory | None = None
     """Your own loss, or one of MONAI's. Default: cross-entropy, and for masks soft Dice too."""

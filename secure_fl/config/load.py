@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from secure_fl.config.conform import Key, Reading
+from secure_fl.config.exported import read_exported
 from secure_fl.config.limits import beyond_limits
 from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.rehearsal import rehearsed
@@ -86,6 +87,8 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         local = _beside(folder, weights)
         if os.path.lexists(local) or weights.startswith((".", "~")):
             model["weights"] = str(local)
+            if start := read_exported(model["weights"]):
+                raw["model"] = start.architecture | model
 
 
 def _check_label_maps(config: StudyConfig, mistakes: dict[Key, str]) -> None:

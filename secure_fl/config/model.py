@@ -19,8 +19,8 @@ class ModelConfig(Section):
     """`resnet18`, `unet`, `segresnet`, `dinov2`, `sam`, your own `package.module:factory`, or
     `bundle` for the network of the MONAI bundle that `weights` names."""
     weights: str | None = None
-    """Pretrained weights: a hub name, a folder, a MONAI bundle, or a safetensors or `.pt` file.
-    Default: the usual ones."""
+    """Pretrained weights: a hub name, a folder, a MONAI bundle, a safetensors or `.pt` file, or an
+    exported model. Default: the usual ones."""
     encoder: Literal["frozen", "adapted", "trained"] = "frozen"
     """`resnet18`: adapters only read its stages, sit between its blocks, or it learns itself."""
     adapter: Literal["bottleneck", "sam_med2d"] = "bottleneck"

@@ -51,6 +51,12 @@ def check_roles(config: "StudyConfig") -> None:
         raise ValueError(f"sites: a `test_only` site gets its model from the sums, but {obstacle}")
 
 
+def check_global_model(config: "StudyConfig") -> None:
+    """Raise `ValueError` if the study asks for a global model that the sums cannot give."""
+    if config.global_model and (obstacle := _keeps_weights(config)):
+        raise ValueError(f"global_model: is made from the sums, but {obstacle}")
+
+
 def _keeps_weights(config: "StudyConfig") -> str | None:
     """The setting that leaves trained weights out of the sums, if any does, and the remedy."""
     if config.merge_rule.votes or not config.merge_rule.uploads:

@@ -22,7 +22,7 @@ from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
-from secure_fl.config.roles import check_labels, check_roles
+from secure_fl.config.roles import check_global_model, check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 from secure_fl.merge.rules import MergeRule, rule_named
 
@@ -144,6 +144,8 @@ class StudyConfig(Section):
     guard: GuardConfig = GuardConfig()
     gamma: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Per-round decay of the merge step."""
+    global_model: bool = False
+    """Each site also exports `global/`, one model that is the same at every site."""
     dp: DpConfig | None = None
     """Leave out for no differential privacy."""
     quantisation: QuantisationConfig = QuantisationConfig()
@@ -169,6 +171,7 @@ class StudyConfig(Section):
                 raise ValueError(f"{key}: {twice[0]!r} is listed twice. Give each its own name")
         check_labels(self)
         check_roles(self)
+        check_global_model(self)
         keys = [site.key for site in self.sites if site.key]
         if len(set(keys)) < len(keys):
             raise ValueError("sites: two have the same `key`. Give each its own")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.amendment import check_resumable
+from secure_fl.federation.amendment import check_extension, check_resumable
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import (
     AGGREGATOR_FOLDER,
@@ -79,11 +79,25 @@ def _begin(out: Path, config: StudyConfig, simulated: bool) -> RunState:
     return state
 
 
+def _require_more_budget(old: StudyConfig, new: StudyConfig) -> None:
+    for site in old.site_names:
+        before, now = old.dp_at(site), new.dp_at(site)
+        if before and now and now.epsilon <= before.epsilon:
+            raise ConfigError(
+                f"dp.epsilon: the finished rounds have spent the {before.epsilon:g} that {site} "
+                "had. Raise it to what all the rounds together may spend."
+            )
+
+
 def _check_resume(out: Path, stored: RunState, config: StudyConfig, simulated: bool) -> None:
     if stored.simulated != simulated:
         command = "simulate" if stored.simulated else "run"
         raise InputError(f"{out}: this run belongs to `secure-fl {command}`. Resume it with that.")
     try:
+        if stored.status == "finished" and config.rounds > stored.config.rounds:
+            check_extension(stored.config, config)
+            _require_more_budget(stored.config, config)
+            return
         amendment = check_resumable(stored.config, config)
     except ConfigError as error:
         raise ConfigError(f"{out}: {error}") from None

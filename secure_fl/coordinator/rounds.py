@@ -50,14 +50,18 @@ class Rounds:
     def finish(self, done: dict[str, SiteReply]) -> None:
         """Have the sites test and export their models, and add their replies to `done`."""
         parties, seconds = self._parties, self._config.deadlines.round
-        step = steps.Finish(round=parties.state.completed)
         for _ in range(1 if parties.patient else ATTEMPTS):
             if len(done) < len(self._config.sites):
                 parties.open_sites(everyone=True)
                 sites = [site for site in parties.present if site not in done]
+                step = steps.Finish(round=parties.state.completed, endorsed=self.newest_global())
                 for ticket in parties.ask_sites(step, sites, seconds=seconds):
                     done[ticket.party] = parties.latest[ticket.party]
                     self._listener(SiteProgress(ticket.party, "finished"))
+
+    def newest_global(self) -> steps.Endorsed | None:
+        held = filter(None, (reply.endorsed for reply in self._parties.latest.values()))
+        return max(held, key=lambda each: (each.round, each.cohorts), default=None)
 
     def pause(self, missing: Sequence[str]) -> None:
         self._persistence.pause(tuple(missing), self._parties.absences())
@@ -69,7 +73,8 @@ class Rounds:
     def _start(self, again: bool) -> None:
         parties, new = self._parties, self._parties.state.status == "starting"
         parties.open_sites(strict=True, everyone=True)
-        needed = len(self._config.sites) if new else 1
+        # Every site must agree to a new run, and to more rounds of a finished one.
+        needed = 1 if parties.state.status == "running" else len(self._config.sites)
         if len(parties.present) >= needed:
             parties.open_aggregator()
             if new:
@@ -103,7 +108,18 @@ class Rounds:
         stored = any(merged.keys() >= members[c] for c in sums) if sums else bool(merged)
         if trains and not stored:
             raise self._no_sum()
+        if self._config.global_model and sums:
+            self._endorse(round_, decisions, again)
         return self._conclude(round_, sums, merged, decisions)
+
+    def _endorse(self, round_: int, decisions: Sequence[Handle], again: bool) -> None:
+        """Give every site the round's decisions, from which each makes the global model."""
+        parties, seconds = self._parties, self._config.deadlines.round
+        relayed = parties.ask_aggregator(steps.Relay(to=parties.training), decisions).take()
+        list(parties.ask_sites(steps.Endorse(round=round_), parties.training, [relayed], seconds))
+        if round_ == self._config.rounds and parties.playing != parties.epoch and not again:
+            # No later round can make up for it, and a repeated round trains nothing again.
+            raise SitesMissing("a site was lost before it had the global model")
 
     def _prepare(self, round_: int) -> dict[str, Handle]:
         """Open an epoch if need be, and collect each site's signed position."""

@@ -68,7 +68,7 @@ def conduct(
         _reporting_a_full_disk(out),
         claim(out, config, simulated=simulated, resume=resume, patient=patient) as stored,
     ):
-        if stored.status == "finished":
+        if stored.status == "finished" and config.rounds == stored.config.rounds:
             listener(Notice("This run had already finished."))
             return read_summary(out)
         began = clock()
@@ -112,7 +112,22 @@ class _Study:
             if result.status == "finished" and result.rounds < summary.rounds_completed:
                 behind = f"that of round {result.rounds}" if result.rounds else "untrained"
                 self._listener(Notice(f"{site} missed the end: its model is {behind}."))
+        if self._config.global_model:
+            self._listener(Notice(self._describe_global()))
         return summary
+
+    def _describe_global(self) -> str:
+        newest, latest = self._rounds.newest_global(), self._parties.latest
+        if newest is None:
+            return "There is no global model: in no round did most sites accept any sum."
+        cohorts = ", ".join(map(str, newest.cohorts))
+        text = f"The global model is the mean of cohort {cohorts} in round {newest.round}."
+        lacking = [site for site, reply in latest.items() if reply.endorsed != newest]
+        return (
+            f"{text} {', '.join(lacking)} missed that round, and exported none."
+            if lacking
+            else text
+        )
 
     def _finish(self) -> Summary:
         """Collect every site's model. The summary is written even if some site is absent."""

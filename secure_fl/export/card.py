@@ -1,5 +1,7 @@
 """The model card: what a person needs to know before using an exported model."""
 
+from collections.abc import Sequence
+
 from secure_fl import __version__
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.caveats import SENTENCES
@@ -17,16 +19,7 @@ it is not a medical device, and it was tested on no other site's patients.
 
     secure-fl predict THIS_FOLDER IMAGE... --out DIR
 
-## Model
-
-| | |
-|---|---|
-{outputs}
-| Backbone | `{backbone}`{licence} |
-| Input | {channels}; {fit} |
-| Intensity | {intensity} |
-| Training | {training} |
-| Data | {data} |
+{model}
 
 ## Results on the test patients
 
@@ -39,6 +32,35 @@ it is not a medical device, and it was tested on no other site's patients.
 ## Limits
 
 {limits}"""
+
+_GLOBAL_TEMPLATE = """\
+# Model card: the global model
+
+A {dims}D {task} model that secure-fl {version} trained at several sites. It is for research, and is
+not a medical device. It is tailored to no site, and this card holds no site's test results: measure
+it on your own patients before you use it.
+
+    secure-fl evaluate THIS_FOLDER DATA --out DIR
+    secure-fl predict THIS_FOLDER IMAGE... --out DIR
+
+{model}
+
+## Privacy
+
+{privacy}
+"""
+
+_MODEL = """\
+## Model
+
+| | |
+|---|---|
+{outputs}
+| Backbone | `{backbone}`{licence} |
+| Input | {channels}; {fit} |
+| Intensity | {intensity} |
+| Training | {training} |
+| Data | {data} |"""
 
 
 def _outputs(config: StudyConfig) -> str:
@@ -117,21 +139,9 @@ def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
     return "".join(f"- {text}\n" for text, applies in limits.items() if applies)
 
 
-def model_card(
-    config: StudyConfig,
-    site: SiteConfig,
-    data: SiteData,
-    evaluation: Scores,
-    epsilon: float | None,
-) -> str:
-    """Markdown. It holds counts and scores, but no file name or patient id."""
-    train, val, test = (len(split.patients) for split in (data.train, data.val, data.test))
+def _model_section(config: StudyConfig, ending: str, data: str) -> str:
     pretrained = config.model.backbone not in ("unet", "segresnet") or config.model.weights
-    return _TEMPLATE.format(
-        site=site.name,
-        dims=len(config.image_size),
-        task=config.task,
-        version=__version__,
+    return _MODEL.format(
         outputs=_outputs(config),
         backbone=config.model.backbone,
         licence="; any pretrained weights in it keep their own licence" if pretrained else "",
@@ -139,9 +149,52 @@ def model_card(
         fit=_fit(config),
         intensity=_intensity(config),
         training=f"{len(config.sites)} site(s), up to {config.rounds} rounds, merge "
-        f"`{config.merge}`, screening `{config.screening}`",
-        data=f"{train} training, {val} validation and {test} test patients at this site"
-        + ("" if data.identified else "; it had no patient ids, so file names stood in"),
+        f"`{config.merge}`, screening `{config.screening}`{ending}",
+        data=data,
+    )
+
+
+def global_card(config: StudyConfig, round_: int, cohorts: Sequence[int]) -> str:
+    """Markdown that is the same at every site."""
+    trainers = [site for cohort in config.summed_cohorts for site in cohort]
+    bare = sum(config.dp_at(site) is None for site in trainers)
+    privacy = (
+        f"Of the {len(trainers)} sites that trained, {bare} did so without differential privacy. "
+        "The weights may reveal information about their training patients."
+        if bare
+        else "Every site trained with patient-level differential privacy, and its own audit gives "
+        "its epsilon. That covers training patients, and not validation patients."
+    )
+    generated = "; the images were generated for a rehearsal" * config.rehearsal
+    ending = f"; the mean of cohort {', '.join(map(str, cohorts))} in round {round_}"
+    return _GLOBAL_TEMPLATE.format(
+        dims=len(config.image_size),
+        task=config.task,
+        version=__version__,
+        model=_model_section(config, ending, f"it stayed at {len(trainers)} site(s){generated}"),
+        privacy=privacy,
+    )
+
+
+def model_card(
+    config: StudyConfig,
+    site: SiteConfig,
+    data: SiteData,
+    evaluation: Scores,
+    epsilon: float | None,
+    kept_round: int | None = None,
+) -> str:
+    """Markdown. It holds counts and scores, but no file name or patient id."""
+    train, val, test = (len(split.patients) for split in (data.train, data.val, data.test))
+    patients = f"{train} training, {val} validation and {test} test patients at this site"
+    patients += "" if data.identified else "; it had no patient ids, so file names stood in"
+    kept = f"; kept from round {kept_round}, the best on validation patients" * bool(kept_round)
+    return _TEMPLATE.format(
+        site=site.name,
+        dims=len(config.image_size),
+        task=config.task,
+        version=__version__,
+        model=_model_section(config, kept, patients),
         results=results_section(
             evaluation, data.identified and "doubtful_patient_ids" not in data.caveats
         ),

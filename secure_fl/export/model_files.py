@@ -14,6 +14,7 @@ from torch import Tensor
 
 from secure_fl import __version__
 from secure_fl.config.base import Count
+from secure_fl.config.exported import DESCRIPTION, WEIGHTS
 from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.prepare import Recipe
@@ -22,9 +23,6 @@ from secure_fl.files.records import Versioned, parse_record
 from secure_fl.files.versions import Format
 from secure_fl.models.build import describe_network, restore_network
 from secure_fl.models.network import Network
-
-DESCRIPTION = "model.json"
-WEIGHTS = "weights.safetensors"
 
 DicomOutput = Literal["seg", "capture"]
 
@@ -91,7 +89,7 @@ def write_model(
         save_file(plain_state(network), folder / WEIGHTS)
     except SafetensorError as error:
         raise OSError(f"{folder / WEIGHTS}: {error}") from None
-    model = config.model
+    model = network.built_as or config.model
     if model.weights and Path(model.weights).is_absolute():
         # The folders of the machine that trained it are no part of a model.
         model = model.model_copy(update={"weights": Path(model.weights).name})

@@ -1,4 +1,4 @@
-"""What may change when a run is resumed: who takes part, and nothing else."""
+"""What may change when a run is resumed: who takes part or, once it has finished, its length."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -70,3 +70,20 @@ def check_resumable(old: StudyConfig, new: StudyConfig) -> Amendment | None:
                 "each old cohort stays together."
             )
     return roster_change(old, new)
+
+
+def check_extension(old: StudyConfig, new: StudyConfig) -> None:
+    """Raise `ConfigError` unless the two differ only in `rounds` and in values of `epsilon`."""
+
+    def without_length(config: StudyConfig) -> dict[str, Any]:
+        fields = config.agreed() | {"rounds": None}
+        for part in (fields, *fields["sites"]):
+            part["dp"] = part["dp"] and part["dp"] | {"epsilon": None}
+        return fields
+
+    before, after = without_length(old), without_length(new)
+    if keys := [key for key in {**before, **after} if before.get(key) != after.get(key)]:
+        raise ConfigError(
+            f"a finished run can be given more `rounds` and `epsilon`, but `{keys[0]}` has changed "
+            "too. Undo that, or start a new run with this one's model as `model.weights`."
+        )

@@ -169,6 +169,8 @@ class Failed(Line):
 
 class Finished(InRound):
     event = "finished"
+    planned: Natural | None = None
+    """At a site whose run has been extended, the `rounds` that it finished under."""
 
 
 # Written by a site. Those about differential privacy are in `dp_events`.
@@ -224,6 +226,21 @@ class SumsDiffered(InRound):
     """Two members opened different sums of their cohort in this round. The cohort is stopped."""
 
     event = "sums_differed"
+
+
+class Extended(InRound):
+    """The site's operator allowed further rounds after this one, in a run that had finished."""
+
+    event = "extended"
+    rounds_before: Natural
+    rounds: Natural
+
+
+class GlobalModelExported(InRound):
+    """The site exported the mean of these cohorts' sums of this round."""
+
+    event = "global_model"
+    cohorts: tuple[int, ...]
 
 
 class Cleared(Line):

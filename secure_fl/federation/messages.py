@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from secure_fl.config.study import SiteName
 from secure_fl.federation.codes import Code
+from secure_fl.federation.steps import Endorsed
 from secure_fl.files.records import Record, Versioned
 from secure_fl.protocol.position import Readiness
 
@@ -65,6 +66,8 @@ class SiteReply(Reply):
     """It has signed the local units."""
     awaits_local_units: bool = False
     """It has signed the local units, and has yet to see that every other site did."""
+    endorsed: Endorsed | None = None
+    """What its global model is made from."""
     failed_tag: FailedTag | None = None
     """After one, the site decrypts nothing until a new epoch."""
     metrics: Metrics | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from secure_fl.federation.events import Natural
-from secure_fl.files.records import Versioned
+from secure_fl.files.records import Record, Versioned
 from secure_fl.storage.run_state import RunId
 
 
@@ -89,10 +89,25 @@ class AdoptLocalUnits(ForRound):
     step: Literal["adopt"] = "adopt"
 
 
+class Endorse(ForRound):
+    """Read every site's decision, and store the global model that they give."""
+
+    step: Literal["endorse"] = "endorse"
+
+
+class Endorsed(Record):
+    """The sums that a global model is the mean of."""
+
+    round: Natural
+    cohorts: tuple[Natural, ...]
+
+
 class Finish(ForRound):
     """Test and export the model."""
 
     step: Literal["finish"] = "finish"
+    endorsed: Endorsed | None = None
+    """The newest global model of any site. A site that holds another exports none."""
 
 
 class OpenAggregator(Versioned):
@@ -174,6 +189,7 @@ SiteStep = (
     | Vote
     | SignLocalUnits
     | AdoptLocalUnits
+    | Endorse
     | Finish
 )
 AggregatorStep = (

@@ -11,7 +11,6 @@ from secure_fl.data.samples import SiteData, Split
 from secure_fl.data.site import load_site
 from secure_fl.files.atomic import write_atomically
 from secure_fl.leakage.membership import (
-    LEAKAGE_FILE,
     Attack,
     Floats,
     Leakage,
@@ -21,6 +20,7 @@ from secure_fl.leakage.membership import (
 )
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
+from secure_fl.storage.run_state import LEAKAGE_FILE
 from secure_fl.tasks.base import Task
 from secure_fl.tasks.table import task_of
 from secure_fl.training.leakage_inputs import (

@@ -13,8 +13,7 @@ from secure_fl.config.base import Fraction, Section
 from secure_fl.errors import InputError
 from secure_fl.files.records import Versioned, read_record
 from secure_fl.files.versions import Format
-
-LEAKAGE_FILE = "leakage.json"
+from secure_fl.storage.run_state import LEAKAGE_FILE
 
 Floats = NDArray[np.float64]
 Verdict = Literal["leakage_found", "none_found", "too_few_patients"]

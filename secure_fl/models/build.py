@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from secure_fl.config.exported import read_exported
 from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
-from secure_fl.errors import InputError
+from secure_fl.errors import ConfigError, InputError
 from secure_fl.models.network import Network
 from secure_fl.models.partition import partition
 from secure_fl.models.portable import PortableDraws
 from secure_fl.models.size import within_memory
+from secure_fl.models.warm_start import as_exported, load_exported
 
 # Layers draw their initial weights from torch's one global generator.
 _generator = threading.RLock()
@@ -24,7 +26,31 @@ def build_network(config: StudyConfig, seed: int | None = None) -> Network:
 
     Frozen weights are loaded once a process and shared between networks: never write to them.
     """
-    return _seeded(config, config.seed if seed is None else seed, None)
+    drawn = config.seed if seed is None else seed
+    if start := read_exported(config.model.weights):
+        config = as_exported(config, start)
+        network = _seeded(config, drawn, start.network)
+        load_exported(network, config, start, all_=drawn == config.seed)
+        network.built_as = config.model
+    else:
+        network = _seeded(config, drawn, None)
+    _require_no_local_statistics(network, config)
+    return network
+
+
+def _require_no_local_statistics(network: Network, config: StudyConfig) -> None:
+    """A model that is made from the sums alone cannot have a BatchNorm that learns."""
+    if not (config.testers or config.global_model):
+        return
+    user = "a `test_only` site" if config.testers else "the global model"
+    for name, layer in network.named_modules():
+        own = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
+        if getattr(layer, "track_running_stats", False) and (any(own) or not own):
+            raise ConfigError(
+                f"model: {name.removeprefix('module.')} learns statistics that stay at each site, "
+                f"so {user} would have none. Freeze it with `model.frozen`, or use group or "
+                "instance norm"
+            )
 
 
 def describe_network(network: Network) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from typing import Self
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from secure_fl.config.model import ModelConfig
+
 Features = tuple[Tensor, ...]
 
 
@@ -19,6 +21,9 @@ class Network(nn.Module, ABC):
     """Names of trainable parameters that never leave the site."""
     folded: frozenset[str] = frozenset()
     """Names of layers whose rows are windows or tokens, not images. FCA averages them plainly."""
+
+    built_as: ModelConfig | None = None
+    """After a start from an exported model: the settings that build it without that model."""
 
     @property
     @abstractmethod

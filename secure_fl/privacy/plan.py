@@ -63,7 +63,20 @@ class Plan:
         return epsilon(self.releases_from(1), self.delta)
 
 
-def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Plan | None:
+@dataclass(frozen=True)
+class Earlier:
+    """What a run had done when it was extended. The plan shares out the rest of the budget."""
+
+    rounds: int = 0
+    releases: tuple[Release, ...] = ()
+
+
+NOTHING_EARLIER = Earlier()
+
+
+def make_plan(
+    config: StudyConfig, site: str, patients: int | None = None, earlier: Earlier = NOTHING_EARLIER
+) -> Plan | None:
     """Plan the DP training of `site`. Returns None if it has no DP.
 
     `patients`, the number of training patients, is treated as public. It decides only whether
@@ -79,7 +92,11 @@ def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Pl
     moment_noise, threshold = _moment_noise(dp, moment_rounds) if moment_rounds else (0.0, None)
     if threshold is None or patients is None or patients < threshold:
         moment_rounds, moment_noise = 0, 0.0
-    others = [_moments(moment_noise, moment_rounds)] if moment_rounds else []
+    moments_left = moment_rounds - earlier.rounds
+    others = list(earlier.releases)
+    if moments_left > 0:
+        others.append(_moments(moment_noise, moments_left))
+    steps = dp.steps * (config.rounds - earlier.rounds)
     return Plan(
         epsilon=dp.epsilon,
         delta=dp.delta,
@@ -88,7 +105,7 @@ def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Pl
         steps=dp.steps,
         images_per_patient=dp.images_per_patient,
         clip_norm=dp.clip_norm,
-        noise_multiplier=_gradient_noise(dp, site, dp.steps * config.rounds, others),
+        noise_multiplier=_gradient_noise(dp, site, steps, others),
         moment_rounds=moment_rounds,
         moment_noise_multiplier=moment_noise,
         moments_from_patients=threshold,
@@ -96,13 +113,16 @@ def make_plan(config: StudyConfig, site: str, patients: int | None = None) -> Pl
     )
 
 
-def possible_plans(config: StudyConfig, site: str) -> list[Plan]:
+def possible_plans(
+    config: StudyConfig, site: str, earlier: Earlier = NOTHING_EARLIER
+) -> list[Plan]:
     """Return the plans that `site` could have, whatever its size: without moments, and with."""
-    small = make_plan(config, site)
+    small = make_plan(config, site, None, earlier)
     if small is None:
         return []
     patients = small.moments_from_patients
-    large = make_plan(config, site, patients) if patients and patients * small.delta < 1 else None
+    possible = patients and patients * small.delta < 1
+    large = make_plan(config, site, patients, earlier) if possible else None
     return [small, large] if large else [small]
 
 

@@ -50,6 +50,7 @@ class Session:
         self._sent: dict[int | None, tuple[Subject, Slots]] = {}
         self.own_sum: tuple[int, bytes] | None = None
         """The round and the hash of the last sum of its own cohort that it verified."""
+        self._own_total: tuple[UpdateCodec, Slots] | None = None
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -109,14 +110,23 @@ class Session:
         own = self._own_slots(subject) if cohort == self.cohort else None
         rows = self._check_sum(Kind.SUM, subject, parts)
         sites = codec.packing.members - (own is not None)
-        if not sites:
+        if own is not None and not sites:
+            self._own_total = codec, own
             return None
         with self._decrypting(cohort):
             total = self._decrypt(subject, rows)
             source = Source(cohort, sites, codec.mean(total, own))
         if own is not None:
             self.own_sum = round_, hashlib.sha256(total.astype("<i8", copy=False).data).digest()
+            self._own_total = codec, total
         return source
+
+    def own_cohort_mean(self, round_: int) -> Source | None:
+        """The mean of its whole cohort, to the bit as others get it, if it has opened that sum."""
+        if round_ != self._round or self._own_total is None:
+            return None
+        codec, total = self._own_total
+        return Source(self.cohort, codec.packing.members, codec.mean(total))
 
     def decide(self, round_: int, accepted: Mapping[int, bool]) -> bytes:
         self._step(round_, "decide")
@@ -169,6 +179,7 @@ class Session:
             )
         if round_ > self._round:
             self._round, self._steps_taken, self._sent = round_, set(), {}
+            self._own_total = None
         self._steps_taken.add(step)
 
     def _contribute(self, kind: Kind, subject: Subject, slots: Slots) -> Iterator[bytes]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from secure_fl.audit.approved import read_approved
 from secure_fl.audit.attacks import Progress, canaries_of
 from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.every_model import EveryModel, every_model
 from secure_fl.audit.evidence import Evidence, gather
 from secure_fl.audit.home import run_of_home
 from secure_fl.audit.result import Audit
@@ -52,11 +53,11 @@ def audit(
             earlier=earlier,
             progress=progress,
         )
-        _write(result, evidence, out)
+        _write(result, evidence, out, every_model(evidence, out, leakage, progress))
     return result
 
 
-def _write(result: Audit, evidence: Evidence, out: Path) -> None:
+def _write(result: Audit, evidence: Evidence, out: Path, table: EveryModel | str = "") -> None:
     write_record(out / AUDIT_FILE, result)
     write_page(out / AUDIT_PAGE, audit=result, kinds=KINDS)
-    report_on(evidence, out)
+    report_on(evidence, out, table)

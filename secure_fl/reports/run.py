@@ -8,10 +8,11 @@ from typing import Any
 
 from secure_fl.audit.decisions import histories, lone_sites
 from secure_fl.audit.events import events
+from secure_fl.audit.every_model import EveryModel
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.evaluation import scores
 from secure_fl.federation.dp_events import Spent
-from secure_fl.federation.events import Capped, Finished, RoundMerged, Sent, Shared
+from secure_fl.federation.events import Capped, RoundMerged, Sent, Shared
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import StorageError, read_bytes
 from secure_fl.reports.charts import Points
@@ -51,7 +52,7 @@ class _Score:
     interval: str
 
 
-def report_on(evidence: Evidence, out: Path) -> None:
+def report_on(evidence: Evidence, out: Path, table: EveryModel | str = "") -> None:
     """Write report.html, and decisions.svg if there were any."""
     cohorts, results = histories(evidence), _results(evidence)
     metrics = {name: _metrics(site) for name, site in evidence.sites.items()}
@@ -65,6 +66,8 @@ def report_on(evidence: Evidence, out: Path) -> None:
         scores=scores,
         columns=[title for title in _SCORES.values() if any(title in s for s in scores.values())],
         by_class={name: _by_class(result.metrics) for name, result in results.items()},
+        global_scores={name: _global(result.metrics) for name, result in results.items()},
+        every_model=table,
         curves={curve: _curves(metrics, curve) for curve in _CURVES},
         rejections=_rejections(metrics),
         reasons=_REASONS,
@@ -88,7 +91,7 @@ def _results(evidence: Evidence) -> dict[str, SiteSummary]:
 
 def _own_result(site: SiteEvidence) -> SiteSummary:
     log = site.log
-    finished, spent, shared = log.last(Finished), log.last(Spent), log.last(Shared)
+    finished, spent, shared = log.finished, log.last(Spent), log.last(Shared)
     test = (shared.test if shared else {}) or (_evaluation(site.folder) if site.folder else {})
     return SiteSummary(
         status="absent" if not finished else "capped" if log.all(Capped) else "finished",
@@ -155,6 +158,10 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, _Score]:
             interval = " to ".join(f"{scale * end:.1f}" for end in bounds)
             scores[title] = _Score(f"{scale * value:.1f}{unit}", interval)
     return scores
+
+
+def _global(metrics: Mapping[str, Any]) -> dict[str, _Score]:
+    return _scores(own) if isinstance(own := metrics.get("global"), dict) else {}
 
 
 def _by_class(metrics: Mapping[str, Any]) -> dict[str, float]:

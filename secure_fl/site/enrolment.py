@@ -15,6 +15,7 @@ from secure_fl.federation.pinning import pin
 from secure_fl.federation.recorder import Recorder, typed
 from secure_fl.federation.steps import OpenSite
 from secure_fl.files.records import write_record
+from secure_fl.site.extension import extension
 from secure_fl.storage.checkpoints import Checkpoints
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.policy import Policy
@@ -45,7 +46,9 @@ def enrol(
     `setting` says how the site is run, for the journal: `simulated` and `deployment`.
     """
     before = journal.last(events.Pinned)
-    _require_same_run(config, request, place, journal)
+    begun = read_site_record(place.folder).round if (place.folder / RECORD).exists() else 0
+    extended = extension(config, policy, place.home, journal, begun)
+    _require_same_run(None if extended else config, request, place, journal, begun)
     if (place.folder / RECORD).exists() or (before and before.wire > 1):
         record = read_site_record(place.folder)
     else:
@@ -56,6 +59,8 @@ def enrol(
         if before:
             record = _upgraded(record, before, config, place.folder, request.completed)
         write_site_record(place.folder, record)
+    if extended:
+        journal.record(extended)
     terms = policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
     pin(journal, policy.site, place.run, config, policy.roster, policy=terms, **setting)
     home = os.path.relpath(place.home, place.folder)
@@ -65,17 +70,19 @@ def enrol(
 
 
 def _require_same_run(
-    config: StudyConfig, request: OpenSite, place: RunPlace, journal: Recorder
+    config: StudyConfig | None, request: OpenSite, place: RunPlace, journal: Recorder, begun: int
 ) -> None:
-    """Whatever the driver says, a run goes on only under the settings that it began with."""
+    """Whatever the driver says, a run goes on only under the settings that it began with.
+
+    `config` is None if it has been accepted already, as an extension.
+    """
     before, finished = journal.last(events.Pinned), journal.last(events.Finished)
     if not before:
-        begun = (place.folder / RECORD).exists() and read_site_record(place.folder).round
         if request.held or begun:
             raise Refusal("damaged", f"{place.folder} lacks this run's journal. Restore it.")
         return
     try:
-        check_resumable(before.config, config)
+        check_resumable(before.config, config or before.config)
     except ConfigError as error:
         raise Refusal("changed", str(error)) from None
     if finished and request.completed < finished.round:

@@ -9,23 +9,34 @@ from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.evaluation.examples import draw_examples
 from secure_fl.evaluation.scores import FILE_NAME, Evaluation
 from secure_fl.export.bundle import write_bundle
-from secure_fl.export.card import model_card
+from secure_fl.export.card import global_card, model_card
 from secure_fl.export.model_files import write_model
+from secure_fl.federation.steps import Endorsed
+from secure_fl.files.atomic import write_atomically
+from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
+from secure_fl.storage.run_state import LEAKAGE_FILE
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
+from secure_fl.training.parameters import Parameters
+from secure_fl.update import Vector
 
 EXAMPLES = "examples.png"
+GLOBAL = "global"
+GLOBAL_SCORES = "evaluation-global.json"
 
 
 def finish(learner: Learner, folder: Path) -> Evaluation:
     """Evaluate on the test patients, and write the results and the model into `folder`."""
+    kept = learner.keep_best()
     learner.tailor()
     learner.write_records(folder)
+    # It was measured on the model of an earlier end.
+    (folder / LEAKAGE_FILE).unlink(missing_ok=True)
     config = with_decoder_named(learner.config)
     return export_tested(
-        learner.network, config, learner.site, learner.data, folder, learner.epsilon()
+        learner.network, config, learner.site, learner.data, folder, learner.epsilon(), kept
     )
 
 
@@ -36,6 +47,7 @@ def export_tested(
     data: SiteData,
     folder: Path,
     epsilon: float | None = None,
+    kept_round: int | None = None,
 ) -> Evaluation:
     """Write `evaluation.json`, `examples.png` and `model/` into the site's folder.
 
@@ -43,13 +55,12 @@ def export_tested(
     again replaces all three.
     """
     evaluation = evaluate(network, task_of(config, site), data, "test")
-    draft = folder / ".model.draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    draft = _draft(folder)
     files = min((origin.files for origin in data.test.origins or data.train.origins), default=1)
     description = write_model(network, config, site, files, draft, data.channels)
     write_bundle(network, description, draft)
-    (draft / "README.md").write_text(model_card(config, site, data, evaluation, epsilon), "utf-8")
+    card = model_card(config, site, data, evaluation, epsilon, kept_round)
+    (draft / "README.md").write_text(card, "utf-8")
     if data.test.patients:
         draw_examples(network, task_of(config, site), data.test, folder / EXAMPLES)
         (draft / FILE_NAME).touch(mode=0o600)
@@ -57,6 +68,37 @@ def export_tested(
         (draft / FILE_NAME).replace(folder / FILE_NAME)
     _swap(draft, folder / "model")
     return evaluation
+
+
+def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Path) -> Evaluation:
+    """Write `global/`, which holds nothing of this site's own, and its scores here beside it."""
+    config = with_decoder_named(learner.config)
+    network = build_network(config).to(next(learner.network.parameters()).device)
+    Parameters(network).write(weights)
+    if (model := config.model).weights and Path(model.weights).is_absolute():
+        # Each site has its own name for its copy.
+        config = config.model_copy(update={"model": model.model_copy(update={"weights": "local"})})
+    draft, nobody = _draft(folder), SiteConfig(name=GLOBAL, data=".")
+    write_bundle(network, write_model(network, config, nobody, 1, draft), draft)
+    (draft / "README.md").write_text(global_card(config, sums.round, sums.cohorts), "utf-8")
+    _swap(draft, folder / GLOBAL)
+    evaluation = evaluate(network, learner.task, learner.data, "test")
+    if learner.data.test.patients:
+        write_atomically(folder / GLOBAL_SCORES, evaluation.to_json().encode(), mode=0o600)
+    return evaluation
+
+
+def remove_global(folder: Path) -> None:
+    """Remove the global model of a run's earlier end, which its peers have now replaced."""
+    shutil.rmtree(folder / GLOBAL, ignore_errors=True)
+    (folder / GLOBAL_SCORES).unlink(missing_ok=True)
+
+
+def _draft(folder: Path) -> Path:
+    draft = folder / ".model.draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    return draft
 
 
 def _swap(draft: Path, target: Path) -> None:

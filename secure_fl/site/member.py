@@ -79,6 +79,7 @@ class Member:
         own_sum = session.own_sum if session.cohort in cohorts else None
         if own_sum and not rules.opened_own_sum(*own_sum):
             self._strike_off(session, round_)
+        trainee.global_model.hold(session, round_, opened.sources)
         return trainee.merge(round_, opened.sources, opened.rejected, [c for c, _ in sums])
 
     def _situation(self, session: Session, round_: int) -> Situation:

@@ -26,6 +26,7 @@ from secure_fl.protocol.session import Session
 from secure_fl.site.admission import admit, journalling_refusal, with_own_paths
 from secure_fl.site.budget import check_budget
 from secure_fl.site.enrolment import RunPlace, enrol
+from secure_fl.site.extension import is_final
 from secure_fl.site.member import Member
 from secure_fl.site.rules import Rules
 from secure_fl.site.trainee import Proposal, Trainee, finite
@@ -103,7 +104,7 @@ class Site:
                 raise Refusal("protocol", f"The study has no round {step.round}.")
         self._member.sums.failed_tag = None
         with _coded():
-            if self._finished and isinstance(step, steps.ForRound):
+            if is_final(self.journal) and isinstance(step, steps.ForRound):
                 return self._when_finished(step)
             return self._take(step, parcels)
 
@@ -133,13 +134,11 @@ class Site:
                 return self._sign(step.round, messages)
             case steps.AdoptLocalUnits():
                 return self._adopt(step.round, messages)
+            case steps.Endorse():
+                self._trainee.global_model.endorse(_needed(self._session), step.round, messages)
+                return self._reply(), ()
             case steps.Finish():
-                return self._finish(step.round)
-
-    @property
-    def _finished(self) -> bool:
-        """The one test of whether the model is final. Only the operator could ever lift it."""
-        return self.journal.last(events.Finished) is not None
+                return self._finish(step)
 
     def _when_finished(self, step: steps.ForRound) -> _Outcome:
         """Say again what it has said, for a driver that died before it had heard."""
@@ -150,7 +149,7 @@ class Site:
         if not self._trainee.exported:
             # Finishing may have tailored the model in memory.
             self._trainee.restore(self._trainee.round)
-            return self._finish(step.round)
+            return self._finish(step)
         said = self.journal.last(events.Shared)
         return self._final_reply(said.test if said else {})
 
@@ -229,12 +228,13 @@ class Site:
             self.journal.record(adopted)
         return self._reply(), ()
 
-    def _finish(self, round_: int) -> _Outcome:
-        trainee = self._trainee
+    def _finish(self, step: steps.Finish) -> _Outcome:
+        trainee, round_ = self._trainee, step.round
         if round_ < max(trainee.round, trainee.stored_round):
             raise Refusal("protocol", f"Asked to finish at round {round_}, behind its last upload.")
-        scores = trainee.finish()
-        self.journal.record(events.Finished(round=trainee.round))
+        scores = trainee.finish() | trainee.finish_global(step.endorsed)
+        planned = {"planned": self._config.rounds} if self.journal.last(events.Extended) else {}
+        self.journal.record(events.Finished.model_validate({"round": trainee.round, **planned}))
         return self._final_reply(scores)
 
     def _final_reply(self, scores: dict[str, Any]) -> _Outcome:
@@ -255,6 +255,7 @@ class Site:
             round=self._trainee.round,
             lost_rounds=len(rules.record.lost),
             attendance=attendance,
+            endorsed=self._trainee.global_model.endorsed,
             awaits_local_units=self._trainee.proposal is not None,
             failed_tag=self._member.sums.failed_tag,
             metrics=metrics if self._policy.share_metrics else None,

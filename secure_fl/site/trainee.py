@@ -24,10 +24,13 @@ from secure_fl.federation.codes import Refusal
 from secure_fl.federation.dp_events import DpPlan, Spent
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
+from secure_fl.federation.steps import Endorsed
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.screening.history import KEEPS_REJECTING, REJECTING_ROUNDS
 from secure_fl.site.data_record import recorded
 from secure_fl.site.enrolment import RunPlace
+from secure_fl.site.finish import export_global, remove_global
+from secure_fl.site.global_model import GlobalModel
 from secure_fl.site.stored_update import UPDATE, StoredUpdate, read_update, write_update
 from secure_fl.site.workshop import Workshop
 from secure_fl.storage.checkpoints import Checkpoint, Checkpoints
@@ -94,6 +97,7 @@ class Trainee:
             cap_delta=policy.delta_cap,
             run=place.run,
             witness=place.home / LEDGER_WITNESS,
+            extended_after=extended.round if (extended := journal.last(events.Extended)) else 0,
         )
         if self._privacy:
             stack.callback(self._privacy.close)
@@ -101,6 +105,7 @@ class Trainee:
             config, site, data, device=self.device, privacy=self._privacy, salt=salt
         )
         self._checkpoints = Checkpoints(place.folder)
+        self.global_model = GlobalModel(config, place.folder)
         self._keep_split: Callable[[], None] | None = data.keep_split
         self._stored: StoredUpdate | None = None
         self._cpu_seconds: dict[str, float] = {}
@@ -240,6 +245,20 @@ class Trainee:
         self._fix_split()
         scores = self._workshop.finish(self.learner, self._place.folder).summary()
         return dict(finite(scores)) | self._caveats
+
+    def finish_global(self, wanted: Endorsed | None) -> dict[str, Any]:
+        """Export and test the global model, if this site holds the one that its peers export."""
+        folder, held = self._place.folder, self.global_model.endorsed
+        if not self._config.global_model:
+            return {}
+        if held is None or held != wanted:
+            remove_global(folder)
+            cause = "this site missed its round" if wanted else "most sites accepted no sum"
+            note(self._place.home, f"No global model is exported, since {cause}.")
+            return {}
+        scores = export_global(self.learner, self.global_model.weights(), held, folder).summary()
+        self._journal.record(events.GlobalModelExported(round=held.round, cohorts=held.cohorts))
+        return {"global": finite(scores)} if scores else {}
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:

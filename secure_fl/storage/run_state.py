@@ -11,6 +11,7 @@ from secure_fl.files.records import Versioned, read_record, write_record
 RUN = "run.json"
 SITE = "site.json"
 SITES = "sites"
+LEAKAGE_FILE = "leakage.json"
 AGGREGATOR_FOLDER = "aggregator"
 
 RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{8}$")]

@@ -24,6 +24,7 @@ from secure_fl.screening.history import History
 from secure_fl.screening.screen import Behaviour, loss_change
 from secure_fl.tasks.own_code import vet_own_code
 from secure_fl.tasks.table import task_of
+from secure_fl.training.best import Best
 from secure_fl.training.following import follow
 from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
 from secure_fl.training.merging import Merger, Own
@@ -94,6 +95,7 @@ class Learner:
         self._history = History()
         self._saturations = 0
         self._tailored = False
+        self._best: Best | None = None
         if privacy:
             privacy.bind(self.network, self.task.losses)
 
@@ -170,6 +172,8 @@ class Learner:
             self._specificity = outcome.specificity
         history.end_round([each.accepted for each in outcome.decisions], self._validation_loss())
         score = outcome.behaviour.score if outcome.behaviour else None
+        if self.config.training.keep == "best" and score is not None:
+            self._offer_best(round_, score)
         return Merged(
             outcome.decisions,
             self._validation_loss(),
@@ -177,6 +181,17 @@ class Learner:
             outcome.temperature,
             history.rejecting,
         )
+
+    def keep_best(self) -> int | None:
+        """Go back to the best round's model, and return that round; None if none was kept.
+
+        As with `tailor`, store no state afterwards.
+        """
+        if self._best is None:
+            return None
+        best = {f"model/{name}": tensor for name, tensor in self._best.tensors.items()}
+        self._load(self._snapshot() | best)
+        return self._best.round
 
     def fine_tune(self, rounds: int) -> None:
         """Train alone after the last round, at a falling rate. Nothing of it is ever uploaded."""
@@ -225,7 +240,8 @@ class Learner:
         arrays |= {"specificity": self._specificity, "locality": self._locality}
         optional = {"mask": self._local, "seen": self._seen, "start": self._history.start}
         arrays |= {name: array for name, array in optional.items() if array is not None}
-        return LearnerState(arrays, {"saturations": self._saturations, **self._history.values()})
+        state = LearnerState(arrays, {"saturations": self._saturations, **self._history.values()})
+        return self._best.added_to(state) if self._best else state
 
     def restore(self, state: LearnerState) -> None:
         arrays = state.arrays
@@ -235,7 +251,7 @@ class Learner:
         self._moments = np.zeros(self.layout.moments, np.float32)
         self._saturations = state.values["saturations"]
         self._history = History.stored(arrays.get("start"), state.values)
-        self._tailored = False
+        self._best, self._tailored = Best.stored_in(state), False
 
     def epsilon(self) -> float | None:
         """The privacy spent so far; None without DP."""
@@ -249,6 +265,11 @@ class Learner:
             local = self._locality if self._local is None else self._local.astype(np.float64)
             write_units(self._units, local, self.site.name, folder)
         keep_for_leakage(folder, self._parameters.changing, self._seen, self.data)
+
+    def _offer_best(self, round_: int, score: float) -> None:
+        # A tie goes to the later round, which has learnt more than a few patients can show.
+        if math.isfinite(score) and (self._best is None or score >= self._best.score):
+            self._best = Best.of(round_, score, self._parameters.changing)
 
     def _views(self, split: Split, salt: int) -> Views:
         return Views(split, self.network, self.config, self._parameters.frozen_digest, salt)

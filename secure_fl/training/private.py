@@ -14,9 +14,9 @@ from secure_fl.data.samples import SiteData
 from secure_fl.errors import ConfigError, RunError
 from secure_fl.models.network import Network
 from secure_fl.privacy.accounting import Release, epsilon
-from secure_fl.privacy.ledger import Ledger, Mark
+from secure_fl.privacy.ledger import Ledger, Mark, read_ledger
 from secure_fl.privacy.moments import NoisedMoments, noised_moments
-from secure_fl.privacy.plan import Plan, make_plan
+from secure_fl.privacy.plan import Earlier, Plan, make_plan
 from secure_fl.privacy.step import Patients
 from secure_fl.training.private_step import Fetch, Loss, PrivateStep, patients_go_alone
 
@@ -144,6 +144,7 @@ def open_privacy(
     cap_delta: float | None = None,
     run: str | None = None,
     witness: Path | None = None,
+    extended_after: int = 0,
 ) -> SitePrivacy | None:
     """Plan the site's DP and lock its ledger; None if the study has no DP at this site.
 
@@ -153,7 +154,11 @@ def open_privacy(
     """
     require_limits(config)
     patients = data.train.patients
-    plan = make_plan(config, site.name, len(patients))
+    run = run or config.digest().hex()
+    record = read_ledger(ledger_folder, witness) if extended_after else None
+    entries = (e for e in (record.entries if record else ()) if e.run == run)
+    spent = tuple(entry.release for entry in entries if entry.round <= extended_after)
+    plan = make_plan(config, site.name, len(patients), Earlier(extended_after, spent))
     if plan is None:
         return None
     dp = config.dp_at(site.name)
@@ -168,4 +173,4 @@ def open_privacy(
         raise ConfigError(f"{site.name}: DP needs each training image to have exactly one patient")
     limit = Cap(plan.epsilon if cap is None else cap, min(plan.delta, cap_delta or plan.delta))
     ledger = Ledger(ledger_folder, site.name, witness)
-    return SitePrivacy(config, plan, patients, ledger, limit, run or config.digest().hex())
+    return SitePrivacy(config, plan, patients, ledger, limit, run)

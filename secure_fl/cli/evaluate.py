@@ -1,0 +1,63 @@
+"""`secure-fl evaluate`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+_SHOWN = {
+    "dice": "Dice",
+    "sensitivity": "Sensitivity",
+    "precision": "Precision",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "AUC",
+}
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "evaluate",
+        help="score an exported model on labelled data",
+        description="Score an exported model on every case in DATA, whatever its split. "
+        "Nothing leaves this machine.",
+    )
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL_DIR", help="DIR/sites/NAME/model, or .../global"
+    )
+    parser.add_argument("data", type=Path, metavar="DATA", help="a manifest or a folder")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where results go")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="settings",
+        metavar="KEY=VALUE",
+        help="a site's layout, part, label_map, ignore_values or annotates, as in a study",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from secure_fl import api
+    from secure_fl.config.reader import read_values
+    from secure_fl.config.study import SiteConfig
+
+    texts = {key: value for key, _, value in (text.partition("=") for text in args.settings)}
+    scores = api.evaluate(
+        args.model,
+        args.data,
+        out=args.out,
+        settings=read_values(SiteConfig, texts, "--set"),
+        device=args.device,
+        overwrite=args.overwrite,
+        progress=lambda warning: print(f"warning: {warning}", file=sys.stderr),
+    )
+    for key, title in _SHOWN.items():
+        if (value := scores.get(key)) is not None:
+            ends = scores.get(f"{key}_interval")
+            interval = f" (95% interval {100 * ends[0]:.1f} to {100 * ends[1]:.1f})" if ends else ""
+            print(f"{title}: {100 * value:.1f}{interval}")
+    print(f"Every case:  {args.out / 'evaluation.json'}")
+    return 0
