@@ -54,7 +54,7 @@ def _segments_on_resnet(raw: Raw) -> bool:
 
 
 VERSION_2 = (
-    Defaults("any study without DP", _without_dp, {"fca.tailoring": 0.2}),
+    Defaults("any study without DP", _without_dp, {"fca.tailoring": 0.4}),
     Defaults(
         "segmentation without DP",
         _segments,

@@ -214,8 +214,8 @@ class Learner:
             return
         shared = self.weights()
         self.fine_tune(self.config.tailoring_rounds)
-        loss = (lambda weights: self._observe(weights).loss) if self._panel.indices else None
-        own = tailored(shared, self.weights(), self._units, self._locality, loss)
+        observe_with = self._observe if self._panel.indices else None
+        own = tailored(shared, self.weights(), self._units, self._locality, observe_with)
         self.assign(own.weights)
         self._locality, self._tailored = own.kept, True
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from secure_fl.merge.ownership import Ownership
 from secure_fl.merge.scores import Floats
-from secure_fl.screening.screen import loss_change
+from secure_fl.screening.screen import Behaviour
 from secure_fl.update import Vector
 
-# Halfway is seldom much worse than either end, and a few validation patients are a noisy judge.
-# So an end is taken only if it lowers their loss by `_CLEAR_GAIN`.
-_HALFWAY, _CLEAR_GAIN = 0.5, 0.05
+# A little tailoring is seldom much worse than none or all, and a few validation patients are a
+# noisy judge. So a site moves from there only while both its loss and its score say so.
+_USUAL, _MORE, _LESS = 0.25, (0.5, 1.0), (0.0,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,22 +28,34 @@ def tailored(
     tuned: Vector,
     units: Ownership,
     locality: Floats,
-    loss: Callable[[Vector], float] | None,
+    observe: Callable[[Vector], Behaviour] | None,
 ) -> Tailored:
     """Mix the two models. A unit keeps more of `tuned` the more it tells this site from others.
 
-    `loss` gives a model's validation loss; it is None at a site with no validation patients.
+    `observe` runs a model over the validation data; it is None at a site that has none.
     """
 
-    def mixed(share: float, lean: Floats) -> Tailored:
-        kept = share + (1 - share) * lean
+    def mixed(share: float) -> Tailored:
+        kept = share + (1 - share) * locality * bool(share)
         of_weights = units.spread(kept.astype(np.float32), share)
         return Tailored(shared + np.multiply(tuned - shared, of_weights), kept)
 
-    usual = mixed(_HALFWAY, locality)
-    if loss is None:
-        return usual
-    usual_loss = loss(usual.weights)
-    ends = {end: loss(end.weights) for end in (mixed(0, 0 * locality), mixed(1, locality))}
-    best = min(ends, key=lambda end: ends[end] if math.isfinite(ends[end]) else math.inf)
-    return usual if loss_change(usual_loss, ends[best]) >= -_CLEAR_GAIN else best
+    best = mixed(_USUAL)
+    if observe is None:
+        return best
+    seen = observe(best.weights)
+    for shares in (_MORE, _LESS):
+        usual = best
+        for other in map(mixed, shares):
+            if not _better(found := observe(other.weights), seen):
+                break
+            best, seen = other, found
+        if best is not usual:
+            break
+    return best
+
+
+def _better(new: Behaviour, old: Behaviour) -> bool:
+    if not math.isfinite(old.loss):
+        return math.isfinite(new.loss)
+    return new.loss < old.loss and new.score >= old.score

@@ -21,7 +21,7 @@ def test_version_2_fills_in_only_what_the_study_leaves_open():
     )
     augmentation = found.training.augmentation
     assert (augmentation.rotation, augmentation.views, augmentation.flip_axes) == (5, None, ())
-    assert found.tailoring_rounds == 4
+    assert found.tailoring_rounds == 8
     assert "model.encoder=adapted" in describe(found)
     assert "rotation" not in describe(found)
 

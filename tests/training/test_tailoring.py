@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -9,20 +11,25 @@ UNITS = Ownership(2, np.array([0, 1, NO_UNIT], np.int32))
 
 
 @pytest.mark.parametrize(
-    ("loss", "expected"),
+    ("judge", "expected"),
     [
-        (None, [0.5, 0.9, 0.5]),
-        (lambda weights: 1 + 0.01 * weights[0], [0.5, 0.9, 0.5]),
-        (lambda weights: 1 + weights[0], [0, 0, 0]),
-        (lambda weights: 2 - weights[0], [1, 1, 1]),
-        (lambda weights: np.nan if weights[0] else 1, [0, 0, 0]),
+        (None, [0.25, 0.85, 0.25]),
+        (lambda share: (1 - share, 1 - share), [0.25, 0.85, 0.25]),
+        (lambda share: (1 + share, 1 - share), [0, 0, 0]),
+        (lambda share: (abs(share - 0.6), 0.9), [0.5, 0.9, 0.5]),
+        (lambda share: (2 - share, share), [1, 1, 1]),
+        (lambda share: (np.nan if share else 1, 0), [0, 0, 0]),
     ],
 )
-def test_a_site_keeps_half_its_tuning_and_more_of_local_units_unless_an_end_is_clearly_better(
-    loss, expected
+def test_a_site_keeps_a_quarter_of_its_tuning_unless_loss_and_score_agree_on_another_share(
+    judge, expected
 ):
+    def observe(weights):
+        loss, score = judge(weights[0])
+        return SimpleNamespace(loss=loss, score=score)
+
     shared, tuned = np.zeros(3, np.float32), np.ones(3, np.float32)
-    found = tailored(shared, tuned, UNITS, np.array([0, 0.8]), loss)
+    found = tailored(shared, tuned, UNITS, np.array([0, 0.8]), judge and observe)
     np.testing.assert_allclose(found.weights, expected)
 
 
