@@ -14,6 +14,7 @@ import numpy as np
 
 from fuzz.network import Polls, Requests
 from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.load import load_config
 from secure_fl.crypto.identity import Identity
 from secure_fl.crypto.schemes import DENSE
@@ -191,7 +192,8 @@ class Manifests:
     def __call__(self, data: bytes) -> None:
         self._path.write_bytes(_confined(data))
         with suppress(Unusable):
-            read_manifest(self._path, len(data) % 2 == 0, Findings())
+            task = ("segmentation", "classification", "multilabel")[len(data) % 3]
+            read_manifest(self._path, task, LayoutConfig(), lambda _: False, Findings())
 
 
 class Configurations:

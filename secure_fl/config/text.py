@@ -3,17 +3,22 @@
 import re
 import unicodedata
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_PREFERRED = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = [*_PREFERRED, "utf_16_le", "utf_16_be"]
+
+
+def _rank(match: CharsetMatch) -> tuple[bool, list[bool], CharsetMatch]:
+    """The library's own ranking takes UTF-8 with a few rare characters for Windows-1252."""
+    return "\0" in str(match), [match.encoding != name for name in _PREFERRED], match
 
 
 def decode(content: bytes) -> str:
     """Read Unicode or Windows-1252. Raises `ValueError` for anything else."""
-    # The default threshold refuses tables whose names hold many accents or symbols.
-    matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0)
-    # By its own ranking, UTF-8 with a few rare characters can lose to Windows-1252.
-    match = min(matches, key=lambda each: (each.encoding != "utf_8", each), default=None)
+    # A lower threshold refuses tables whose names hold many accents or symbols.
+    matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100.0)
+    match = min(matches, key=_rank, default=None)
     if match is None:
         raise ValueError("is not plain text")
     return str(match)

@@ -15,7 +15,6 @@ from secure_fl.data.layouts import CLASS_FOLDERS
 from secure_fl.data.patients import FEWEST_PATIENTS
 from secure_fl.data.words import (
     IMAGE,
-    MASK,
     are_class_names,
     are_ids,
     is_person,
@@ -61,13 +60,14 @@ def _are_patients_or_files(listing: Listing) -> bool:
     enough = len(groups) > FEWEST_PATIENTS or not listing.listed
     by_ids = listing.identified and one_each and enough and not named
     of_several = listing.identified and not one_each
-    return 2 * own > len(listing.cases) or by_ids or (are_ids(groups) and not of_several)
+    numbered = are_ids(groups) and not (of_several or listing.listed)
+    return 2 * own > len(listing.cases) or by_ids or numbered
 
 
 def _folders_are_classes(listing: Listing, elsewhere: Counter[str]) -> bool:
     groups = _by_label(listing)
     names = set(groups)
-    roles = [n for n in names if all(IMAGE.fullmatch(w) or MASK.fullmatch(w) for w in words(n))]
+    roles = [name for name in names if all(map(IMAGE.fullmatch, words(name)))]
     if roles or any(map(side_in, names)):
         return False
     in_several_splits = sum(len({case.side for case in own}) > 1 for own in groups.values())
@@ -79,16 +79,18 @@ def _folders_are_classes(listing: Listing, elsewhere: Counter[str]) -> bool:
     if all(name.isdecimal() for name in names):
         grades = sorted(map(int, names)) == list(range(min(len(names), _MOST_GRADES)))
         return grades or (len(names) <= FEWEST_PATIENTS and max(map(len, names)) == 1)
-    if any(is_person(name) or re.search("[0-9]", name) for name in names):
+    if any(is_person(name) or re.search("[0-9]{2}", name) for name in names):
         return False
     # Two folders are too few to be a site's patients, and three unless they could be surnames.
-    few = len(names) < FEWEST_PATIENTS + (not any(name.istitle() and name[1:] for name in names))
+    few = len(names) < FEWEST_PATIENTS + (not any(name.istitle() and name[2:] for name in names))
     return few or all(elsewhere[fold_id(name)] > 1 for name in names)
 
 
 def _column_is_classes(listing: Listing) -> bool:
     groups = _by_label(listing)
     alone = [name for name, cases in groups.items() if len(cases) == 1]
+    if are_ids(groups) and not listing.identified:
+        return False
     return are_class_names(groups) or len(alone) < 5 or 2 * len(alone) < len(listing.cases)
 
 

@@ -20,7 +20,7 @@ from secure_fl.data.patterns import read_patterns
 from secure_fl.data.scan import Unusable
 from secure_fl.data.side_tables import ids_from_tables, tables_in
 from secure_fl.data.walk import visible
-from secure_fl.data.words import MASK, are_class_names, is_class_name, mentions, side_in
+from secure_fl.data.words import IMAGE, MASK, are_class_names, is_class_name, mentions, side_in
 
 CLASS_FOLDERS = "a folder for each class"
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr")
@@ -207,8 +207,12 @@ def _with_classes(root: Path, wanted: Wanted, findings: Findings) -> Listing:
     except Unusable as error:
         cases, failure = [], error
     by_folder = _are_classes([str(case.label) for case in cases], wanted)
-    if not by_folder and (listing := _from_tables(root, wanted, findings)):
-        return listing
+    if not by_folder and (listing := _from_tables(root, wanted, of_table := Findings())):
+        names = {str(case.label) for case in cases}
+        storage = len(names) < 2 or any(mentions(n, IMAGE) or side_in(n) for n in names)
+        if storage or wanted.labels or len(listing.cases) >= len(cases):
+            findings.add(of_table)
+            return listing
     if failure:
         raise failure
     findings.add(of_folders)

@@ -14,7 +14,9 @@ from secure_fl.data.scan import Unusable
 from secure_fl.data.words import MASK, mentions
 
 _TRIED = 50
-_FOLDER_OF_TABLES = re.compile(r"meta(data)?|labels?|annotations?|csvs?|tables?|splits?|\w*lists?")
+_FOLDER_OF_TABLES = re.compile(
+    r"meta(data)?|labels?|annotations?|csvs?|jsons?|tables?|splits?|\w*lists?"
+)
 
 Parts = tuple[str, ...]
 Finder = Callable[[str], Path]

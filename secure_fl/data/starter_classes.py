@@ -123,8 +123,12 @@ def _values_of(found: Guess, site: SiteSettings, result: Classes) -> set[int]:
     gaps = {value for value in values if value < 0}
     numbered = values - gaps - {_VOID}
     beside = any(_VOID in image.values and image.values & numbered for image in found.images)
-    if beside and 1 in numbered and max(numbered) < 100 and _VOID not in legend.names:
+    if beside and numbered >= {1, 2} and max(numbered) < 100:
         gaps.add(_VOID)
+    elif beside and numbered == {1} and _VOID not in legend.names:
+        result.notes.append(
+            "if the mask value 255 means 'not annotated', move it to `ignore_values`"
+        )
     if gaps := gaps - set(legend.ignored) - set(legend.names):
         site.ignore_values += sorted(gaps)
         result.notes.append(

@@ -25,7 +25,8 @@ _PATIENT = re.compile(r"(patient|participant|subject|subj|sub|case|pat|pt|id|p|s
 _CLASS = _any_of(
     r"\w*normal \w*healthy benign malignant positive negative pos neg yes no non not with without "
     r"true false controls? sick diseased? \w*infected mild moderate severe low high other class "
-    r"grade stage type level good bad gesund krank \w*cancer\w* \w*tumou?rs? \w{3,}omas? "
+    r"grade stage type level label category score birads pirads gleason isup "
+    r"good bad gesund krank \w*cancer\w* \w*tumou?rs? \w{3,}omas? "
     r"\w{3,}itis \w{3,}osis \w{3,}pathy \w+cytes? \w+phils? \w+blasts? \w*dement\w* pneumo\w+ "
     r"covid viral bacterial tb effusion opacity nodules? mass lesions? cysts? stones? polyps? "
     r"ulcer\w* fractured? bleed(ing)? ha?emorrhage stroke infarct\w* o?edema cataract drusen "

@@ -123,6 +123,9 @@ def folders(top, names, each=3):
     "names",
     [
         ["cat", "dog"],
+        ["HER2+", "HER2-"],
+        ["G1", "G2", "G3"],
+        ["mask", "no_mask"],
         ["0", "1", "2", "3", "4"],
         ["glioma", "meningioma", "notumor", "pituitary"],
         [f"{side}/{name}" for side in ("train", "test") for name in "abcd"],
@@ -259,6 +262,11 @@ def test_a_cvat_export_keeps_the_names_of_its_colours(tmp_path):
     )
     (tmp_path / "a/labelmap.txt").write_text(lines)
     assert started(tmp_path, tmp_path / "a")[2].classes == {"background": 3, "polyp": 3, "tool": 2}
+
+
+def test_volumes_can_start_a_2d_study(tmp_path):
+    config, _, site = started(tmp_path, paired(tmp_path / "a", 3, (6, 8, 4), ".nii"), dims=2)
+    assert (len(config.image_size), sum(site.images.values())) == (2, 12)
 
 
 def test_classes_that_are_also_the_names_of_files_are_not_masks(tmp_path):

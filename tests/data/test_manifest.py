@@ -134,3 +134,10 @@ def test_numbered_image_columns_are_channels(tmp_path):
     sample = load(tmp_path, channels=2).train.samples[0]
     assert ((sample.image[0] > 0.5) == sample.label).all()
     assert ((sample.image[1] < 0.5) == sample.label).all()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_table_that_is_mostly_umlauts_is_read(read, encoding):
+    rows = "".join(f"äöüß{n}.png,äöüß{n}.png,ÅÄÖ,val\n" for n in range(40))
+    cases, problems = read((HEADER + rows).encode(encoding))
+    assert (problems, len(cases), cases[0][3]) == ([], 40, "åäö")
