@@ -164,6 +164,8 @@ def compare(
     """
     if not 1 <= seeds <= 1000 or config.seed + seeds > 2**32:
         raise InputError(f"--seeds {seeds}: give 1 to 1000, and keep `seed` + that below 2^32")
+    if not any(site.tests for site in config.sites):
+        raise InputError("sites: all are `train_only`, so no method could be scored. Let one test")
     if config.testers:
         raise InputError(
             f"sites: {config.testers[0]} only tests, so it has no model of its own for methods to "

@@ -73,7 +73,8 @@ def build_own(config: StudyConfig, description: Mapping[str, Any] | None) -> Net
     head = find_head(uses, config)
     if description is None and (weights := config.model.weights):
         _load(module, weights, head.name)
-    try_training(module, config)
+    if description is None:
+        try_training(module, config)
     check_screening(head, uses, config)
     check_fca(uses, local, config)
     check_testers(module, config)

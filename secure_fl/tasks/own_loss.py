@@ -94,7 +94,7 @@ class OwnLoss:
 
     def _vet_for_dp(self, logits: Tensor, labels: Tensor) -> None:
         def gradient(loss: Callable[[Tensor, Tensor], Tensor], order: list[int]) -> Tensor:
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             return torch.autograd.grad(loss(logits[order], labels[order]).sum(), logits)[0]
 
         def differ(found: Tensor, expected: Tensor) -> bool:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import secure_fl
 from secure_fl.data.site import load_site
-from secure_fl.errors import ConfigError
+from secure_fl.errors import ConfigError, InputError
 from secure_fl.models.build import build_network
 from tests.data.files import manifest, paired, study
 from tests.studies import tiny_study
@@ -100,3 +100,17 @@ def test_no_role_moves_a_patient_from_a_side_that_an_earlier_run_gave_them(tmp_p
     assert sizes(data, TRAINER, home) == [5, 1, 0]
     assert sizes(data, TESTER, home) == [0, 0, 7]
     assert sizes(data, {}, home) == [5, 1, 1]
+
+
+def test_a_comparison_scores_only_sites_that_both_train_and_test(tmp_path):
+    def compared(at, method="alone", **settings):
+        config = tiny_study(4, at=at, rounds=1, **settings)
+        return secure_fl.compare(config, out=tmp_path, methods=[method], seeds=1)
+
+    with pytest.raises(InputError, match="site-a only tests"):
+        compared({0: TESTER})
+    with pytest.raises(InputError, match="all are `train_only`"):
+        compared(dict.fromkeys(range(4), TRAINER))
+    with pytest.raises(InputError, match="cannot pool"):
+        compared({0: {"annotates": "a"}}, "pooled", classes=["none", "a", "b"])
+    assert list(compared({0: TRAINER}).rows[0].by_site) == ["site-b", "site-c", "site-d"]
