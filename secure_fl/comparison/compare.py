@@ -99,7 +99,8 @@ class _Bench:
             raise ConfigError(str(refusal)) from None
         self._initial = digest_of(build_network(config, 0).state_dict()).hex()
         self._data = {site.name: load_site(config, site) for site in config.sites}
-        if empty := [n for n, data in self._data.items() if not getattr(data, split).patients]:
+        scored = {site.name: self._data[site.name] for site in config.sites if site.tests}
+        if empty := [name for name, data in scored.items() if not getattr(data, split).patients]:
             raise DataError(f"site {empty[0]}: has no {split} patients to score. Give it some")
         self._baselines = Baselines()
 
@@ -173,6 +174,11 @@ def compare(
         )
     scenarios = parse_scenarios(config, faults, faulty, placements)
     chosen = parse_methods(methods or _usual_methods(config, scenarios), config, cohort_sizes)
+    if any(method.config.training.keep == "best" for method in chosen):
+        raise ConfigError(
+            "training.keep: the baselines keep their last model, so `best` would make the "
+            "comparison unfair. Use `--set training.keep=last`"
+        )
     check_folder(out)
     bench = _Bench(config, split)
     for method in chosen:

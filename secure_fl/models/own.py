@@ -17,7 +17,6 @@ from secure_fl.models.partition import partition
 from secure_fl.models.trial import (
     check_fca,
     check_screening,
-    check_testers,
     find_head,
     stack_heads,
     try_out,
@@ -77,7 +76,6 @@ def build_own(config: StudyConfig, description: Mapping[str, Any] | None) -> Net
         try_training(module, config)
     check_screening(head, uses, config)
     check_fca(uses, local, config)
-    check_testers(module, config)
     network = OwnNetwork(module, head.name, _frozen_prefix(module, config))
     network.architecture = architecture
     network.kept_local = frozenset(f"module.{name}" for name in local)

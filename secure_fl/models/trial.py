@@ -155,13 +155,3 @@ def check_fca(uses: list[LayerUse], local: Collection[str], config: StudyConfig)
             "merge: FCA weighs the outputs of linear and convolutional layers that have the image "
             "as dimension 0, but the model shares none. Share one, or set `merge: average`"
         )
-
-
-def check_testers(module: nn.Module, config: StudyConfig) -> None:
-    for name, layer in module.named_modules() if config.testers else ():
-        own = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
-        if getattr(layer, "track_running_stats", False) and (any(own) or not own):
-            raise ConfigError(
-                f"model: {name} learns statistics that stay at each site, so a `test_only` site "
-                "would have none. Freeze it with `model.frozen`, or use group or instance norm"
-            )

@@ -113,4 +113,6 @@ def test_a_comparison_scores_only_sites_that_both_train_and_test(tmp_path):
         compared(dict.fromkeys(range(4), TRAINER))
     with pytest.raises(InputError, match="cannot pool"):
         compared({0: {"annotates": "a"}}, "pooled", classes=["none", "a", "b"])
+    with pytest.raises(ConfigError, match="unfair"):
+        compared({}, training={"keep": "best"})
     assert list(compared({0: TRAINER}).rows[0].by_site) == ["site-b", "site-c", "site-d"]

@@ -25,9 +25,10 @@ def mean(summary, name):
 
 def gain(config, name, folder):
     together = mean(simulate(config, folder / "run"), name)
-    quiet = {"methods": ["alone"], "seeds": 1}
-    alone = secure_fl.compare(config, out=folder / "alone", **quiet).rows[0].mean / 100
-    print(f"{name}: {together:.3f} together, {alone:.3f} alone")
+    alone = (
+        secure_fl.compare(config, out=folder / "alone", methods=["alone"], seeds=1).rows[0].mean
+        / 100
+    )
     return together - alone
 
 
