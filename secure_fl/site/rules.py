@@ -3,12 +3,13 @@
 docs/protocol.md gives the reason for each rule. Nothing here reads data or a model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
+from secure_fl.config.schedule import rate_share
 from secure_fl.config.study import StudyConfig
 from secure_fl.protocol.position import Position, Readiness
 from secure_fl.storage.policy import Policy
@@ -55,6 +56,7 @@ class Rules:
 
     def __init__(self, config: StudyConfig, policy: Policy, folder: Path, record: SiteRecord):
         self._name, self._folder, self.record = policy.site, folder, record
+        self._config = config
         self._cohort = next(each for each in config.cohort_members if self._name in each)
         self._own_limit = min(policy.member_changes, _MOST_CHANGES)
         hiding = 1 if config.allow_peer_visibility else SMALLEST_HIDING_COHORT
@@ -232,8 +234,26 @@ class Rules:
         """Whether its update would dwarf theirs, after rounds on other cohorts' sums alone."""
         if not mates or len(mates) < len(now.members) - 1:
             return False
-        lead = _others(self.record.lead, now.round)
-        return lead > MOST_ALONE + max(mate.lead for mate in mates.values())
+        theirs = min(max(mate.lead for mate in mates.values()), now.round - 1)
+        if _others(self.record.lead, now.round) > MOST_ALONE + theirs:
+            return True
+        # A few early rounds outweigh many late ones. The mates' may have been the latest possible.
+        allowed = [*range(now.round - theirs, now.round), *[now.round] * MOST_ALONE]
+        return self._weight(self._unshared(now, mates)) > self._weight(allowed)
+
+    def _unshared(self, now: Situation, mates: Mapping[str, Position]) -> list[int]:
+        """The earlier rounds that it has trained since any mate last had a sum with it."""
+        record, summed = self.record, {mate.sum_round for mate in mates.values()}
+        if self._config.absence == "wait":
+            # Every true sum includes this site, so one that it never saw may be forged.
+            summed &= {record.sum_round}
+        since = max(summed, default=0)
+        return [r for r in _after(record.lead, since) if r != now.round and r not in record.lost]
+
+    def _weight(self, rounds: Iterable[int]) -> float:
+        """How far these rounds move a model, in rounds at the full learning rate."""
+        config = self._config
+        return sum(rate_share(config.training.schedule, each, config.rounds) for each in rounds)
 
     def _skips_too_far(self, now: Situation, mates: Mapping[str, Position]) -> bool:
         """A late round has a tiny learning rate, so a site that jumps to it would hide nobody."""

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from secure_fl.config.learning import TrainingConfig
+from secure_fl.config.schedule import rate_share
 from secure_fl.models.network import Network
 
 _FEWEST_STEPS = 8
 _FEWEST_STEPS_FROM_SCRATCH = 24
-_COOLDOWN_SHARE = 0.3
 # At the full rate, pretrained weights would forget what they know in a few steps.
 _PRETRAINED_RATE = 0.1
 
@@ -51,12 +51,7 @@ class Optimiser:
             self.torch.register_step_pre_hook(lambda *_: self._pull())
 
     def begin(self, round_: int) -> None:
-        left = max(1, self._rounds - round_ + 1) / self._rounds
-        factor = {
-            "cooldown": min(1.0, left / _COOLDOWN_SHARE),
-            "cosine": (1 - math.cos(math.pi * left)) / 2,
-            "constant": 1.0,
-        }[self._settings.schedule]
+        factor = rate_share(self._settings.schedule, round_, self._rounds)
         if self.closing_rounds and round_ > self._rounds:
             factor = 1 - (round_ - self._rounds - 1) / self.closing_rounds
         for group in self.torch.param_groups:

@@ -160,6 +160,31 @@ def test_a_site_far_ahead_of_all_its_mates_waits_for_them_to_catch_up(make):
     assert play("abc", 7) == (["ready"] * 3, 3)
 
 
+@pytest.mark.parametrize(
+    ("trained", "expected"), [("a", ["waiting", "ready", "ready"]), ("abc", ["ready"] * 3)]
+)
+def test_early_rounds_are_not_summed_with_mates_that_only_train_late(make, trained, expected):
+    driver = make(6, rounds=6, training={"steps": 1, "schedule": "cosine"})
+    driver.start("abcdef")
+    for round_ in range(1, 6):
+        if round_ <= 2 or trained == "abc":
+            driver.train(trained, round_, driver.positions("abc", round_))
+        # True sums of the other cohort carry all three along, whether or not they train.
+        driver.merge("abcdef", round_, forge_sum(driver.train("def", round_)[1], 3), cohort=1)
+    said, uploads = driver.train("abc", 6)
+    assert (said, len(uploads)) == (expected, expected.count("ready"))
+
+
+def test_a_mate_that_missed_a_sum_and_is_back_for_the_last_round_stops_nobody(make):
+    driver = make(6, rounds=4, training={"steps": 1, "schedule": "cosine"})
+    driver.start("abcdef")
+    driver.merge("ab", 1, forge_sum(driver.train("abc", 1)[1], 3))
+    for round_ in (2, 3):
+        driver.train("ab", round_)
+        driver.merge("abdef", round_, forge_sum(driver.train("def", round_)[1], 3), cohort=1)
+    assert driver.train("abc", 4)[0] == ["ready"] * 3
+
+
 def test_a_site_that_trains_on_alone_never_uploads_again(make):
     driver = make()
     driver.start("abc")
