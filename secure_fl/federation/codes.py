@@ -121,12 +121,13 @@ MEANINGS: dict[Code, Meaning] = {
     "policy_epsilon_cap": _policy("`dp.epsilon` is above its cap", "epsilon_cap"),
     "policy_budget": _policy("what is left of its cap cannot pay for every round", "epsilon_cap"),
     "policy_delta_cap": _policy("`dp.delta` is above its cap", "delta_cap"),
-    "policy_patients": _policy(
-        "it needs patient ids for DP, from its own data and not from an unapproved `layout`",
-        "each_image_is_a_patient",
-    ),
+    "policy_patients": _policy("it needs patient ids for DP", "each_image_is_a_patient"),
     "policy_allow_absence": _policy("it does not allow `absence: continue`", "allow_absence"),
-    "policy_configurations": _policy("it has not approved this configuration", "configurations"),
+    "policy_configurations": _policy(
+        "it has not approved this configuration, as it must if its policy lists any, or if the "
+        "study gives it a `layout`",
+        "configurations",
+    ),
     "policy_model_code": _policy(
         "it does not list all the code that the study names, or that code has changed", "model_code"
     ),

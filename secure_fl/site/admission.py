@@ -101,8 +101,8 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
     cohort = next(members for members in config.cohort_members if name in members)
     # A site that only tests sends no update, so there is nothing to hide or to spend.
     trains = config.site(name).trains
-    # A layout says who is one patient. Unless the operator has approved it, it could be each image.
-    regroups = config.site(name).layout is not None and not policy.configurations
+    # A layout says which files and columns are read, and who is one patient.
+    needs_approval = bool(policy.configurations) or config.site(name).layout is not None
     return {
         "policy_smallest_cohort": trains and len(cohort) < policy.smallest_cohort,
         "policy_roster": list(map(set, config.cohort_members)) != list(map(set, policy.cohorts)),
@@ -111,14 +111,12 @@ def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
         "policy_epsilon_cap": dp is not None and cap is not None and dp.epsilon > cap,
         "policy_delta_cap": dp is not None and dp.delta > policy.delta_cap,
         "policy_patients": (
-            dp is not None
-            and (dp.each_image_is_a_patient or regroups)
-            and not policy.each_image_is_a_patient
+            dp is not None and dp.each_image_is_a_patient and not policy.each_image_is_a_patient
         ),
         "policy_allow_absence": config.absence == "continue" and not policy.allow_absence,
         "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
         "policy_model_weights": bool(model.weights) and not _own_weights(config, policy),
         "policy_configurations": (
-            bool(policy.configurations) and approved_as(config).isdisjoint(policy.configurations)
+            needs_approval and approved_as(config).isdisjoint(policy.configurations)
         ),
     }

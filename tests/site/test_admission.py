@@ -166,9 +166,21 @@ def test_every_code_is_explained_to_the_operator_and_in_the_manual(request):
     assert not [code for code in codes if f"`{code}`" not in manual and "policy_" not in code]
 
 
-def test_under_dp_a_layout_needs_the_operators_approval():
-    job = tiny_study(dp=DP, at={0: {"layout": {"image": "{patient}", "label": "m/{patient}"}}})
-    make_homes(job, **STRICT, configurations=())
-    with pytest.raises(Refusal, match="unapproved `layout`"):
+@pytest.mark.parametrize(
+    ("dp", "role", "terms"),
+    [
+        (DP, "train_and_test", STRICT),
+        (DP, "train_and_test", STRICT | {"each_image_is_a_patient": True}),
+        (DP, "test_only", STRICT),
+        (None, "train_and_test", {}),
+    ],
+)
+def test_a_layout_needs_the_operators_approval(dp, role, terms):
+    layout = {"image": "another-study/{image}", "label": "another-study/{label}"}
+    job = tiny_study(4, dp=dp, at={0: {"layout": layout, "role": role}})
+    policy = make_homes(job, **terms)["site-a"]
+    with pytest.raises(Refusal, match=r"has not approved.*`layout`"):
         admit("site-a", job, site_home("site-a"), simulated=False)
     admit("site-b", job, site_home("site-b"), simulated=False)
+    amend_policy(policy, configurations=(job.digest().hex(),))
+    admit("site-a", job, site_home("site-a"), simulated=False)
