@@ -1,5 +1,8 @@
 """What a study's settings mean for its privacy, for the plan and the audit. Needs no torch."""
 
+from collections import Counter
+
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.study import StudyConfig
 
 # Below this, squares that underflow in single precision can hide more than the clipping margin.
@@ -51,4 +54,27 @@ def weak_hiding(config: StudyConfig) -> list[str]:
             "Some sites leave patients or labels out, with `part` or `ignore_values`. A site that "
             "is left with very few hides its cohort-mates poorly."
         )
+    if exposed := _lone_annotators(config):
+        warnings.append(
+            f"With `annotates`, some outputs are labelled by {', '.join(exposed)} and by fewer "
+            "than two cohort-mates. A site that lacks the labels leaves those outputs' last-layer "
+            "weights as they are, so without differential privacy the sum does not hide that part "
+            "of an update."
+        )
     return warnings
+
+
+def _lone_annotators(config: StudyConfig) -> list[str]:
+    """List the sites without DP that train an output which too few of their mates train."""
+    outputs, exposed = config.outputs, []
+    # Under a softmax, every label moves the weights of every output.
+    for cohort in () if outputs.exclusive else config.summed_cohorts:
+        own = {name: outputs.annotated(config.site(name).annotates) for name in cohort}
+        sites = Counter(index for indices in own.values() for index in indices)
+        enough = min(len(cohort), SMALLEST_HIDING_COHORT)
+        exposed += [
+            name
+            for name in cohort
+            if not config.dp_at(name) and any(sites[index] < enough for index in own[name])
+        ]
+    return exposed

@@ -95,3 +95,14 @@ def test_settings_that_weaken_hiding_are_named():
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
     assert not weak_hiding(tiny_study(dp=DP))
     assert not weak_hiding(tiny_study(model={"backbone": "unet"}, training={}))
+
+
+def test_an_output_that_too_few_cohort_mates_label_is_named_as_poorly_hidden():
+    def warnings(sites, **settings):
+        usual = {"model": {"backbone": "unet"}, "training": {}, "task": "multilabel"}
+        partial = {index: {"annotates": "x"} for index in (0, 1)}
+        return weak_hiding(tiny_study(sites, classes=list("wxy"), at=partial, **usual | settings))
+
+    assert "labelled by site-c and by fewer than two" in warnings(3)[0]
+    assert "site-c, site-d and" in warnings(4)[0]
+    assert not warnings(5) + warnings(3, dp=DP) + warnings(3, task="segmentation")
