@@ -6,7 +6,7 @@ from secure_fl.tasks.base import Task
 def vet_own_code(task: Task) -> list[str]:
     """Raise `ConfigError` if a loss, transform or metric cannot be used; else return warnings."""
     # Imported here because MONAI takes seconds to load.
-    settings, warnings = task.config.training, []
+    settings = task.config.training
     _ = task.own_loss
     if settings.metrics:
         from secure_fl.tasks.own_metrics import vet_metrics
@@ -15,5 +15,5 @@ def vet_own_code(task: Task) -> list[str]:
     if settings.transforms:
         from secure_fl.tasks.own_transforms import OwnTransforms
 
-        warnings += OwnTransforms(task.config).warnings()
-    return warnings
+        return list(OwnTransforms(task.config).warnings())
+    return []
