@@ -17,8 +17,8 @@ _FAR_BELOW = 0.1
 UNPINNED = "Any job is then run, even one made to probe the site's labels or expose its update."
 
 ABSENCE_PRICE = (
-    "Sums with and without a site reveal part of what sets it apart. Its differential privacy, if "
-    "it has any, still holds."
+    "Sums with and without a site reveal part of what sets it apart, and more if a dishonest "
+    "coordinator times them. Its differential privacy, if it has any, still holds."
 )
 
 Cautions = Iterator[tuple[str, str]]
@@ -32,7 +32,7 @@ def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
             "absence",
             "Sums go on while a site is absent (`absence: continue`), and the coordinator can make "
             f"any site look absent. {ABSENCE_PRICE} Each policy must allow this, and limits how "
-            "often the members change: 4 times by default.",
+            "often the members change: by default, 4 times in a run.",
         )
     if idle := [name for each in exposures for name in _slow_learners(config, each.sites)]:
         yield (

@@ -38,7 +38,7 @@ _SITES = (
         who="The aggregator and some sites together",
         learns="The same sums, less those sites' parts. A site stays hidden while its cohort has "
         "another honest member whose update they cannot predict.",
-        can_do="Forge sums, which leaves only screening.",
+        can_do="Forge sums, which leaves only screening; waste this study's privacy budget.",
     ),
 )
 _STALL = "Stall the run, or make an honest site look absent or at fault; not alter a sum unnoticed."

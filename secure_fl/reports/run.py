@@ -10,6 +10,7 @@ from secure_fl.audit.decisions import histories, lone_sites
 from secure_fl.audit.events import events
 from secure_fl.audit.every_model import EveryModel
 from secure_fl.audit.evidence import Evidence, SiteEvidence
+from secure_fl.audit.old_release import why_void
 from secure_fl.evaluation import scores
 from secure_fl.federation.dp_events import Spent
 from secure_fl.federation.events import Capped, RoundMerged, Sent, Shared
@@ -61,6 +62,7 @@ def report_on(evidence: Evidence, out: Path, table: EveryModel | str = "") -> No
         out / REPORT_PAGE,
         evidence=evidence,
         pinned=evidence.lead.pinned if evidence.lead else None,
+        void=[name for name in evidence.subjects if why_void(evidence.lead, name)],
         damaged=[log.name for log in evidence.logs if log.problem],
         results=results,
         scores=scores,

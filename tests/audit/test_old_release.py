@@ -41,6 +41,7 @@ def test_settings_that_voided_dp_fail_the_audit_and_no_epsilon_is_claimed(flawed
     assert "dp.clip_norm" in result.found("warning")["beyond_limits"]
     assert (result["sites"]["site-a"]["dp"], result.rows["Epsilon"]["differs"]) == ("void", True)
     assert "Possibly training images" in result.page().text
+    assert "did not hold" in result.page("report.html").text
     assert "privacy limits what it reveals" not in result.page().text
 
 
