@@ -51,3 +51,4 @@ def test_missing_ids_and_data_that_changes_before_a_resume_are_reported(tmp_path
         assert removed[0] not in text
     assert "never saw these patients" not in card
     assert main(["audit", str(out)]) == 0
+    assert SENTENCES["images_removed"] in (out / "audit.json").read_text()
