@@ -223,7 +223,10 @@ class Site:
             self._member.sums.refuse(round_, error)
         else:
             self._trainee.adopt(proposal)
-            units = {"units": proposal.local.size, "local_units": int(proposal.local.sum())}
+            units: dict[str, Any] = {
+                "units": proposal.local.size,
+                "local_units": int(proposal.local.sum()),
+            }
             adopted = events.LocalUnitsAdopted(round=round_, **units, **self._model_size())
             self.journal.record(adopted)
         return self._reply(), ()

@@ -157,6 +157,12 @@ class DishonestDriver(RuleBasedStateMachine):
         self.driver.doomed = set()
         self.a_round("abcd", 0, "abcd", "abcd", "added")
 
+    @rule(site=st.sampled_from("abd"))
+    def finish_one_and_go_on(self, site):
+        self.gather(site)
+        self.driver.ask(site, steps.Finish(round=self.round))
+        self.a_round("abcd", 1, "abcd", "abcd", "added")
+
     @rule(site=one, run=st.sampled_from(RUNS), completed=st.integers(0, ROUNDS))
     def restart(self, site, run, completed):
         self.driver.open(site, run, completed)
@@ -223,5 +229,5 @@ def test_no_order_of_requests_makes_a_site_break_its_rules(tmp_path_factory):
         lambda: DishonestDriver(tmp_path_factory.mktemp("homes"), seen), settings=limits
     )
     print(dict(seen))
-    assert seen.keys() >= {"sent", "sent again"}
+    assert seen.keys() >= {"sent", "sent again", "finished"}
     assert "failed" not in seen
