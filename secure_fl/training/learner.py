@@ -28,7 +28,7 @@ from secure_fl.training.best import Best
 from secure_fl.training.following import follow
 from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
 from secure_fl.training.merging import Merger, Own
-from secure_fl.training.moments import measure_moments
+from secure_fl.training.moments import measure_moments, withholds_moments
 from secure_fl.training.optimiser import Optimiser, steps_a_round
 from secure_fl.training.parameters import Parameters
 from secure_fl.training.records import LearnerState, Merged, Trained
@@ -147,7 +147,8 @@ class Learner:
             self._load(before)
         self._moments = self._measure(round_)
         self._upload = self.weights()[self._sent()]
-        return Trained(Update(self._upload, self._moments), loss, self._validation_loss(), rollback)
+        update = Update(self._upload, self._moments_to_send())
+        return Trained(update, loss, self._validation_loss(), rollback)
 
     def resume(self, update: Update) -> None:
         """Take `update` as this round's upload, so that `merge` can follow `restore`."""
@@ -349,6 +350,11 @@ class Learner:
             self.network, self._units, self._train, patients, self._privacy, round_
         )
         return moments.to_vector(self.config.quantisation.moments)
+
+    def _moments_to_send(self) -> Vector:
+        if len(self._moments) and withholds_moments(self.config, self.site.name):
+            return Moments.unknown(len(self._units)).to_vector(self.config.quantisation.moments)
+        return self._moments
 
     def _sent(self) -> NDArray[np.bool_]:
         """Which shared parameters are uploaded."""

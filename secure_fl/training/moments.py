@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fl.config.study import StudyConfig
 from secure_fl.merge.scores import Moments
 from secure_fl.merge.units import Units
 from secure_fl.models.network import Network
@@ -39,6 +40,15 @@ def measure_moments(
         return Moments.unknown(len(units))
     mean, std = noised.mean.astype(np.float64), noised.std.astype(np.float64)
     return Moments(mean, std, math.sqrt(noised.mean_noise_variance))
+
+
+def withholds_moments(config: StudyConfig, site: str) -> bool:
+    """Whether the site's exact moments could be all that its cohort's sum holds.
+
+    A mate under DP sends none if it is small. The sum is then marked unknown, and nobody uses it.
+    """
+    cohort = next(members for members in config.cohort_members if site in members)
+    return not config.dp_at(site) and any(map(config.dp_at, cohort))
 
 
 def _activations(

@@ -12,6 +12,7 @@ from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.refusals import read_refusals
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.protocol.wire import parse
+from secure_fl.site.stored_update import read_update
 from secure_fl.storage.home import site_home
 from tests.federation.harness import Rig, amend_policy, entries, host, states
 from tests.protocol.kit import forge_sum, shift_sum
@@ -331,6 +332,17 @@ def test_a_job_fixes_no_split_until_it_is_trained(make):
     assert not split.exists()
     driver.train("abc", 1)
     assert len(json.loads(split.read_text())["patients"]) == 8
+
+
+def test_a_site_without_dp_sends_no_moments_that_its_mates_under_dp_would_not_hide(make):
+    driver = make(6, at={1: {"dp": DP}, 2: {"dp": DP}})
+    driver.start("abcdef")
+    for cohort in ("abc", "def"):
+        driver.train(cohort, 1)
+    sent = {site: read_update(driver.folder(site))[0].trained.update.moments for site in "abd"}
+    assert (sent["a"] == sent["b"]).all()
+    assert sent["d"][:-1].any()
+    assert not sent["a"][:-1].any()
 
 
 def test_real_sites_do_not_repeat_themselves_and_simulated_ones_do(make, tmp_path):
