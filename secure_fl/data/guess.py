@@ -76,7 +76,8 @@ def _names_masks(listing: Listing, source: Path) -> bool:
 
 def lists_findings(listing: Listing) -> bool:
     """Whether some image has several labels, or none."""
-    labels, cells = defaultdict(set), set()
+    labels: dict[object, set[str]] = defaultdict(set)
+    cells = set()
     for case in listing.cases:
         if isinstance(case.label, str):
             labels[case.images].update(map(fold_id, findings_in(case.label, "|")))

@@ -94,7 +94,8 @@ def _structures(guesses: Sequence[Guess]) -> dict[str, set[object]]:
 
 def _named_classes(guesses: Sequence[Guess], result: Classes) -> list[str]:
     """Keep the names that several patients share: another could hold its patient's own."""
-    structures, shared = _structures(guesses), defaultdict(set)
+    structures = _structures(guesses)
+    shared: dict[str, set[object]] = defaultdict(set)
     for name, patients in structures.items():
         shared[plain(name)] |= patients
     names = [name for name in _once(structures) if plain(name) != "background"]
@@ -140,7 +141,7 @@ def _values_of(found: Guess, site: SiteSettings, result: Classes) -> set[int]:
 
 def _region_names(legend: Legend) -> dict[int, str]:
     """Name each value that only regions mention after the smallest of them."""
-    names = {}
+    names: dict[int, str] = {}
     for name, values in sorted(legend.regions.items(), key=lambda each: -len(each[1])):
         names |= dict.fromkeys(values - {0, *legend.names}, name)
     several = {name for name in names.values() if list(names.values()).count(name) > 1}
@@ -206,6 +207,6 @@ def mask_classes(guesses: Sequence[Guess]) -> Classes:
         placed = all(v in described or result.names[v:][:1] == [n] for v, n in names.items())
         painted = len(result.names) == 2 and all(v == 1 or is_paint(v) for v in names)
         if not (placed or painted):
-            site.label_map = {0: "background", **names, **site.label_map}
+            site.label_map = dict([(0, "background"), *names.items(), *site.label_map.items()])
         result.regions = result.regions or _regions(found.listing.legend, names)
     return result

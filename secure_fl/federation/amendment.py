@@ -76,7 +76,7 @@ def check_extension(old: StudyConfig, new: StudyConfig) -> None:
     """Raise `ConfigError` unless the two differ only in `rounds` and in values of `epsilon`."""
 
     def without_length(config: StudyConfig) -> dict[str, Any]:
-        fields = config.agreed() | {"rounds": None}
+        fields: dict[str, Any] = {**config.agreed(), "rounds": None}
         for part in (fields, *fields["sites"]):
             part["dp"] = part["dp"] and part["dp"] | {"epsilon": None}
         return fields

@@ -45,9 +45,9 @@ def run_checks(enrolment: Enrolment, destination: Destination) -> Iterator[JoinC
         yield from _check_link(enrolment, client)
 
 
-def _attempt(name: str, check: Callable[[], str | None]) -> JoinCheck:
+def _attempt(name: str, check: Callable[[], str | None], passed: str = "") -> JoinCheck:
     try:
-        return JoinCheck(name, "ok", check() or "")
+        return JoinCheck(name, "ok", check() or passed)
     except SecureFLError as error:
         return JoinCheck(name, "failed", str(error))
 
@@ -108,8 +108,8 @@ def _check_link(enrolment: Enrolment, client: Client) -> Iterator[JoinCheck]:
         yield from _skipped(*_HOPS[at + 1 :], *_AFTER_HOPS)
         return
     yield from (JoinCheck(hop, "ok", passed[hop]) for hop in _HOPS)
-    yield _attempt("release", lambda: check_release(offer) or offer.release)
-    yield _attempt("study hash", lambda: enrolment.check(offer) or offer.study)
+    yield _attempt("release", lambda: check_release(offer), offer.release)
+    yield _attempt("study hash", lambda: enrolment.check(offer), offer.study)
     yield _attempt("transfer", lambda: _transfer(client))
 
 

@@ -61,12 +61,12 @@ class FaultyLearner(Learner):
         fault = self.site.fault
         if fault is None:
             return None
-        weights = self._parameters.initial + self.weights()
+        weights: Vector = self._parameters.initial + self.weights()
         rng = seeded(self.config, self.site, round_, "corruption")
         match fires(self.config, self.site, round_):
             case "noise":
                 z = rng.standard_normal(len(weights), dtype=np.float32)
-                return weights * (1 + np.float32(fault.scale) * z)
+                return np.multiply(weights, 1 + np.float32(fault.scale) * z, dtype=np.float32)
             case "sign_flip":
                 return -weights
             case "head_flip":
