@@ -1,7 +1,7 @@
 """The one round loop. It moves handles between parties, and never looks inside a parcel."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from secure_fl.coordinator import epochs
@@ -47,8 +47,9 @@ class Rounds:
         """Returns None if no site can afford the round."""
         return self._persistence.persist(f"Round {round_}", lambda again: self._play(round_, again))
 
-    def finish(self, done: dict[str, SiteReply]) -> None:
-        """Have the sites test and export their models, and add their replies to `done`."""
+    def finish(self, earlier: Collection[str]) -> Iterator[str]:
+        """Have the sites, but for `earlier`, test and export their models. Yields each that has."""
+        done = set(earlier)
         parties, seconds = self._parties, self._config.deadlines.round
         for _ in range(1 if parties.patient else ATTEMPTS):
             if len(done) < len(self._config.sites):
@@ -56,8 +57,9 @@ class Rounds:
                 sites = [site for site in parties.present if site not in done]
                 step = steps.Finish(round=parties.state.completed, endorsed=self.newest_global())
                 for ticket in parties.ask_sites(step, sites, seconds=seconds):
-                    done[ticket.party] = parties.latest[ticket.party]
+                    done.add(ticket.party)
                     self._listener(SiteProgress(ticket.party, "finished"))
+                    yield ticket.party
 
     def newest_global(self) -> steps.Endorsed | None:
         held = filter(None, (reply.endorsed for reply in self._parties.latest.values()))

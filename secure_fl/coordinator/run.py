@@ -21,7 +21,7 @@ from secure_fl.federation.progress import Listener, Notice, RoundFinished, Start
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.federation.transport import Transport
 from secure_fl.storage.run_state import RunState, write_run_state
-from secure_fl.storage.summary import SiteSummary, Summary, read_summary, write_summary
+from secure_fl.storage.summary import SUMMARY, SiteSummary, Summary, read_summary, write_summary
 
 Engine = Callable[[], Transport]
 Clock = Callable[[], float]
@@ -131,9 +131,12 @@ class _Study:
 
     def _finish(self) -> Summary:
         """Collect every site's model. The summary is written even if some site is absent."""
-        finished: dict[str, SiteReply] = {}
+        finished = self._finished_earlier()
         while True:
-            self._rounds.finish(finished)
+            for site in self._rounds.finish(finished):
+                finished[site] = self._site_summary(site, finished=True)
+                if self._parties.patient:
+                    write_summary(self._out, self._summarise(finished))
             summary = self._summarise(finished)
             write_summary(self._out, summary)
             absent = [site for site in self._config.site_names if site not in finished]
@@ -147,6 +150,16 @@ class _Study:
                 f"{self._parties.absences()} Fix that, and finish with --resume."
             )
         return summary
+
+    def _finished_earlier(self) -> dict[str, SiteSummary]:
+        """A site that has its model may leave, so a patient driver must not wait for it again."""
+        if not (self._parties.patient and (self._out / SUMMARY).exists()):
+            return {}
+        summary, config = read_summary(self._out), self._config
+        if (summary.rounds, summary.rounds_completed) != (config.rounds, self._state.completed):
+            return {}
+        results = ((site, summary.sites.get(site)) for site in config.site_names)
+        return {site: result for site, result in results if result and result.status != "absent"}
 
     def _play(self, round_: int) -> None:
         began = self._elapsed()
@@ -163,7 +176,7 @@ class _Study:
         write_run_state(self._out, state)
         self._parties.state = state
 
-    def _summarise(self, finished: Mapping[str, SiteReply]) -> Summary:
+    def _summarise(self, finished: Mapping[str, SiteSummary]) -> Summary:
         config = self._config
         generated = any(site.data.startswith("phantom:") for site in config.sites)
         return Summary(
@@ -172,7 +185,10 @@ class _Study:
             seconds=round(self._elapsed(), 1),
             synthetic=config.rehearsal or (generated and self._state.simulated),
             cohorts=config.cohort_members,
-            sites={site: self._site_summary(site, site in finished) for site in config.site_names},
+            sites={
+                site: finished.get(site) or self._site_summary(site, finished=False)
+                for site in config.site_names
+            },
         )
 
     def _site_summary(self, site: str, finished: bool) -> SiteSummary:
