@@ -24,6 +24,8 @@ class Member:
 
     def position(self, session: Session, round_: int) -> tuple[Readiness, Parcel]:
         position = self._position(session, self._situation(session, round_))
+        if position.readiness == "ready":
+            self._trainee.require_room(round_)
         self._report(round_, position.readiness)
         signed = (session.sign_position(round_, position),) if self._rules.uploads else ()
         return position.readiness, signed

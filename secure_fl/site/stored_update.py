@@ -1,14 +1,18 @@
 """A round's update, with the model that it came from. It is on disk before it leaves the site."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from secure_fl.federation.codes import Refusal
+from secure_fl.storage.checkpoints import Checkpoint, Checkpoints, read_checkpoint, write_checkpoint
 from secure_fl.training.records import LearnerState, Trained
 from secure_fl.update import Layout, Update
 
 UPDATE = "update.safetensors"
 _WEIGHTS, _MOMENTS = "(update)", "(moments)"
+_FIRST_UPDATE_IN_CHECKPOINTS = 5
+"""Beside the untrained model, it holds the optimiser's two averages, the update and its moments."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,20 @@ class StoredUpdate:
     round: int
     layout: Layout
     trained: Trained
+
+
+def require_room(folder: Path) -> None:
+    """Refuse a round whose update would not fit on the disk, beside the one that it replaces."""
+    if (folder / UPDATE).exists():
+        needed = (folder / UPDATE).stat().st_size
+    else:
+        needed = _FIRST_UPDATE_IN_CHECKPOINTS * Checkpoints(folder).largest_size()
+    if shutil.disk_usage(folder).free < needed:
+        raise Refusal(
+            "disk_full",
+            f"{folder} has no room for a round's update, so the round was neither trained nor "
+            f"charged. Free at least {needed // 10**6 + 1} MB.",
+        )
 
 
 def write_update(folder: Path, stored: StoredUpdate, state: LearnerState) -> None:

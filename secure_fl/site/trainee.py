@@ -31,7 +31,13 @@ from secure_fl.site.data_record import recorded
 from secure_fl.site.enrolment import RunPlace
 from secure_fl.site.finish import export_global, remove_global
 from secure_fl.site.global_model import GlobalModel
-from secure_fl.site.stored_update import UPDATE, StoredUpdate, read_update, write_update
+from secure_fl.site.stored_update import (
+    UPDATE,
+    StoredUpdate,
+    read_update,
+    require_room,
+    write_update,
+)
 from secure_fl.site.workshop import Workshop
 from secure_fl.storage.checkpoints import Checkpoint, Checkpoints
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
@@ -158,6 +164,11 @@ class Trainee:
 
     def epsilon(self) -> float | None:
         return self._privacy.epsilon() if self._privacy else None
+
+    def require_room(self, round_: int) -> None:
+        """Under DP, an update that cannot be stored costs the whole cohort a round's budget."""
+        if self._privacy and round_ > self.stored_round:
+            require_room(self._place.folder)
 
     def train(self, round_: int) -> StoredUpdate:
         """The round's update: the stored one if there is one, or else a new one, now stored."""

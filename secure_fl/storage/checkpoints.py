@@ -85,6 +85,9 @@ class Checkpoints:
     def read(self, round_: int) -> Checkpoint:
         return read_checkpoint(self._path(round_))
 
+    def largest_size(self) -> int:
+        return max((self._path(round_).stat().st_size for round_ in self.rounds()), default=0)
+
     def drop_after(self, round_: int) -> None:
         for later in self.rounds():
             if later > round_:
