@@ -23,7 +23,8 @@ class Metrics(Record):
     loss: float | None = None
     validation_score: float | None = None
     epsilon: float | None = None
-    rollback: str | None = None
+    rollback: str | None = Field(default=None, pattern=r"^[a-z_]{1,40}$")
+    """The coordinator prints it, so it is one word."""
     test: dict[str, JsonValue] = Field(default_factory=dict)
 
 

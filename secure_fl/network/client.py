@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from http.cookiejar import DefaultCookiePolicy
 from typing import TypeVar, get_args
 
 import requests
@@ -50,6 +51,8 @@ class Client:
         self.run, self._nonce = NO_RUN, NO_NONCE
         self._session = _SessionWithoutRedirects()
         self._session.headers.update({"User-Agent": "secure-fl", "Accept-Encoding": "identity"})
+        # Cookies would pile up in memory without limit.
+        self._session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))
         # The environment is read once, here. Left to requests, it would also send ~/.netrc.
         found = self._session.merge_environment_settings(destination.url, {}, None, None, None)
         self._session.trust_env = False

@@ -26,7 +26,7 @@ from secure_fl.network.spool import Spool
 from secure_fl.network.switchboard import Switchboard
 from secure_fl.network.transport import HttpTransport
 from secure_fl.privacy.budget import spending_notice
-from secure_fl.storage.run_state import read_run_state
+from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.summary import Summary
 
 SPOOL = "spool"
@@ -56,6 +56,10 @@ def serve_study(
     refuse_simulation_settings(config)
     if quota < 1:
         raise InputError("--quota: must be at least 1 MB. Raise it, or leave it out.")
+    if (out / SPOOL).exists() and not (out / RUN).exists():
+        raise InputError(
+            f"{out}: already holds {SPOOL}, which a run would delete. Choose another --out."
+        )
     keys, watch = study_keys(config), _Watch(port.url, listener)
     with contextlib.ExitStack() as stack:
 

@@ -30,6 +30,8 @@ from secure_fl.network.words import describe_step
 
 _IDLE = "waiting for the coordinator"
 _AFTER_EXPORT_SECONDS = 600.0
+_LAST_ANSWER_SECONDS = 24 * 3600.0
+"""Far longer, since a coordinator that has not heard of the export cannot end the study."""
 _CRASHES: frozenset[Code] = frozenset({"died", "failed", "memory"})
 _MOST_CRASHES = 3
 _LOGGED = (steps.OpenSite, steps.SayHello, steps.Train, steps.MergeSums, steps.Finish)
@@ -54,11 +56,12 @@ class Courier:
         self._activity, self._since = _IDLE, time.time()
         self._kept: _Kept | None = None
         self._crashes = 0
+        self._heartbeat_problem: LinkError | None = None
         joined = enrolment.current()
         self._exported = joined is not None and joined.stage != "joined"
 
     def snapshot(self) -> SiteLive:
-        problem = self._link.problem
+        problem = self._link.problem or self._heartbeat_problem
         return SiteLive(
             url=self._link.client.destination.url,
             activity=self._activity,
@@ -87,6 +90,7 @@ class Courier:
         with contextlib.suppress(RequestRefused):  # The call is gone, and another will follow.
             polled = link.persist(link.client.poll, self._patience)
             link.accept(polled.offer)
+            self._heartbeat_problem = None
             if polled.finished:
                 return True
             if polled.call and self._answer(polled.call):
@@ -169,7 +173,7 @@ class Courier:
         if code in ("ok", "mismatch"):  # A mismatch may be another site's.
             return
         error = MEANINGS[code].error
-        is_lasting = issubclass(error, InputError) or code in ("damaged", "ledger")
+        is_lasting = issubclass(error, InputError) or code in ("damaged", "ledger", "disk_full")
         if is_lasting or self._crashes >= _MOST_CRASHES:
             raise error(self._explain(code))
 
@@ -192,7 +196,8 @@ class Courier:
         return assemble(listed, parts)
 
     def _deliver(self, kept: _Kept) -> None:
-        self._link.persist(partial(self._try_delivery, kept), self._patience)
+        patience = _LAST_ANSWER_SECONDS if self._exported else float("inf")
+        self._link.persist(partial(self._try_delivery, kept), patience)
 
     def _try_delivery(self, kept: _Kept) -> None:
         """Each try asks which parts are missing, and sends only those."""
@@ -207,11 +212,14 @@ class Courier:
     @contextlib.contextmanager
     def _heartbeats(self) -> Iterator[None]:
         def beat() -> None:
-            with (
-                contextlib.closing(self._link.client.twin()) as client,
-                contextlib.suppress(LinkError, RequestRefused),
-            ):
-                client.heartbeat()
+            problem = None
+            with contextlib.closing(self._link.client.twin()) as client:
+                try:
+                    with contextlib.suppress(RequestRefused):
+                        client.heartbeat()
+                except LinkError as error:
+                    problem = error
+            self._heartbeat_problem = problem
 
         with repeating(beat, self._timing.heartbeat_seconds):
             yield

@@ -71,6 +71,15 @@ def of_refusal(reason: Reason) -> LinkError | None:
     return None
 
 
+def of_lasting_refusal(reason: Reason) -> LinkError:
+    """For one that a second try should have overcome, and that keeps coming."""
+    return LinkError(
+        "transfer",
+        f"the coordinator keeps refusing requests as `{reason}`. Ask IT whether a proxy caches or "
+        "repeats them, or spreads them over several servers.",
+    )
+
+
 def of_status(status: int, destination: Destination, proxy: str | None) -> LinkError:
     """For a response that does not come from a secure-fl coordinator."""
     if status == 413:

@@ -58,7 +58,7 @@ def serve_site(
         if spending := enrolment.spending(policy):
             listener(Notice(spending))
         client = stack.enter_context(contextlib.closing(Client(destination, site, identity)))
-        link = Link(client, enrolment.accept, listener, timing)
+        link = Link(client, enrolment.accept, listener, timing, has_worked=joined is not None)
         courier = Courier(enrolment, link, stack.enter_context(host), listener, timing)
         with publishing(home, courier.snapshot):
             courier.serve()

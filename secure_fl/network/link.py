@@ -15,6 +15,7 @@ from secure_fl.network.diagnosis import LinkError
 
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
+_QUIET_REFUSALS = 4
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,28 @@ class Unreachable(Exception):
 
 
 class Link:
-    """`accept` raises if the coordinator offers something that this site must not serve."""
+    """`accept` raises if the coordinator offers something that this site must not serve.
+
+    `has_worked` says that an earlier start has reached this run.
+    """
 
     def __init__(
-        self, client: Client, accept: Callable[[Offer], None], listener: Listener, timing: Timing
+        self,
+        client: Client,
+        accept: Callable[[Offer], None],
+        listener: Listener,
+        timing: Timing,
+        *,
+        has_worked: bool = False,
     ) -> None:
         self.client, self._accept, self._listener, self._timing = client, accept, listener, timing
         self.offer: Offer | None = None
         self.problem: LinkError | None = None
-        self._greeted = False
+        self._greeted, self._has_worked = False, has_worked
 
     def persist(self, attempt: Callable[[], _T], patience: float = float("inf")) -> _T:
         """Repeat a request until it succeeds. The refusal `gone` is the caller's to handle."""
-        pause, end = _FIRST_PAUSE, self._timing.clock() + patience
+        pause, end, refusals = _FIRST_PAUSE, self._timing.clock() + patience, 0
         while True:
             try:
                 self._greet()
@@ -51,7 +61,11 @@ class Link:
             except RequestRefused as refusal:
                 if refusal.reason == "gone" and self._greeted:
                     raise
-                self._note(diagnosis.of_refusal(refusal.reason))
+                refusals += refusal.reason != "too_many"  # A fast link meets that in any upload.
+                problem = diagnosis.of_refusal(refusal.reason)
+                if problem is None and refusals > _QUIET_REFUSALS:
+                    problem = diagnosis.of_lasting_refusal(refusal.reason)
+                self._note(problem)
             except LinkError as error:
                 self._note(error)
             else:
@@ -87,7 +101,7 @@ class Link:
         if problem is None:
             return
         # Waiting will not fix these, unless the same settings have worked before.
-        if problem.hop in ("certificate", "key") and self.offer is None:
+        if problem.hop in ("certificate", "key") and not (self.offer or self._has_worked):
             raise InputError(str(problem))
         if str(problem) != str(self.problem):
             self._listener(Notice(f"Cannot reach the coordinator, and will keep trying: {problem}"))
