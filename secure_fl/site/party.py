@@ -238,7 +238,8 @@ class Site:
         scores = trainee.finish() | trainee.finish_global(step.endorsed)
         planned = {"planned": self._config.rounds} if self.journal.last(events.Extended) else {}
         self.journal.record(events.Finished.model_validate({"round": trainee.round, **planned}))
-        return self._final_reply(scores)
+        # The test patients of a split that is not stored may yet become training patients.
+        return self._final_reply({} if trainee.idle else scores)
 
     def _final_reply(self, scores: dict[str, Any]) -> _Outcome:
         trainee = self._trainee

@@ -127,6 +127,11 @@ class Trainee:
         return self._stored.round if self._stored else 0
 
     @property
+    def idle(self) -> bool:
+        """Whether it is meant to train and never has. Its split then binds no later study."""
+        return self.learner.site.trains and not (self.round or self.stored_round)
+
+    @property
     def exported(self) -> bool:
         return (self._place.folder / "model").is_dir()
 
@@ -253,7 +258,8 @@ class Trainee:
     def finish(self) -> dict[str, Any]:
         """Test and export the newest model."""
         self._close_round()
-        self._fix_split()
+        if not self.idle:
+            self._fix_split()
         scores = self._workshop.finish(self.learner, self._place.folder).summary()
         return dict(finite(scores)) | self._caveats
 

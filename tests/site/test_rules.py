@@ -334,6 +334,15 @@ def test_a_job_fixes_no_split_until_it_is_trained(make):
     assert len(json.loads(split.read_text())["patients"]) == 8
 
 
+@pytest.mark.parametrize("round_", [0, 5])
+def test_a_job_that_is_finished_untrained_fixes_no_split_and_gets_no_scores(make, round_):
+    driver = make()
+    driver.open("a", config=varied(driver.config, part="1/2"))
+    reply = driver.ask("a", steps.Finish(round=round_))[0]
+    assert (reply.code, reply.metrics.test) == ("ok", {})
+    assert not (site_home("site-a") / "split.json").exists()
+
+
 def test_a_site_without_dp_sends_no_moments_that_its_mates_under_dp_would_not_hide(make):
     driver = make(6, at={1: {"dp": DP}, 2: {"dp": DP}})
     driver.start("abcdef")
