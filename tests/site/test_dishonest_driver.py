@@ -49,8 +49,18 @@ class DishonestDriver(RuleBasedStateMachine):
         self.watch()
 
     def teardown(self):
-        self.driver.host.close()
-        self.patch.undo()
+        """Few of the drawn steps finish a site, so every search ends by trying to undo that."""
+        try:
+            self.gather("abc")
+            self.driver.ask("a", steps.Finish(round=ROUNDS))
+            self.a_round("abc", 1, "abc", "abc", "added")
+            for completed in (0, ROUNDS):
+                self.driver.open("a", self.run, completed)
+                self.driver.ask("a", steps.Finish(round=0))
+            self.a_finished_model_stays_as_it_is()
+        finally:
+            self.driver.host.close()
+            self.patch.undo()
 
     def watch(self):
         upload, open_sum, ask = Session.upload, Session.open_sum, self.driver.ask
@@ -228,6 +238,5 @@ def test_no_order_of_requests_makes_a_site_break_its_rules(tmp_path_factory):
     run_state_machine_as_test(
         lambda: DishonestDriver(tmp_path_factory.mktemp("homes"), seen), settings=limits
     )
-    print(dict(seen))
     assert seen.keys() >= {"sent", "sent again", "finished"}
     assert "failed" not in seen
