@@ -39,7 +39,7 @@ class Requests:
         self._identity, self._spool = Identity.generate(), Spool(folder / "spool", 2**23)
 
     def seeds(self) -> list[bytes]:
-        stranger = SignedRequest("north", "-", "GET", bodies.STUDY, 0, name_of(b""))
+        stranger = SignedRequest("north", "-", "-", "GET", bodies.STUDY, 0, name_of(b""))
         requests = [
             ("GET", bodies.STUDY, stranger.header(Identity.generate(), "0" * 32), b""),
             ("POST", bodies.POLL, "", b""),
@@ -56,7 +56,9 @@ class Requests:
         gate = Gate({"north": self._identity.public}, lambda: 0.0)
         header = given.replace("0" * 32, gate.nonce())
         if not given and (method + path).isascii():
-            request = SignedRequest("north", _OFFER.run, method, path, len(body), name_of(body))
+            request = SignedRequest(
+                "north", _OFFER.run, _OFFER.study, method, path, len(body), name_of(body)
+            )
             header = request.header(self._identity, gate.nonce())
         with suppress(RequestRefused):
             admitted = gate.admit(method, path, header)

@@ -25,10 +25,10 @@ from secure_fl.network.diagnosis import LinkError
 from secure_fl.network.parts import name_of
 from secure_fl.network.signing import (
     NO_NONCE,
-    NO_RUN,
     NONCE_HEADER,
     REFUSAL_HEADER,
     SIGNATURE_HEADER,
+    UNKNOWN,
     SignedRequest,
 )
 
@@ -48,7 +48,7 @@ class Client:
 
     def __init__(self, destination: Destination, site: str, identity: Identity) -> None:
         self.destination, self._site, self._identity = destination, site, identity
-        self.run, self._nonce = NO_RUN, NO_NONCE
+        self.run, self.study, self._nonce = UNKNOWN, UNKNOWN, NO_NONCE
         self._session = _SessionWithoutRedirects()
         self._session.headers.update({"User-Agent": "secure-fl", "Accept-Encoding": "identity"})
         # Cookies would pile up in memory without limit.
@@ -64,7 +64,7 @@ class Client:
     def twin(self) -> "Client":
         """A client with a connection of its own, for another thread."""
         other = Client(self.destination, self._site, self._identity)
-        other.run, other._nonce = self.run, self._nonce
+        other.run, other.study, other._nonce = self.run, self.study, self._nonce
         return other
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Client:
 
     def _request(self, method: str, path: str, body: bytes = b"", sha256: str = "") -> bytes:
         signed = SignedRequest(
-            self._site, self.run, method, path, len(body), sha256 or name_of(body)
+            self._site, self.run, self.study, method, path, len(body), sha256 or name_of(body)
         )
         try:
             return self._send(signed, body)

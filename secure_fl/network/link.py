@@ -79,7 +79,7 @@ class Link:
     def accept(self, offer: Offer) -> None:
         if offer != self.offer:
             self._accept(offer)
-            self.offer, self.client.run = offer, offer.run
+            self.offer, self.client.run, self.client.study = offer, offer.run, offer.study
             self._listener(Notice(f"Connected to {self.client.destination.url}, run {offer.run}."))
             self.problem = None
 

@@ -20,7 +20,7 @@ def respond(
         return board.offer.model_dump_json().encode()
     if (request.method, request.path) == ("PUT", bodies.ECHO):
         return body
-    if request.run != board.offer.run:
+    if (request.run, request.study) != (board.offer.run, board.offer.study):
         raise RequestRefused("other_run")
     board.hear(request.site)
     try:

@@ -19,13 +19,15 @@ from secure_fl.network.limits import (
 SIGNATURE_HEADER = "Secure-FL-Signature"
 NONCE_HEADER = "Secure-FL-Nonce"
 REFUSAL_HEADER = "Secure-FL-Refusal"
-NO_RUN = "-"
+UNKNOWN = "-"
+"""Stands for the run and the study until a site has accepted the coordinator's offer."""
 NO_NONCE = "0" * 32
 
 _LABEL = "request/v1"
 _HEADER = re.compile(
-    r"(?P<site>[A-Za-z0-9_-]{1,63}) (?P<run>[0-9a-f-]{1,24}) (?P<nonce>[0-9a-f]{32}) "
-    r"(?P<salt>[0-9a-f]{32}) (?P<size>[0-9]{1,18}) (?P<sha256>[0-9a-f]{64}) "
+    r"(?P<site>[A-Za-z0-9_-]{1,63}) (?P<run>[0-9a-f-]{1,24}) (?P<study>[0-9a-f-]{1,64}) "
+    r"(?P<nonce>[0-9a-f]{32}) (?P<salt>[0-9a-f]{32}) "
+    r"(?P<size>[0-9]{1,18}) (?P<sha256>[0-9a-f]{64}) "
     r"(?P<signature>[0-9a-f]{128})"
 )
 
@@ -36,6 +38,8 @@ class SignedRequest:
 
     site: str
     run: str
+    study: str
+    """Its hash, so that one study's coordinator cannot pass a request on to another's."""
     method: str
     path: str
     size: int
@@ -45,10 +49,11 @@ class SignedRequest:
     def header(self, identity: Identity, nonce: str) -> str:
         salt = secrets.token_hex(16)
         signature = identity.sign(_LABEL, self.signed_bytes(nonce, salt)).hex()
-        return f"{self.site} {self.run} {nonce} {salt} {self.size} {self.sha256} {signature}"
+        sender = f"{self.site} {self.run} {self.study}"
+        return f"{sender} {nonce} {salt} {self.size} {self.sha256} {signature}"
 
     def signed_bytes(self, nonce: str, salt: str) -> bytes:
-        fields = self.site, self.run, self.method, self.path, self.size, self.sha256
+        fields = self.site, self.run, self.study, self.method, self.path, self.size, self.sha256
         return frame(_LABEL, *fields, nonce, salt)
 
 
@@ -79,9 +84,8 @@ class Gate:
             raise RequestRefused("unsigned")
         if (salts := self._salts.get(found["nonce"])) is None:
             raise RequestRefused("stale")
-        request = SignedRequest(
-            found["site"], found["run"], method, path, int(found["size"]), found["sha256"]
-        )
+        site, run, study = found.group("site", "run", "study")
+        request = SignedRequest(site, run, study, method, path, int(found["size"]), found["sha256"])
         try:
             signed = request.signed_bytes(found["nonce"], found["salt"])
             self._keys[request.site].verify(_LABEL, signed, bytes.fromhex(found["signature"]))

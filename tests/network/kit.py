@@ -96,7 +96,7 @@ class BareServer:
 
     def client(self, site="north", url=None, ca=None):
         client = Client(Destination(url or self.port.url, ca), site, self.identities[site])
-        client.run = self.board.offer.run
+        client.run, client.study = self.board.offer.run, self.board.offer.study
         return self._stack.enter_context(contextlib.closing(client))
 
     def relay(self):

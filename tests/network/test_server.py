@@ -15,7 +15,9 @@ from secure_fl.network.parts import list_parts, name_of
 from secure_fl.network.signing import NONCE_HEADER, REFUSAL_HEADER, SIGNATURE_HEADER, SignedRequest
 from tests.network.kit import OFFER, BareServer, FakeTime, in_thread, until
 
-HEARTBEAT = SignedRequest("north", OFFER.run, "POST", bodies.HEARTBEAT, 0, name_of(b""))
+HEARTBEAT = SignedRequest(
+    "north", OFFER.run, OFFER.study, "POST", bodies.HEARTBEAT, 0, name_of(b"")
+)
 
 
 @pytest.fixture
@@ -79,7 +81,12 @@ def test_request_cannot_be_replayed_to_a_restarted_server(stack, server, tmp_pat
 def test_signature_covers_method_path_site_run_and_body(server):
     assert refusal(server, "GET", bodies.HEARTBEAT, header(server)) == "key"
     assert refusal(server, "POST", bodies.POLL, header(server)) == "key"
-    for old, new in (("north", "south"), (OFFER.run, "-"), (name_of(b""), name_of(b"x"))):
+    for old, new in (
+        ("north", "south"),
+        (OFFER.run, "-"),
+        (OFFER.study, "-"),
+        (name_of(b""), name_of(b"x")),
+    ):
         assert refusal(server, "POST", bodies.HEARTBEAT, header(server).replace(old, new)) == "key"
     echo = replace(HEARTBEAT, method="PUT", path=bodies.ECHO, size=2, sha256=name_of(b"ab"))
     assert refusal(server, "PUT", bodies.ECHO, header(server, echo), b"ac") == "malformed"
@@ -92,8 +99,9 @@ def test_unknown_site_and_wrong_key_get_the_same_refusal(server):
         assert refusal(server, "POST", bodies.HEARTBEAT, signed) == "key"
 
 
-def test_request_for_another_run_is_refused(server):
-    signed = header(server, replace(HEARTBEAT, run="20260101-000000-ffffffff"))
+@pytest.mark.parametrize("other", [{"run": "20260101-000000-ffffffff"}, {"study": "cd" * 32}])
+def test_request_for_another_run_or_study_is_refused(server, other):
+    signed = header(server, replace(HEARTBEAT, **other))
     assert refusal(server, "POST", bodies.HEARTBEAT, signed) == "other_run"
 
 
