@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -17,6 +19,7 @@ WEIGHTS_FILE = "model.safetensors"
 _CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ts", ".tar")
 _BUNDLE_WEIGHTS = "models/model.pt"
 _LONGEST_PREFIX = 3
+_MAY_DOWNLOAD = ContextVar("may_download", default=True)
 
 
 def require_photographic(config: StudyConfig) -> None:
@@ -45,6 +48,16 @@ def find(weights: str, name: str) -> Path | None:
     return _from_hub(weights, name)
 
 
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """While this is open, hub weights that are not in the cache are an error."""
+    token = _MAY_DOWNLOAD.set(False)
+    try:
+        yield
+    finally:
+        _MAY_DOWNLOAD.reset(token)
+
+
 def _from_hub(weights: str, name: str) -> Path | None:
     """What is cached is used without a request, so a site needs the network only once."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
@@ -54,7 +67,8 @@ def _from_hub(weights: str, name: str) -> Path | None:
         cached = try_to_load_from_cache(repository, name, revision=revision or None)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repository, name, revision=revision or None))
+        if _MAY_DOWNLOAD.get():
+            return Path(hf_hub_download(repository, name, revision=revision or None))
     # A proxy's refusal or a cut download raises the errors of whichever client the hub uses.
     except Exception as error:
         unreachable = isinstance(error, errors.LocalEntryNotFoundError)
@@ -67,6 +81,11 @@ def _from_hub(weights: str, name: str) -> Path | None:
             f"proxy. Or bring the weights by hand: run `{command}` on a machine that can, and "
             "copy its ~/.cache/huggingface/hub here; or give their folder in `model.weights`"
         ) from error
+    raise ConfigError(
+        f"model.weights: {weights} is not on this machine, and `join` downloads nothing. Run "
+        "`secure-fl join --check` once to fetch it, or copy ~/.cache/huggingface/hub from a "
+        "machine that has it"
+    )
 
 
 def weights_file(weights: str) -> Path:

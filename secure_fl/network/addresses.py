@@ -90,8 +90,10 @@ class Destination:
                 f"--coordinator: plain HTTP is allowed on loopback only, and {self.host} is not. "
                 "Use https://."
             )
+        if self.ca is not None and not self.is_tls:
+            raise InputError("--ca has no effect on plain HTTP. Use https://, or leave it out.")
         if self.ca is not None:
-            self._check_ca(self.ca)
+            require_authorities(self.ca, "--ca")
 
     @property
     def host(self) -> str:
@@ -101,12 +103,13 @@ class Destination:
     def is_tls(self) -> bool:
         return urlsplit(self.url).scheme == "https"
 
-    def _check_ca(self, ca: Path) -> None:
-        if not self.is_tls:
-            raise InputError("--ca has no effect on plain HTTP. Use https://, or leave it out.")
-        try:
-            ssl.create_default_context(cafile=ca)
-        except OSError as error:
-            raise InputError(
-                f"--ca: {ca} cannot be used ({error.strerror}). Give certificates in PEM form."
-            ) from None
+
+def require_authorities(path: Path, place: str) -> None:
+    """Raise unless `path` is a file of certificates, or a folder in which OpenSSL may look."""
+    try:
+        if not path.is_dir():
+            ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise InputError(
+            f"{place}: {path} cannot be used ({error.strerror}). Give certificates in PEM form."
+        ) from None

@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from http.cookiejar import DefaultCookiePolicy
+from pathlib import Path
 from typing import TypeVar, get_args
 
 import requests
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from secure_fl.crypto.identity import Identity
 from secure_fl.network import bodies, diagnosis, limits
-from secure_fl.network.addresses import Destination
+from secure_fl.network.addresses import Destination, require_authorities
 from secure_fl.network.bodies import (
     MissingParts,
     NumberedAnswer,
@@ -57,6 +58,8 @@ class Client:
         found = self._session.merge_environment_settings(destination.url, {}, None, None, None)
         self._session.trust_env = False
         self._session.verify = str(destination.ca) if destination.ca else found["verify"] or True
+        if destination.is_tls and isinstance(self._session.verify, str) and not destination.ca:
+            require_authorities(Path(self._session.verify), "REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE")
         # Plain HTTP must not leave this machine.
         self._session.proxies = dict(found["proxies"]) if destination.is_tls else {}
         self.proxy = requests.utils.select_proxy(destination.url, self._session.proxies)

@@ -146,4 +146,8 @@ class EnrolledSite:
         if name != self.enrolment.site or joined is None or joined.run != request.run:
             raise Refusal("protocol", "Asked to open a run that this site has not joined.")
         own = without_paths(self.enrolment.config)
-        return self.sites.open(name, request.model_copy(update={"config": own}))
+        # Imported here, so that a `join` whose site is an actor does not load torch.
+        from secure_fl.models.weights import without_downloads
+
+        with without_downloads():
+            return self.sites.open(name, request.model_copy(update={"config": own}))

@@ -44,6 +44,7 @@ Watcher = Callable[[Mapping[str, PartyProcess]], None]
 def deploy(config: StudyConfig, out: Path, watcher: Watcher) -> Summary:
     """Set every party up in `out`, run the study, and end the processes whatever happens."""
     config = set_up(config, out, _LOOPBACK)
+    _fetch_weights(config)
     tls = "--tls-cert", out / CERTIFICATE, "--tls-key", out / TLS_KEY
     listen = "--out", out / COORDINATOR, "--listen", f"{_LOOPBACK}:0", *tls
     with contextlib.ExitStack() as stack:
@@ -55,6 +56,14 @@ def deploy(config: StudyConfig, out: Path, watcher: Watcher) -> Summary:
             parties[site] = stack.enter_context(_started(config, out, "join", site, *dial))
         _supervise(parties, watcher, lambda: all(p.process.poll() == 0 for p in parties.values()))
     return read_summary(out / COORDINATOR)
+
+
+def _fetch_weights(config: StudyConfig) -> None:
+    """Build a pretrained model once, which fills the cache: `join` downloads nothing."""
+    if config.model.has_decoder or config.model.weights:
+        from secure_fl.models.build import build_network
+
+        build_network(config)
 
 
 def set_up(config: StudyConfig, out: Path, address: str) -> StudyConfig:

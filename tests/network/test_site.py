@@ -281,3 +281,19 @@ def test_endless_response_and_redirect_are_not_followed(stack, status, text):
     )
     with pytest.raises(LinkError, match=text):
         client.offer()
+
+
+def test_join_downloads_no_weights(stack, tmp_path, monkeypatch):
+    asked, model = [], {"backbone": "resnet18", "weights": "nobody/no-model"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a, **_: asked.append(a))
+    puppet = Puppet(stack, tmp_path / "deployed", model=model)
+    puppet.post(OPEN)
+    with pytest.raises(ConfigError, match=r"downloads nothing.*join --check"):
+        puppet.join()
+    assert not asked
+
+
+def test_unusable_bundle_in_the_environment_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent.pem"))
+    with pytest.raises(InputError, match=r"REQUESTS_CA_BUNDLE.*absent\.pem"):
+        Client(Destination("https://fl.invalid"), SITE, Identity.generate())
