@@ -19,7 +19,7 @@ def register(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "network",
         help="the CPU time and memory that `coordinate` and `join` add",
         description="Run three sites with 25 million parameters over TLS on loopback, and again "
-        "in one process. It takes a few minutes and about 6 GB.",
+        "in one process. It takes over five CPU-minutes.",
     )
     network.set_defaults(run=_run_network)
     for each in (parser, network):
