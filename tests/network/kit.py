@@ -142,11 +142,16 @@ class Deployment:
     def result(self):
         """The summary, once every party has ended well."""
         futures = self.futures.values()
-        until(
-            lambda: (
-                all(f.done() for f in futures) or any(f.done() and f.exception() for f in futures)
+
+        def ended():
+            if self.futures["coordinator"].done():
+                # A site whose last response was lost keeps trying for a long while.
+                self.time.now += 3600
+            return all(f.done() for f in futures) or any(
+                f.done() and f.exception() for f in futures
             )
-        )
+
+        until(ended)
         for future in sorted(futures, key=lambda future: not future.done()):
             future.result()
         return self.futures["coordinator"].result()
