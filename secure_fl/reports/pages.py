@@ -74,7 +74,7 @@ def _code_spans(text: str) -> Markup:
 
 
 def _about_rows(about: AboutConfig) -> dict[str, str]:
-    return {_ABOUT[key]: text for key, text in about if text}
+    return {title: text for key, title in _ABOUT.items() if (text := getattr(about, key))}
 
 
 def _about_missing(about: AboutConfig) -> list[str]:

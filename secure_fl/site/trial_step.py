@@ -80,9 +80,13 @@ def try_training(config: StudyConfig, site: SiteConfig) -> Findings:
 
     No patient's image is used, and the ledger is thrown away.
     """
-    findings, device = Findings(), ""
+    findings, device = Findings(), "cpu"
     try:
         device = choose_device((site.resources or config.resources).wanted_device)
+    except SecureFLError as error:
+        # The step is still taken, so that one pass finds the model's problems too.
+        findings.problems.append(str(error))
+    try:
         _take_step(config, site, device, findings)
     except Exception as error:  # A study's own model, loss and transforms may raise anything.
         step = f"a training step on `{device}` with {config.training.batch_size} image(s)"

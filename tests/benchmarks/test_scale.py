@@ -20,7 +20,7 @@ def test_command_offers_every_case():
 
 def test_large_model_has_25_million_parameters():
     with torch.device("meta"):
-        network = build_network(scale._study(6, 1, model=scale.LARGE))
+        network = build_network(scale.synthetic_study(6, 1, model=scale.LARGE))
     assert 25e6 <= sum(parameter.numel() for parameter in network.parameters()) < 26e6
 
 

@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 
 from secure_fl.errors import RunError
-from secure_fl.federation.steps import Request
+from secure_fl.federation.steps import Endorse, Request
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.journal import read_journal
@@ -18,7 +18,8 @@ from secure_fl.storage.run_state import read_run_state
 from tests.federation.harness import DriverKilled, Rig, entries, states
 from tests.studies import tiny_study
 
-STEPS = [kind.model_fields["step"].default for kind in get_args(Request)]
+# A global model rules out the vote. tests/lifecycle has the deaths at its step.
+STEPS = [kind.model_fields["step"].default for kind in get_args(Request) if kind is not Endorse]
 EVERY_ROUND = [
     "position",
     "start_round",

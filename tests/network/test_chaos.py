@@ -97,7 +97,8 @@ def test_every_party_killed_at_every_step_still_finishes(stack, tmp_path):
     deployment = Deployment(stack, tiny_study(rounds=11, training={"steps": 1}, **VOTING), tmp_path)
     struck = kill_at_every_step(deployment, lambda party: party)
     assert deployment.start().result().rounds_completed == 11
-    kinds = get_args(steps.Request)
+    # A global model rules out the vote. tests/lifecycle has the deaths at its step.
+    kinds = [kind for kind in get_args(steps.Request) if kind is not steps.Endorse]
     assert {point[1:] for point in struck} == set(product(step_names(*kinds), ("before", "after")))
     assert_each_round_trained_once(deployment)
 

@@ -165,6 +165,15 @@ class Adversary(RuleBasedStateMachine):
 
 def test_no_site_merges_a_wrong_sum_reuses_a_pad_or_decrypts_after_a_failed_tag():
     outcomes = Counter()
+    # One fixed play meets every outcome, whatever the random ones happen to draw.
+    fixed = Adversary(outcomes)
+    try:
+        fixed.add_in_any_order_among_stale_and_altered_uploads(order=range(5), extra=[])
+        for renamed in (False, True, True):
+            fixed.next_round()
+            fixed.replay_or_alter(site=0, index=0, renamed=renamed, bit=None, shift=0)
+    finally:
+        fixed.teardown()
     limits = settings(max_examples=10, stateful_step_count=25)
     run_state_machine_as_test(lambda: Adversary(outcomes), settings=limits)
     assert set(outcomes) == {"merged", "rejected", "refused", "barred"}

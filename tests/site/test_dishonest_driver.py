@@ -229,6 +229,14 @@ class DishonestDriver(RuleBasedStateMachine):
 def test_no_order_of_requests_makes_a_site_break_its_rules(tmp_path_factory):
     """Set DISHONEST_DRIVERS for a longer search."""
     seen = Counter()
+    # One fixed play meets each case asserted below, whatever the random ones happen to draw.
+    fixed = DishonestDriver(tmp_path_factory.mktemp("homes"), seen)
+    try:
+        fixed.go_on("abcd", 1, "added")
+        fixed.repeat("abcd", 0)
+        fixed.a_round_has_one_update_for_one_set_of_members()
+    finally:
+        fixed.teardown()
     limits = settings(
         max_examples=EXAMPLES,
         stateful_step_count=16,
