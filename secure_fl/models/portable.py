@@ -24,7 +24,7 @@ class PortableDraws(TorchDispatchMode):
     """While this context is open, random float32 tensors on the CPU are drawn portably."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
