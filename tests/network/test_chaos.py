@@ -129,6 +129,8 @@ def cut_in_the_first_upload(deployment, site):
     deployment.on_step, deployment.relay.meddle = on_step, meddle
     deployment.start()
     until(lambda: link["down"])
+    # The coordinator looks only now and then, and must have seen the site before it can miss it.
+    until(lambda: f"{site} is connected" in deployment.notices("coordinator"))
     return lambda: link.update(down=False)
 
 
