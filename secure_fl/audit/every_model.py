@@ -8,6 +8,7 @@ from secure_fl.audit.evidence import Evidence
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.files.records import StorageError, Versioned, read_record, write_record
+from secure_fl.storage.run_state import GLOBAL_FOLDER
 
 FILE_NAME = "every-model.json"
 GLOBAL_ROW = "(global)"
@@ -55,8 +56,9 @@ def _scores(config: StudyConfig, folders: Mapping[str, Path]) -> dict[str, dict[
     from secure_fl.tasks.table import task_of
 
     models = {name: folder / "model" for name, folder in folders.items()}
-    if shared := [f / "global" for f in folders.values() if (f / "global").is_dir()]:
-        models[GLOBAL_ROW] = shared[0]
+    copies = (folder / GLOBAL_FOLDER for folder in folders.values())
+    if shared := next(filter(Path.is_dir, copies), None):
+        models[GLOBAL_ROW] = shared
     tested = [site for site in config.sites if site.tests and site.name in folders]
     data = {site.name: read_site(config, site, folders[site.name]) for site in tested}
     scores = {}

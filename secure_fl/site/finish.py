@@ -16,14 +16,13 @@ from secure_fl.files.atomic import write_atomically
 from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
-from secure_fl.storage.run_state import LEAKAGE_FILE
+from secure_fl.storage.run_state import GLOBAL_FOLDER, LEAKAGE_FILE
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
 from secure_fl.update import Vector
 
 EXAMPLES = "examples.png"
-GLOBAL = "global"
 GLOBAL_SCORES = "evaluation-global.json"
 
 
@@ -78,10 +77,10 @@ def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Pat
     if (model := config.model).weights and Path(model.weights).is_absolute():
         # Each site has its own name for its copy.
         config = config.model_copy(update={"model": model.model_copy(update={"weights": "local"})})
-    draft, nobody = _draft(folder), SiteConfig(name=GLOBAL, data=".")
+    draft, nobody = _draft(folder), SiteConfig(name=GLOBAL_FOLDER, data=".")
     write_bundle(network, write_model(network, config, nobody, 1, draft), draft)
     (draft / "README.md").write_text(global_card(config, sums.round, sums.cohorts), "utf-8")
-    _swap(draft, folder / GLOBAL)
+    _swap(draft, folder / GLOBAL_FOLDER)
     evaluation = evaluate(network, learner.task, learner.data, "test")
     if learner.data.test.patients:
         write_atomically(folder / GLOBAL_SCORES, evaluation.to_json().encode(), mode=0o600)
@@ -90,7 +89,7 @@ def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Pat
 
 def remove_global(folder: Path) -> None:
     """Remove the global model of a run's earlier end, which its peers have now replaced."""
-    shutil.rmtree(folder / GLOBAL, ignore_errors=True)
+    shutil.rmtree(folder / GLOBAL_FOLDER, ignore_errors=True)
     (folder / GLOBAL_SCORES).unlink(missing_ok=True)
 
 

@@ -11,6 +11,7 @@ from secure_fl.files.records import Versioned, read_record, write_record
 RUN = "run.json"
 SITE = "site.json"
 SITES = "sites"
+GLOBAL_FOLDER = "global"
 LEAKAGE_FILE = "leakage.json"
 AGGREGATOR_FOLDER = "aggregator"
 
