@@ -5,15 +5,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from secure_fl.coordinator.routes import respond
+from secure_fl.coordinator.signatures import SignatureCheck
+from secure_fl.coordinator.spool import Spool
+from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.steps import SITE_REQUESTS, Train
 from secure_fl.network import bodies
 from secure_fl.network.bodies import NumberedAnswer, Offer, PollResponse, RequestRefused
 from secure_fl.network.parts import list_parts, name_of
-from secure_fl.network.routes import respond
-from secure_fl.network.signing import Gate, SignedRequest
-from secure_fl.network.spool import Spool
-from secure_fl.network.switchboard import Switchboard
+from secure_fl.network.signing import SignedRequest
 
 _OFFER = Offer(release="0", study="ab" * 32, run="20260101-000000-0123abcd")
 _UPLOAD, _SUM = b"an upload", b"a sum"
@@ -53,15 +54,15 @@ class Requests:
         *lines, body = [*data.split(b"\n", 3), b"", b"", b""][:4]
         # As aiohttp decodes them.
         method, path, given = (line.decode(errors="surrogateescape") for line in lines)
-        gate = Gate({"north": self._identity.public}, lambda: 0.0)
-        header = given.replace("0" * 32, gate.nonce())
+        signatures = SignatureCheck({"north": self._identity.public}, lambda: 0.0)
+        header = given.replace("0" * 32, signatures.nonce())
         if not given and (method + path).isascii():
             request = SignedRequest(
                 "north", _OFFER.run, _OFFER.study, method, path, len(body), name_of(body)
             )
-            header = request.header(self._identity, gate.nonce())
+            header = request.header(self._identity, signatures.nonce())
         with suppress(RequestRefused):
-            admitted = gate.admit(method, path, header)
+            admitted = signatures.admit(method, path, header)
             if given:
                 raise AssertionError("a request that no site signed was admitted")
             respond(_board(self._spool)[0], admitted, body, may_wait=False)

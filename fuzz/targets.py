@@ -13,17 +13,17 @@ from pathlib import Path
 import numpy as np
 
 from fuzz.network import Polls, Requests
-from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.load import load_config
 from secure_fl.crypto.identity import Identity
 from secure_fl.crypto.schemes import DENSE
 from secure_fl.crypto.secret_key import SecretKey
 from secure_fl.data.cases import Concerns
-from secure_fl.data.manifest import read_manifest
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats.scan import Unusable
+from secure_fl.data.layouts.manifest import read_manifest
 from secure_fl.errors import ConfigError
 from secure_fl.files.records import StorageError
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.protocol import wire
 from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.errors import PeerError

@@ -22,9 +22,9 @@ from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Listener, ignore
 from secure_fl.federation.transport import Transport
+from secure_fl.gate.opening import RealSites
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.simulate import simulate
-from secure_fl.site.opening import RealSites
 from secure_fl.storage.summary import Summary
 
 

@@ -28,11 +28,11 @@ from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.storage.summary import Summary
 
 if TYPE_CHECKING:
+    from secure_fl.gate.enrolment import Enrolment
     from secure_fl.network.addresses import Destination
-    from secure_fl.network.approval import PolicyUpdate
-    from secure_fl.network.enrolment import Enrolment
-    from secure_fl.network.preflight import JoinCheck
-    from secure_fl.network.status import Status
+    from secure_fl.operations.approval import PolicyUpdate
+    from secure_fl.operations.preflight import JoinCheck
+    from secure_fl.operations.status import Status
 
 
 def keygen(name: str) -> str:
@@ -65,7 +65,7 @@ def approve(
     confirm: "Callable[[PolicyUpdate], None] | None" = None,
 ) -> Path:
     """Fill in a site's policy from a study; return its path. `confirm` may raise to prevent it."""
-    from secure_fl.network.approval import propose_update
+    from secure_fl.operations.approval import propose_update
 
     update = propose_update(
         as_study(config, overrides), site, None if data is None else os.fspath(data)
@@ -89,8 +89,8 @@ def coordinate(
     progress: bool | Listener = True,
 ) -> Summary:
     """Run a study's coordinator at `HOST:PORT`, for sites that `join` it. `quota` is in MB."""
-    from secure_fl.network.addresses import open_port
-    from secure_fl.network.coordinate import aggregator_host, serve_study
+    from secure_fl.coordinator.coordinate import aggregator_host, serve_study
+    from secure_fl.coordinator.port import open_port
 
     study, folder, listener = (
         as_study(config, overrides, rehearse),
@@ -114,7 +114,7 @@ def check_join(
     progress: "Callable[[JoinCheck], None] | None" = None,
 ) -> "list[JoinCheck]":
     """Try all that `join` needs, without joining. Problems are returned, not raised."""
-    from secure_fl.network.preflight import run_checks
+    from secure_fl.operations.preflight import run_checks
 
     checks = []
     for each in run_checks(*_joining(as_study(config, overrides), site, coordinator, ca, new_run)):
@@ -135,7 +135,7 @@ def join(
     progress: bool | Listener = True,
 ) -> Path:
     """Take part in one run as `site`, dialling out to `coordinator`; return the run's folder."""
-    from secure_fl.network.join import serve_site, site_host
+    from secure_fl.gate.join import serve_site, site_host
 
     study, listener = as_study(config, overrides, rehearse), _log(progress)
     enrolment, destination = _joining(study, site, coordinator, ca, new_run)
@@ -145,7 +145,7 @@ def join(
 
 def status(folder: StrPath) -> "Status":
     """Say where a run stands, from the coordinator's folder or from a site's home."""
-    from secure_fl.network.status import read_status
+    from secure_fl.operations.status import read_status
 
     return read_status(as_path(folder))
 
@@ -158,7 +158,7 @@ def deploy_local(
     progress: bool = True,
 ) -> Summary:
     """Run `coordinate` and every site's `join` on this machine, each as a process of its own."""
-    from secure_fl.network.local import CoordinatorEcho, deploy
+    from secure_fl.operations.local import CoordinatorEcho, deploy
 
     study = as_study(DEMO if config is None else config, overrides)
     return deploy(study, as_path(out).absolute(), CoordinatorEcho() if progress else silent)
@@ -167,8 +167,8 @@ def deploy_local(
 def _joining(
     study: StudyConfig, site: str, coordinator: str, ca: StrPath | None, new_run: str | None
 ) -> "tuple[Enrolment, Destination]":
+    from secure_fl.gate.enrolment import Enrolment
     from secure_fl.network.addresses import Destination
-    from secure_fl.network.enrolment import Enrolment
     from secure_fl.network.keys import home_of
 
     destination = Destination(coordinator, None if ca is None else as_path(ca))

@@ -36,7 +36,7 @@ def evaluate(
 
     `settings` are those of a site, such as `label_map`. `progress` is given the data's warnings.
     """
-    from secure_fl.site.outside import evaluate_exported
+    from secure_fl.jobs.outside import evaluate_exported
 
     return evaluate_exported(
         as_path(model),

@@ -22,8 +22,8 @@ from secure_fl.privacy.budget import spending_notice
 from secure_fl.storage.summary import Summary
 
 if TYPE_CHECKING:
-    from secure_fl.comparison.statistics import Comparison
-    from secure_fl.site.check import Check, SiteCheck
+    from secure_fl.jobs.check import Check, SiteCheck
+    from secure_fl.lab.comparison.statistics import Comparison
 
 
 def init(
@@ -61,7 +61,7 @@ def check(
     progress: "Callable[[SiteCheck], None] | None" = None,
 ) -> "Check":
     """Look for all that would stop a study. Problems are returned, not raised."""
-    from secure_fl.site.check import check_study
+    from secure_fl.jobs.check import check_study
     from secure_fl.storage.home import site_home
 
     study, sheets = as_study(config, overrides), None if out is None else as_path(out)
@@ -132,7 +132,7 @@ def compare(
     progress: bool = True,
 ) -> "Comparison":
     """Run methods over several seeds on the same splits. Runs already in `out` are kept."""
-    from secure_fl.comparison import compare as compare_module
+    from secure_fl.lab.comparison import compare as compare_module
 
     return compare_module.compare(
         as_study(config, overrides),

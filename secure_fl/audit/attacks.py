@@ -34,7 +34,7 @@ class _Canaries(Versioned):
 
 def device_for(config: StudyConfig, name: str) -> str:
     """Return the device that a site trains on, or the CPU if this machine has none such."""
-    from secure_fl.site.device import choose_device
+    from secure_fl.jobs.device import choose_device
 
     try:
         return choose_device(config.resources_at(name).wanted_device)

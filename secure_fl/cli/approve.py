@@ -11,7 +11,7 @@ from secure_fl.cli.options import add_config, add_overrides
 from secure_fl.errors import InputError
 
 if TYPE_CHECKING:
-    from secure_fl.network.approval import PolicyUpdate
+    from secure_fl.operations.approval import PolicyUpdate
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

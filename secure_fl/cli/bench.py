@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from secure_fl.cli import bench_scale, bench_training, bench_volumes
 
 if TYPE_CHECKING:
-    from secure_fl.benchmarks.crypto import CostRow
+    from secure_fl.lab.benchmarks.crypto import CostRow
 
 _LINE = "{:>11} {:>6}  {:<9} {:>6} {:>6} {:>8} {:>8} {:>8} {:>8} {:>7} {:>8}"
 _HEADINGS = "parameters cohort method up down encrypt add decrypt outside peak_MB error"
@@ -61,7 +61,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _crypto(args: argparse.Namespace) -> int:
-    from secure_fl.benchmarks.crypto import COHORTS, PARAMETERS, bench_crypto
+    from secure_fl.lab.benchmarks.crypto import COHORTS, PARAMETERS, bench_crypto
 
     sizes = args.parameters or PARAMETERS, args.cohorts or COHORTS
     if args.json:
@@ -90,7 +90,7 @@ def _print_row(row: "CostRow") -> None:
 
 
 def _aggregator(args: argparse.Namespace) -> int:
-    from secure_fl.benchmarks.crypto import bench_aggregator
+    from secure_fl.lab.benchmarks.crypto import bench_aggregator
 
     result = bench_aggregator(args.parameters)
     print(

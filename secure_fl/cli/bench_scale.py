@@ -29,14 +29,14 @@ def register(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _run(args: argparse.Namespace) -> int:
     from secure_fl.actors.engines import simulate_study
-    from secure_fl.benchmarks.scale import CASES
+    from secure_fl.lab.benchmarks.scale import CASES
 
     return _show(CASES[args.case](simulate_study), args.json)
 
 
 def _run_network(args: argparse.Namespace) -> int:
-    from secure_fl.benchmarks.network import bench_network
-    from secure_fl.network.local import deploy
+    from secure_fl.lab.benchmarks.network import bench_network
+    from secure_fl.operations.local import deploy
 
     return _show(bench_network(deploy), args.json)
 

@@ -33,8 +33,8 @@ def register(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def _run(args: argparse.Namespace) -> int:
     if min(args.steps, args.repeats) < 1:
         raise InputError("--steps, --repeats: give 1 or more")
-    from secure_fl.benchmarks.training import bench_training
-    from secure_fl.site.device import choose_device
+    from secure_fl.jobs.device import choose_device
+    from secure_fl.lab.benchmarks.training import bench_training
 
     device = choose_device(args.device)
     found = bench_training(args.case, device, args.steps, args.repeats)

@@ -45,7 +45,7 @@ def register(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _loading(args: argparse.Namespace) -> int:
-    from secure_fl.benchmarks.volumes import bench_loading
+    from secure_fl.lab.benchmarks.volumes import bench_loading
 
     found = bench_loading(args.volumes, args.classes, tuple(args.shape))
     lines = (
@@ -64,7 +64,7 @@ def _loading(args: argparse.Namespace) -> int:
 
 
 def _inference(args: argparse.Namespace) -> int:
-    from secure_fl.benchmarks.volumes import bench_inference
+    from secure_fl.lab.benchmarks.volumes import bench_inference
 
     found = bench_inference(args.classes, tuple(args.shape))
     if args.json:

@@ -9,7 +9,7 @@ from secure_fl.cli.options import add_config, add_overrides
 from secure_fl.errors import DataError
 
 if TYPE_CHECKING:
-    from secure_fl.site.check import SiteCheck
+    from secure_fl.jobs.check import SiteCheck
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -27,7 +27,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def _clear_cache() -> int:
     from rich.filesize import decimal
 
-    from secure_fl.data.cache import clear_cache
+    from secure_fl.data.prepare.cache import clear_cache
 
     folder, size = clear_cache()
     print(f"Deleted {decimal(size)} of prepared images from {folder}.")

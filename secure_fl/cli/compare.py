@@ -71,7 +71,7 @@ def _run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
 
     from secure_fl import api
-    from secure_fl.comparison.report import REPORT, markdown
+    from secure_fl.lab.comparison.report import REPORT, markdown
 
     try:
         comparison = api.compare(

@@ -71,7 +71,7 @@ def _ask(prompt: str, answers: Mapping[str, str]) -> str | None:
 
 def _write(args: argparse.Namespace) -> Path:
     from secure_fl import api
-    from secure_fl.data.evidence import Question
+    from secure_fl.data.layouts.evidence import Question
 
     options = {name: getattr(args, name) for name in ("task", "dims", "image", "label", "patient")}
     while True:

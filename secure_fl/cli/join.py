@@ -9,7 +9,7 @@ from secure_fl.cli.options import add_overrides, add_rehearsal, require_uploaded
 from secure_fl.errors import InputError
 
 if TYPE_CHECKING:
-    from secure_fl.network.preflight import JoinCheck
+    from secure_fl.operations.preflight import JoinCheck
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from secure_fl.data.caveats import SENTENCES, Caveat
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats.scan import Unusable
 
 Side = Literal["train", "val", "test"]
 SIDES: tuple[Side, ...] = ("train", "val", "test")

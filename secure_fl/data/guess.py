@@ -12,16 +12,16 @@ from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
 from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Case, Concerns, Listing, NoLabels, UnclearMasks
-from secure_fl.data.channel_names import channel_tags
-from secure_fl.data.formats import suffix_of
-from secure_fl.data.labels import NO, YES, findings_in, mark_in
-from secure_fl.data.layouts import Wanted, find_cases
-from secure_fl.data.mask_labels import is_default_name, is_stack
-from secure_fl.data.mask_values import is_paint, numbers_of, solid_values, values_in
-from secure_fl.data.masks import read_mask
-from secure_fl.data.patients import key_of
-from secure_fl.data.scan import Scan, Unusable
-from secure_fl.data.slices import read_flat_or_volume
+from secure_fl.data.formats.channel_names import channel_tags
+from secure_fl.data.formats.files import suffix_of
+from secure_fl.data.formats.masks import read_mask
+from secure_fl.data.formats.scan import Scan, Unusable
+from secure_fl.data.labels.classes import NO, YES, findings_in, mark_in
+from secure_fl.data.labels.mask_labels import is_default_name, is_stack
+from secure_fl.data.labels.mask_values import is_paint, numbers_of, solid_values, values_in
+from secure_fl.data.layouts.patients import key_of
+from secure_fl.data.layouts.recognise import Wanted, find_cases
+from secure_fl.data.prepare.slices import read_flat_or_volume
 from secure_fl.errors import DataError
 
 _LOOKED_AT = {2: 200, 3: 12}

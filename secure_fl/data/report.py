@@ -8,9 +8,9 @@ import numpy as np
 
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import SIDES, Concerns
-from secure_fl.data.scan import by
+from secure_fl.data.formats.scan import by
+from secure_fl.data.layouts.split import KeptSplit, read_kept
 from secure_fl.data.sheet import save_sheet, tile
-from secure_fl.data.split import KeptSplit, read_kept
 from secure_fl.data.survey import Survey, survey_site
 from secure_fl.errors import InputError
 

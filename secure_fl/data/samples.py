@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fl.data.caveats import Caveat
-from secure_fl.data.scan import Uneven
+from secure_fl.data.formats.scan import Uneven
 
 IGNORED = 255
 """In a label: a pixel or a finding that is left out of every loss and score."""

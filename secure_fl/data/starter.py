@@ -17,13 +17,13 @@ from pydantic import ValidationError
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
 from secure_fl.data.cases import some
-from secure_fl.data.channel_names import are_names
-from secure_fl.data.evidence import require_classes, require_patient_column, require_sites
+from secure_fl.data.formats.channel_names import are_names
 from secure_fl.data.guess import Guess, as_multilabel, guess, lists_findings
-from secure_fl.data.manifest import manifest_text
-from secure_fl.data.mask_values import show
+from secure_fl.data.labels.mask_values import show
+from secure_fl.data.layouts.evidence import require_classes, require_patient_column, require_sites
+from secure_fl.data.layouts.manifest import manifest_text
+from secure_fl.data.layouts.words import are_class_names
 from secure_fl.data.starter_classes import Classes, SiteSettings, label_classes, mask_classes
-from secure_fl.data.words import are_class_names
 from secure_fl.errors import DataError, InputError
 from secure_fl.files.folders import output_folder
 

@@ -10,8 +10,8 @@ from operator import itemgetter
 from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Legend, some
 from secure_fl.data.guess import Guess
-from secure_fl.data.labels import findings_in, is_no_finding, plain
-from secure_fl.data.mask_values import is_colour, is_paint
+from secure_fl.data.labels.classes import findings_in, is_no_finding, plain
+from secure_fl.data.labels.mask_values import is_colour, is_paint
 from secure_fl.errors import DataError
 
 _MOST_CLASSES = 255

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.config.text import fold_id
-from secure_fl.data.case_reader import CaseReader
 from secure_fl.data.cases import Case, Concerns, Listing, Side, some
-from secure_fl.data.intake import Intake, UsableCase
-from secure_fl.data.label_clashes import ValueUse
-from secure_fl.data.labels import Labels
-from secure_fl.data.layouts import Wanted, list_cases
-from secure_fl.data.patients import judge_ids, key_of, settle
-from secure_fl.data.phantom import Phantoms
-from secure_fl.data.prepare import Recipe
-from secure_fl.data.roles import deal_by_role, needed_sides
-from secure_fl.data.site_labels import SiteLabels
-from secure_fl.data.split import KeptSplit, Patient, take_part
+from secure_fl.data.labels.classes import Labels
+from secure_fl.data.labels.label_clashes import ValueUse
+from secure_fl.data.labels.site_labels import SiteLabels
+from secure_fl.data.layouts.patients import judge_ids, key_of, settle
+from secure_fl.data.layouts.recognise import Wanted, list_cases
+from secure_fl.data.layouts.roles import deal_by_role, needed_sides
+from secure_fl.data.layouts.split import KeptSplit, Patient, take_part
+from secure_fl.data.prepare.case_reader import CaseReader
+from secure_fl.data.prepare.intake import Intake, UsableCase
+from secure_fl.data.prepare.phantom import Phantoms
+from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.errors import ConfigError
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from secure_fl.config.evaluation import EvaluationConfig
-from secure_fl.data.resample import boxes_of
+from secure_fl.data.prepare.resample import boxes_of
 from secure_fl.data.samples import IGNORED, Origin
 from secure_fl.evaluation import metrics
 from secure_fl.evaluation.metrics import Rows

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from secure_fl.data.prepare import Recipe
+from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.export.model_files import Description, plain_state, stored
 from secure_fl.models.network import Network
 from secure_fl.models.windows import OVERLAP

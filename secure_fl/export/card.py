@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from secure_fl import __version__
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.caveats import SENTENCES
-from secure_fl.data.intensity import PERCENTILES
+from secure_fl.data.formats.scan import by
+from secure_fl.data.prepare.intensity import PERCENTILES
 from secure_fl.data.samples import SiteData
-from secure_fl.data.scan import by
 from secure_fl.export.card_results import Scores, as_text, results_section
 
 _TEMPLATE = """\

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from secure_fl.config.data import channel_key
 from secure_fl.data.cases import Concerns, some
-from secure_fl.data.channel_names import is_numbered, named_channel, order_by_paths
-from secure_fl.data.channels import UNCONFIRMED
-from secure_fl.data.descriptions import channels_of, read_dataset_json
-from secure_fl.data.formats import (
+from secure_fl.data.formats.channel_names import is_numbered, named_channel, order_by_paths
+from secure_fl.data.formats.channels import UNCONFIRMED
+from secure_fl.data.formats.files import (
     channel_of,
     is_dicom,
     is_read_as_dicom,
@@ -20,9 +19,10 @@ from secure_fl.data.formats import (
     stem_of,
     suffix_of,
 )
-from secure_fl.data.scan import Scan, Unusable
-from secure_fl.data.slices import read_image
-from secure_fl.data.walk import find_images, is_series
+from secure_fl.data.formats.scan import Scan, Unusable
+from secure_fl.data.layouts.descriptions import channels_of, read_dataset_json
+from secure_fl.data.layouts.walk import find_images, is_series
+from secure_fl.data.prepare.slices import read_image
 from secure_fl.errors import DataError, InputError
 from secure_fl.export.model_files import Description
 
@@ -47,7 +47,7 @@ def _in_folder(folder: Path, dims: int, whole_series: bool) -> list[Job]:
         _LOG.warning("%s", warning)
     jobs = [Job((item.path,), Path(*item.folders), True) for item in items]
     if any(is_read_as_dicom(item.path) for item in items):
-        from secure_fl.data import dicom
+        from secure_fl.data.formats import dicom
 
         jobs = [job for job in jobs if not dicom.is_outline(job.files[0])]
         holders = {job.files[0].parent for job in jobs if whole_series and is_dicom(job.files[0])}

@@ -16,7 +16,7 @@ from secure_fl.config.base import Count
 from secure_fl.config.exported import DESCRIPTION, WEIGHTS, weights_file
 from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.prepare import Recipe
+from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.errors import InputError
 from secure_fl.files.arrays import system_errors
 from secure_fl.files.hashes import file_sha256

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from secure_fl.data.formats import write_labels
-from secure_fl.data.prepare import prepare_sample
+from secure_fl.data.formats.files import write_labels
+from secure_fl.data.formats.scan import Unusable
+from secure_fl.data.prepare.pipeline import prepare_sample
+from secure_fl.data.prepare.slices import Slicing
 from secure_fl.data.samples import Grid, Sample
-from secure_fl.data.scan import Unusable
-from secure_fl.data.slices import Slicing
 from secure_fl.errors import DataError, InputError
 from secure_fl.export.inputs import Inputs, Job
 from secure_fl.export.model_files import (
@@ -177,7 +177,7 @@ class Model:
         draft, row = drafts / target.name, {}
         try:
             if job.as_seg:
-                from secure_fl.data.dicom_seg_writer import write_seg
+                from secure_fl.data.formats.dicom_seg_writer import write_seg
 
                 with _named(job):
                     write_seg(job.files[0], output, self.classes[1:], draft)

@@ -1,1 +1,1 @@
-"""HTTPS between a coordinator and sites that only dial out. docs/network.md gives the format."""
+"""What both ends of the HTTPS link share. docs/network.md gives the format."""

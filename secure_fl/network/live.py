@@ -4,16 +4,27 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import Field
 
 from secure_fl.files.records import Versioned, write_record
-from secure_fl.network.switchboard import Presence
 
 STATUS = "status.json"
 REFRESH_SECONDS = 2.0
 _STALE_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Presence:
+    """What the coordinator knows of a site right now. Times are in seconds."""
+
+    silent_for: float
+    """Counted from the coordinator's start if the site has never been heard."""
+    connected: bool
+    task: str | None
+    awaited_for: float | None
 
 
 class LiveState(Versioned):

@@ -11,8 +11,8 @@ from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.files.records import Record
+from secure_fl.gate.budget import intact_ledger
 from secure_fl.privacy.budget import CapShare, cap_share
-from secure_fl.site.budget import intact_ledger
 from secure_fl.storage.home import site_home
 from secure_fl.storage.policy import Policy, PolicyError, load_policy
 

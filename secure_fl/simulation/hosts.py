@@ -15,8 +15,8 @@ from secure_fl.federation.transport import Parcel
 from secure_fl.storage.run_state import SITES
 
 if TYPE_CHECKING:
-    from secure_fl.site.party import Site
-    from secure_fl.site.workshop import Workshop
+    from secure_fl.gate.party import Site
+    from secure_fl.jobs.factories import Workshop
 
 # Sites and faults are imported where they are used, so that a worker that hosts only the
 # aggregator never loads torch.
@@ -31,8 +31,8 @@ def simulated_host(
 
 def simulated_workshop(**changes: Any) -> "Workshop":
     """The workshop of a simulated site, with `changes` to its fields."""
+    from secure_fl.jobs.factories import Workshop
     from secure_fl.simulation.faulty_learner import FaultyLearner
-    from secure_fl.site.workshop import Workshop
 
     return replace(Workshop(learner=FaultyLearner), **changes)
 
@@ -45,7 +45,7 @@ class _SimulatedSites:
         return self._out / SITES / name
 
     def open(self, name: str, request: OpenSite) -> Party:
-        from secure_fl.site.party import Site
+        from secure_fl.gate.party import Site
 
         workshop = self._workshop or simulated_workshop()
         site = Site(name, request, self.home(name), workshop, simulated=True)

@@ -1,5 +1,6 @@
 """What the driver, and each site, keep of a run's configuration and progress."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,6 +21,15 @@ AGGREGATOR_FOLDER = "aggregator"
 _FORMAT = Format(2)
 
 RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{8}$")]
+
+
+@dataclass(frozen=True)
+class RunPlace:
+    """Where a site keeps what outlives runs, and what belongs to this one."""
+
+    home: Path
+    folder: Path
+    run: str
 
 
 class Endorsed(Record):

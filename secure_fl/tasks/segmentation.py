@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.prepare import restore
+from secure_fl.data.prepare.pipeline import restore
 from secure_fl.data.samples import IGNORED, Grid
 from secure_fl.tasks.base import CERTAIN, Floats, Label, Task
 

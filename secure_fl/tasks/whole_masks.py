@@ -11,7 +11,7 @@ from itertools import groupby, pairwise, product
 import numpy as np
 from torch import nn
 
-from secure_fl.data.prepare import restoring_matrices
+from secure_fl.data.prepare.pipeline import restoring_matrices
 from secure_fl.data.samples import Grid, Sample
 from secure_fl.liveness import note_progress
 from secure_fl.models.inference import Inferer, windows_of

@@ -232,12 +232,12 @@ class Learner:
         self._history = History.stored(arrays.get("start"), state.values)
         self._ending.best, self._ending.tailored = Best.stored_in(state), False
 
-    def rest_on(self, state: Mapping[str, NDArray[Any]], upload: Vector | None) -> None:
+    def use_memory_mapped(self, state: Mapping[str, NDArray[Any]], upload: Vector | None) -> None:
         """Use these stored arrays, which are mapped from files, in place of its own copies."""
         self._upload = self._upload if upload is None else upload
         self._seen = state.get("seen", self._seen)
         self._history.start = state.get("start", self._history.start)
-        self.trainer.rest_on(state)
+        self.trainer.use_memory_mapped(state)
 
     def epsilon(self) -> float | None:
         """The privacy spent so far; None without DP."""

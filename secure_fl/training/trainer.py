@@ -93,7 +93,7 @@ class Trainer:
         self.optimiser.restore(self.optimiser.state())
         return kept
 
-    def rest_on(self, state: Mapping[str, NDArray[Any]]) -> None:
+    def use_memory_mapped(self, state: Mapping[str, NDArray[Any]]) -> None:
         """Free memory by pointing the optimiser's CPU state at arrays mapped from files."""
         for name, tensor in self.optimiser.state().items():
             stored = state.get(f"optimiser/{name}")

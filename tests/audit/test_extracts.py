@@ -7,8 +7,8 @@ from secure_fl.audit.extract import read_extract, write_extract
 from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.host import Host
+from secure_fl.gate.opening import RealSites
 from secure_fl.simulation.hosts import simulated_workshop
-from secure_fl.site.opening import RealSites
 from secure_fl.storage.home import load_identity
 from tests.audit.kit import PATIENT, audit, command, verified
 from tests.federation.harness import QuickLearner, Rig, make_homes, write_images

@@ -12,7 +12,7 @@ from torch import nn
 
 import secure_fl
 from secure_fl.cli.main import main
-from secure_fl.site import trial_step
+from secure_fl.jobs import trial_step
 from tests.data.files import manifest, paired, save, scene, study
 from tests.studies import TINY_UNET
 

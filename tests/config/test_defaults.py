@@ -1,10 +1,10 @@
 import pytest
 from pydantic import ValidationError
 
-from secure_fl.comparison.methods import parse_methods
 from secure_fl.config.defaults import describe
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import StudyConfig
+from secure_fl.lab.comparison.methods import parse_methods
 from tests.config.test_hash import PLAIN
 
 

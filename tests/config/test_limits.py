@@ -9,9 +9,9 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.data.samples import Split
 from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError
+from secure_fl.jobs.check import check_study
 from secure_fl.models.build import build_network
 from secure_fl.privacy.guarantee import voided, weak_hiding
-from secure_fl.site.check import check_study
 from secure_fl.training.learner import Learner
 from tests.studies import tiny_study
 

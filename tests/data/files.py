@@ -7,9 +7,9 @@ from PIL import Image
 from pydicom import uid
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.data.prepare import Recipe, prepare_sample
+from secure_fl.data.layouts.split import KeptSplit
+from secure_fl.data.prepare.pipeline import Recipe, prepare_sample
 from secure_fl.data.site import load_site
-from secure_fl.data.split import KeptSplit
 from secure_fl.data.survey import survey_site
 from tests.studies import TINY_UNET
 

@@ -9,10 +9,10 @@ from nibabel.affines import from_matvec
 from nibabel.processing import resample_to_output
 from scipy.spatial.transform import Rotation
 
-from secure_fl.data import align
-from secure_fl.data.formats import read_scan
-from secure_fl.data.masks import read_mask
-from secure_fl.data.scan import Segment, Unusable
+from secure_fl.data.formats import align
+from secure_fl.data.formats.files import read_scan
+from secure_fl.data.formats.masks import read_mask
+from secure_fl.data.formats.scan import Segment, Unusable
 from tests.data.files import LPS, save
 from tests.data.scanner import GRIDS, OBLIQUE, flattened, organs, scanned
 from tests.data.test_formats import NRRD_LPS, ORIENTATIONS

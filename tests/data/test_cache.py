@@ -13,14 +13,14 @@ import pytest
 import SimpleITK
 
 from secure_fl.cli.main import main
-from secure_fl.data import case_reader, fingerprints, prepared
-from secure_fl.data.cache import IN_USE_SECONDS, KEPT_SECONDS, Cache
 from secure_fl.data.cases import Concerns
-from secure_fl.data.dicom import is_volume
-from secure_fl.data.formats import read_scan
-from secure_fl.data.resample import resize_labels, strongest
+from secure_fl.data.formats.dicom import is_volume
+from secure_fl.data.formats.files import read_scan
+from secure_fl.data.layouts.walk import find_items
+from secure_fl.data.prepare import case_reader, fingerprints, prepared
+from secure_fl.data.prepare.cache import IN_USE_SECONDS, KEPT_SECONDS, Cache
+from secure_fl.data.prepare.resample import resize_labels, strongest
 from secure_fl.data.samples import IGNORED, Sample
-from secure_fl.data.walk import find_items
 from secure_fl.errors import DataError, InputError
 from secure_fl.files.home import cache_variables
 from secure_fl.liveness import progress_count

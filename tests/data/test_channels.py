@@ -11,10 +11,11 @@ from pydantic import ValidationError
 
 import secure_fl
 from secure_fl.config.load import load_config
-from secure_fl.data import channels, intensity
-from secure_fl.data.channel_names import channel_tags
-from secure_fl.data.channels import read_channels
-from secure_fl.data.scan import CT_NOTE, Scan, Unusable
+from secure_fl.data.formats import channels
+from secure_fl.data.formats.channel_names import channel_tags
+from secure_fl.data.formats.channels import read_channels
+from secure_fl.data.formats.scan import CT_NOTE, Scan, Unusable
+from secure_fl.data.prepare import intensity
 from tests.data.files import (
     by_name,
     concerns,

@@ -11,8 +11,14 @@ import tifffile
 from nibabel import orientations
 from PIL import Image, ImageOps
 
-from secure_fl.data.formats import companions, grid_difference, read_scan, result_name, write_labels
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats.files import (
+    companions,
+    grid_difference,
+    read_scan,
+    result_name,
+    write_labels,
+)
+from secure_fl.data.formats.scan import Unusable
 from tests.data.files import LPS, dicom, prepare_image, recipe, save, scene, series
 
 VOLUME, VOLUME_MASK = scene(shape=(7, 9, 5))

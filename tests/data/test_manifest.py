@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fl.config.text import fold_id
-from secure_fl.data import table
 from secure_fl.data.cases import Concerns
-from secure_fl.data.layouts import Wanted, list_cases
+from secure_fl.data.layouts import table
+from secure_fl.data.layouts.recognise import Wanted, list_cases
 from tests.data.files import load, paired, save, scene
 
 HEADER = "image,label,patient,split\n"

@@ -16,10 +16,10 @@ from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from secure_fl.data import dicom as reader
-from secure_fl.data.formats import is_sidecar, read_scan, result_name, write_labels
-from secure_fl.data.prepare import prepare_mask, restore
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats import dicom as reader
+from secure_fl.data.formats.files import is_sidecar, read_scan, result_name, write_labels
+from secure_fl.data.formats.scan import Unusable
+from secure_fl.data.prepare.pipeline import prepare_mask, restore
 from tests.data.files import dicom, prepare_image, recipe, save, series
 from tests.data.scanner import OBLIQUE, TWO_THICKNESSES, item, scanned
 from tests.data.test_formats import NRRD_LPS, PICTURE, VOLUME, prepared
@@ -243,9 +243,13 @@ STARVED = """
 import resource, sys
 from pathlib import Path
 import numpy, psutil
-from secure_fl.data import dicom, metaimage, nifti, nrrd, tiff
-from secure_fl.data.formats import read_scan
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats import dicom
+from secure_fl.data.formats import metaimage
+from secure_fl.data.formats import nifti
+from secure_fl.data.formats import nrrd
+from secure_fl.data.formats import tiff
+from secure_fl.data.formats.files import read_scan
+from secure_fl.data.formats.scan import Unusable
 numpy.ones((300, 300)) @ numpy.ones((300, 300))  # OpenBLAS takes its buffers on first use.
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**25,) * 2)
 for path in sorted(Path(sys.argv[1]).iterdir()):

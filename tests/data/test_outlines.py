@@ -7,14 +7,14 @@ import pytest
 from matplotlib.path import Path as Polygon
 from pydicom import uid
 
-from secure_fl.data import align
-from secure_fl.data import dicom as reader
-from secure_fl.data.dicom_seg_writer import write_seg
-from secure_fl.data.formats import read_scan
-from secure_fl.data.masks import read_mask
-from secure_fl.data.outlines import OTHER_SERIES
-from secure_fl.data.rtstruct import fill
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats import align
+from secure_fl.data.formats import dicom as reader
+from secure_fl.data.formats.dicom_seg_writer import write_seg
+from secure_fl.data.formats.files import read_scan
+from secure_fl.data.formats.masks import read_mask
+from secure_fl.data.formats.outlines import OTHER_SERIES
+from secure_fl.data.formats.rtstruct import fill
+from secure_fl.data.formats.scan import Unusable
 from tests.data.files import dicom
 from tests.data.files import series as bare_series
 from tests.data.scanner import GRIDS, SHAPE, flattened, item, organs, scanned

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from secure_fl.data.prepare import prepare_mask, restore
-from secure_fl.data.resample import pad, resize, unpad
-from secure_fl.data.scan import Scan, Unusable
+from secure_fl.data.formats.scan import Scan, Unusable
+from secure_fl.data.prepare.pipeline import prepare_mask, restore
+from secure_fl.data.prepare.resample import pad, resize, unpad
 from tests.data.files import prepare_image, recipe, scene
 
 SIZES = st.tuples(st.integers(1, 40), st.integers(1, 400))

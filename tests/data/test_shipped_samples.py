@@ -9,8 +9,8 @@ import pydicom
 import pytest
 from pydicom import pixels
 
-from secure_fl.data.formats import is_dicom, is_image, read_scan, series_files, write_labels
-from secure_fl.data.scan import Unusable
+from secure_fl.data.formats.files import is_dicom, is_image, read_scan, series_files, write_labels
+from secure_fl.data.formats.scan import Unusable
 
 DICOM = Path(pydicom.__file__).parent / "data" / "test_files"
 NIFTI = Path(nibabel.__file__).parent / "tests" / "data"

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fl.config.load import load_config
-from secure_fl.data import scratch
 from secure_fl.data.cases import Concerns
+from secure_fl.data.layouts.split import KeptSplit, Patient, deal
+from secure_fl.data.prepare import scratch
 from secure_fl.data.site import load_site
-from secure_fl.data.split import KeptSplit, Patient, deal
 from secure_fl.errors import ConfigError, DataError
 from tests.data.files import LPS, by_name, concerns, load, manifest, paired, save, scene, sides
 

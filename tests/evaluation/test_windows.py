@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from secure_fl.data.resample import pad
+from secure_fl.data.formats.scan import Uneven
+from secure_fl.data.prepare.resample import pad
 from secure_fl.data.samples import Grid, Sample
-from secure_fl.data.scan import Uneven
 from secure_fl.liveness import progress_count
 from secure_fl.models import windows
 from secure_fl.models.inference import logits_of

@@ -16,14 +16,14 @@ from PIL import Image
 
 from secure_fl.cli.main import main
 from secure_fl.config.exported import read_exported
-from secure_fl.data.formats import read_scan
+from secure_fl.data.formats.files import read_scan
 from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError, DataError, InputError
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.export.predict import load_model
+from secure_fl.jobs.finish import export_tested
 from secure_fl.models.build import build_network
 from secure_fl.models.light_monai import monai
-from secure_fl.site.finish import export_tested
 from secure_fl.tasks.table import task_of
 from tests.data.files import LPS, manifest, paired, save, scene, series, study
 
@@ -165,7 +165,7 @@ def test_a_failed_test_leaves_a_model_that_says_so_and_no_earlier_scores(
 ):
     _, config, network, data = flat
     (tmp_path / "evaluation.json").write_text("of an earlier model")
-    monkeypatch.setattr("secure_fl.site.finish.evaluate", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("secure_fl.jobs.finish.evaluate", Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
         export_tested(network, config, config.sites[0], data, tmp_path)
     assert load_model(tmp_path / "model").classes == config.classes

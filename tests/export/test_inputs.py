@@ -10,8 +10,8 @@ import pytest
 
 import secure_fl
 from secure_fl.cli.main import main
-from secure_fl.data.formats import read_scan
-from secure_fl.data.masks import read_mask
+from secure_fl.data.formats.files import read_scan
+from secure_fl.data.formats.masks import read_mask
 from secure_fl.errors import DataError
 from secure_fl.export.predict import load_model
 from tests.data.files import (

@@ -9,9 +9,9 @@ from markdown_it import MarkdownIt
 
 from secure_fl.data.site import load_site
 from secure_fl.export.predict import load_model
+from secure_fl.jobs.finish import export_tested
 from secure_fl.models.build import build_network
 from secure_fl.models.light_monai import monai
-from secure_fl.site.finish import export_tested
 from tests.data.files import paired
 from tests.studies import tiny_study
 

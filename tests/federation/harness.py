@@ -15,13 +15,13 @@ from secure_fl.federation.host import Host
 from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Notice, RoundFinished
 from secure_fl.federation.transport import Answer
+from secure_fl.gate.opening import RealSites
+from secure_fl.jobs.finish import finish
 from secure_fl.protocol.wire import describe
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.hosts import simulated_host, simulated_workshop
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
-from secure_fl.site.finish import finish
-from secure_fl.site.opening import RealSites
 from secure_fl.storage.home import create_identity, site_home
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.policy import Policy, write_policy

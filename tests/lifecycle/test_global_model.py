@@ -7,10 +7,10 @@ from safetensors.numpy import load_file
 
 import secure_fl
 from secure_fl.errors import ConfigError
+from secure_fl.jobs.global_model import _accepted_by_most
 from secure_fl.models.build import build_network
 from secure_fl.protocol.decisions import Decision
 from secure_fl.simulation.faulty_learner import FaultyLearner
-from secure_fl.site.global_model import _accepted_by_most
 from secure_fl.training.parameters import Parameters
 from tests.federation.harness import Rig, entries, once
 from tests.studies import TINY_UNET, tiny_study

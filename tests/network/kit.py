@@ -9,23 +9,24 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 from secure_fl.config.study import StudyConfig
+from secure_fl.coordinator.coordinate import aggregator_host, serve_study
+from secure_fl.coordinator.port import open_port
+from secure_fl.coordinator.server import Server
+from secure_fl.coordinator.signatures import SignatureCheck
+from secure_fl.coordinator.spool import Spool
+from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Notice
-from secure_fl.network.addresses import Destination, open_port
+from secure_fl.gate.client import Client
+from secure_fl.gate.enrolment import EnrolledSite, Enrolment
+from secure_fl.gate.join import serve_site
+from secure_fl.gate.link import Timing
+from secure_fl.gate.opening import RealSites
+from secure_fl.jobs.factories import Workshop
+from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import Offer
-from secure_fl.network.client import Client
-from secure_fl.network.coordinate import aggregator_host, serve_study
-from secure_fl.network.enrolment import EnrolledSite, Enrolment
-from secure_fl.network.join import serve_site
-from secure_fl.network.link import Timing
-from secure_fl.network.local import set_up
-from secure_fl.network.server import Server
-from secure_fl.network.signing import Gate
-from secure_fl.network.spool import Spool
-from secure_fl.network.switchboard import Switchboard
-from secure_fl.site.opening import RealSites
-from secure_fl.site.workshop import Workshop
+from secure_fl.operations.local import set_up
 from secure_fl.storage.journal import read_journal
 from secure_fl.training.learner import Learner
 from tests import private_ray
@@ -89,10 +90,12 @@ class BareServer:
         self.port, self.spool = open_port("127.0.0.1:0", *tls), Spool(self.folder, quota)
         self.address, self._stack = self.port.socket.getsockname(), stack
         self.board = Switchboard(offer, tuple(self.identities), self.spool, self.time)
-        gate = Gate({name: each.public for name, each in self.identities.items()}, self.time)
+        signatures = SignatureCheck(
+            {name: each.public for name, each in self.identities.items()}, self.time
+        )
         note = lambda reason, site: self.refused.append(reason)  # noqa: E731
         stack.enter_context(self.port.socket)
-        stack.enter_context(Server(self.port, gate, self.board, note, self.time).running())
+        stack.enter_context(Server(self.port, signatures, self.board, note, self.time).running())
 
     def client(self, site="north", url=None, ca=None):
         client = Client(Destination(url or self.port.url, ca), site, self.identities[site])

@@ -11,7 +11,7 @@ import pytest
 import secure_fl
 from secure_fl.cli.main import main
 from secure_fl.errors import InputError
-from secure_fl.network.local import deploy, set_up
+from secure_fl.operations.local import deploy, set_up
 from tests.network.kit import until
 from tests.studies import tiny_study
 

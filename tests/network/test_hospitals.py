@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import secure_fl
-from secure_fl.network.local import set_up
+from secure_fl.operations.local import set_up
 from tests.network.hospitals import COORDINATOR, SITES
 from tests.studies import tiny_study
 

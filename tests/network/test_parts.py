@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from secure_fl.coordinator.spool import Spool
 from secure_fl.network.bodies import PartList
 from secure_fl.network.limits import PART_BYTES
 from secure_fl.network.parts import assemble, cut, list_parts
-from secure_fl.network.spool import Spool
 
 SIZES = st.sampled_from([0, 1, 100, PART_BYTES - 1, PART_BYTES, PART_BYTES + 1, 2 * PART_BYTES])
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
+from secure_fl.coordinator.connections import Connections
 from secure_fl.crypto.identity import Identity
 from secure_fl.network import bodies, limits
 from secure_fl.network.bodies import NumberedAnswer, RequestRefused
-from secure_fl.network.connections import Connections
 from secure_fl.network.parts import list_parts, name_of
 from secure_fl.network.signing import NONCE_HEADER, REFUSAL_HEADER, SIGNATURE_HEADER, SignedRequest
 from tests.network.kit import OFFER, BareServer, FakeTime, in_thread, until
@@ -170,7 +170,7 @@ def test_handshakes_from_one_address_are_limited():
 
 
 def test_one_sites_flood_slows_only_that_site(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr("secure_fl.network.signing.REQUESTS_A_SECOND", 5)
+    monkeypatch.setattr("secure_fl.coordinator.signatures.REQUESTS_A_SECOND", 5)
     server = BareServer(stack, tmp_path)
     north = server.client()
     for _ in range(10):

@@ -14,15 +14,15 @@ import secure_fl
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, DataError, InputError, RunError
 from secure_fl.federation.steps import OpenSite, SayHello, Train
+from secure_fl.gate.client import Client
+from secure_fl.gate.diagnosis import LinkError
+from secure_fl.gate.enrolment import Enrolment
+from secure_fl.gate.join import serve_site, site_host
 from secure_fl.liveness import note_progress
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
-from secure_fl.network.client import Client
-from secure_fl.network.diagnosis import LinkError
-from secure_fl.network.enrolment import Enrolment
-from secure_fl.network.join import serve_site, site_host
-from secure_fl.network.local import set_up
 from secure_fl.network.signing import NONCE_HEADER
+from secure_fl.operations.local import set_up
 from secure_fl.storage.home import load_identity, site_home
 from secure_fl.storage.policy import load_policy, write_policy
 from secure_fl.storage.run_state import read_site_state

@@ -6,7 +6,7 @@ import pytest
 import secure_fl
 from secure_fl.cli.main import main
 from secure_fl.errors import InputError
-from secure_fl.site.finish import finish
+from secure_fl.jobs.finish import finish
 from tests.network.kit import Deployment, until
 from tests.studies import tiny_study
 

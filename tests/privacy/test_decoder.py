@@ -8,9 +8,9 @@ from pydantic import ValidationError
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.export.model_files import read_description, read_network
+from secure_fl.jobs.finish import finish
 from secure_fl.leakage.measure import attack_models
 from secure_fl.models.decoder import Decoder, ShallowDecoder, make_readout
-from secure_fl.site.finish import finish
 from secure_fl.training.leakage_inputs import read_inputs
 from secure_fl.training.learner import Learner
 from secure_fl.training.private import open_privacy

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from secure_fl.benchmarks.crypto_study import random_update
 from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, squeeze
 from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.crypto.secret_key import scale
 from secure_fl.crypto.tags import TagKey
+from secure_fl.lab.benchmarks.crypto_study import random_update
 from secure_fl.protocol.parts import Part
 from secure_fl.protocol.wire import Kind, Message, encode, parse, sign
 

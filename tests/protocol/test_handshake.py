@@ -1,7 +1,7 @@
 import pytest
 
-from secure_fl.benchmarks.crypto_study import BareStudy, finish_handshakes
 from secure_fl.crypto.identity import Identity
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, finish_handshakes
 from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.epoch import Terms
 from secure_fl.protocol.errors import LocalError, MismatchError, PeerError

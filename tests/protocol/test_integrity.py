@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.crypto.secret_key import SecretKey
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
 from secure_fl.protocol.parts import LARGEST_PART, Part
 from secure_fl.protocol.wire import parse

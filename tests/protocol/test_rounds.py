@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.crypto.packing import Packing, SaturationError
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.protocol.decisions import Decision
 from secure_fl.protocol.errors import LocalError, PeerError
 from secure_fl.protocol.parts import LARGEST_PART

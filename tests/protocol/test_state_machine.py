@@ -8,9 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from secure_fl.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.crypto import pads
 from secure_fl.crypto.secret_key import SecretKey
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
 from secure_fl.protocol.errors import LocalError, PeerError, ProtocolError, SumRejected
 from secure_fl.protocol.wire import parse
 from tests.protocol.kit import flip, forge_sum, is_exact_mean, relabel, shift_sum

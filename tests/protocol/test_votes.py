@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secure_fl.benchmarks.crypto_study import BareStudy, layout_of
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of
 from secure_fl.protocol.errors import LocalError, PeerError, SumRejected
 from tests.protocol.kit import forge_sum, upload_all
 

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 import secure_fl
 from secure_fl.data.site import load_site
 from secure_fl.errors import SecureFLError
+from secure_fl.jobs.device import choose_device
 from secure_fl.models import resnet
 from secure_fl.models.build import build_network
-from secure_fl.site.device import choose_device
 from secure_fl.training.learner import Learner
 from tests.federation.harness import DriverKilled, Rig, once
 from tests.models.studies import TINY_MONAI, save_monai, save_transformer, save_whole_sam

@@ -1,0 +1,56 @@
+"""What the server does with a signed request. There is no socket here, so it can be fuzzed."""
+
+from pydantic import ValidationError
+
+from secure_fl.coordinator.switchboard import Switchboard
+from secure_fl.network import bodies
+from secure_fl.network.bodies import NumberedAnswer, RequestRefused
+from secure_fl.network.parts import name_of
+from secure_fl.network.signing import SignedRequest
+
+
+def respond(
+    board: Switchboard, request: SignedRequest, body: bytes, may_wait: bool
+) -> bytes | None:
+    """The response's body. None asks the server to hold a poll that has nothing to say yet."""
+    if len(body) != request.size or name_of(body) != request.sha256:
+        raise RequestRefused("malformed")
+    # These two serve `join --check`, so they do not count as a sign that the site is running.
+    if (request.method, request.path) == ("GET", bodies.STUDY):
+        return board.offer.model_dump_json().encode()
+    if (request.method, request.path) == ("PUT", bodies.ECHO):
+        return body
+    if (request.run, request.study) != (board.offer.run, board.offer.study):
+        raise RequestRefused("other_run")
+    board.hear(request.site)
+    try:
+        return _respond_in_run(board, request, body, may_wait)
+    except ValidationError:
+        raise RequestRefused("malformed") from None
+    except OSError:
+        raise RequestRefused("disk") from None
+
+
+def _respond_in_run(
+    board: Switchboard, request: SignedRequest, body: bytes, may_wait: bool
+) -> bytes | None:
+    site, name = request.site, request.path.removeprefix(bodies.PARTS)
+    match request.method, request.path:
+        case "POST", bodies.HEARTBEAT:
+            return b""
+        case "POST", bodies.POLL:
+            polled = board.poll(site)
+            if may_wait and not (polled.call or polled.finished):
+                return None
+            return polled.model_dump_json().encode()
+        case "POST", bodies.ANSWER:
+            missing = board.announce(site, NumberedAnswer.model_validate_json(body))
+            return missing.model_dump_json().encode()
+        case "GET", path if path.startswith(bodies.PARTS):
+            return board.download(site, name)
+        case "PUT", path if path.startswith(bodies.PARTS):
+            if name != request.sha256:
+                raise RequestRefused("malformed")
+            board.upload(site, name, body)
+            return b""
+    raise RequestRefused("no_such_path")

@@ -1,0 +1,88 @@
+"""The `Transport` of `coordinate`: sites over HTTPS, and the aggregator on this machine."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from secure_fl.coordinator.spool import Spool, SpooledParcel
+from secure_fl.coordinator.switchboard import SiteCall, Switchboard
+from secure_fl.federation.hosting import Hosting
+from secure_fl.federation.messages import Reply, encode_reply
+from secure_fl.federation.steps import SITE_REQUESTS, OpenSite
+from secure_fl.federation.transport import AGGREGATOR, Answer, CallId, Handle
+from secure_fl.liveness import Clock
+from secure_fl.network.words import describe_step
+
+_TICK_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _AggregatorCall:
+    request: bytes
+    parcels: Sequence[SpooledParcel]
+    answer: Answer | None = None
+
+
+class HttpTransport:
+    """A call to a site ends with its answer, or once the site has been silent for `silence`."""
+
+    def __init__(
+        self, board: Switchboard, spool: Spool, aggregator: Hosting, silence: float, clock: Clock
+    ) -> None:
+        self._board, self._spool, self._aggregator = board, spool, aggregator
+        self._silence, self._clock = silence, clock
+
+    def worker(self, party: str) -> Hashable:
+        return party
+
+    def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> CallId:
+        spooled = [cast(SpooledParcel, parcel) for parcel in parcels]
+        if party == AGGREGATOR:
+            return _AggregatorCall(request, spooled)
+        step = SITE_REQUESTS.validate_json(request)
+        if isinstance(step, OpenSite):
+            # The site uses its own copy of the study, so no proxy needs to see this one.
+            request = step.model_copy(update={"config": {}}).model_dump_json().encode()
+        return self._board.post(party, request.decode(), spooled, describe_step(step))
+
+    def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:
+        """With no calls, this returns early when a site connects."""
+        end, signal = self._clock() + seconds, self._board.news if calls else self._board.arrival
+        while not (ended := self._first_ended(calls)) and (left := end - self._clock()) > 0:
+            if signal.wait(min(left, _TICK_SECONDS)):
+                signal.clear()
+                if not calls:
+                    break
+        return ended
+
+    def quiet_for(self, call: CallId) -> float:
+        """A site watches its own progress, and stops its heartbeats if there is none."""
+        return math.inf
+
+    def answer(self, call: CallId) -> Answer | None:
+        return cast(SiteCall | _AggregatorCall, call).answer
+
+    def restart(self, party: str) -> None:
+        """The next call opens the party afresh, which closes it wherever it is still open."""
+        if party != AGGREGATOR:
+            self._board.abandon(party)
+
+    def close(self) -> None:
+        self._aggregator.close()
+        self._spool.close()
+
+    def _first_ended(self, calls: Sequence[CallId]) -> CallId | None:
+        for call in calls:
+            if isinstance(call, _AggregatorCall):
+                # Here and not in a thread, so that the next upload waits on disk.
+                reply, parcel = self._aggregator.call(AGGREGATOR, call.request, call.parcels)
+                call.answer, call.parcels = Answer(reply, self._spool.store(parcel)), ()
+                return call
+        for call in cast(Sequence[SiteCall], calls):
+            if not call.answer and self._board.presence(call.site).silent_for >= self._silence:
+                self._board.abandon(call.site)
+                call.answer = call.answer or Answer(encode_reply(Reply(code="away")), None)
+            if call.answer:
+                return call
+        return None

@@ -1,0 +1,1 @@
+"""Finding a site's cases and patients in its folders and tables, and splitting them."""

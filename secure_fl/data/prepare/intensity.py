@@ -1,0 +1,89 @@
+"""Scaling each channel of one image to the range from 0 to 1."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.config.data import PreprocessingConfig, Window
+from secure_fl.data.formats.scan import CT_NOTE, Scan, Unusable
+
+PERCENTILES = (0.5, 99.5)
+OUTSIDE_WINDOW = "lie almost wholly outside their `preprocessing.window`. Check its units"
+SHARED_WINDOW = (
+    "have CT and another channel under one `preprocessing.window`. Give each its own, as "
+    "`[[-160, 240], [0, 15]]`, or `null`"
+)
+_LEAST_INSIDE = 0.01
+
+Floats = NDArray[np.float32]
+
+
+def _stretch(values: Floats, low: float, high: float) -> Floats:
+    if high <= low:
+        return np.zeros_like(values)
+    stretched = values - np.float32(low)
+    stretched /= np.float32(high - low)
+    return np.clip(stretched, 0, 1, out=stretched)
+
+
+def _by_percentiles(values: Floats, padding: NDArray[np.bool_] | None) -> Floats:
+    counted = values if padding is None or padding.all() else values[~padding]
+    low, high = np.percentile(counted, PERCENTILES)
+    return _stretch(values, *((low, high) if low < high else (counted.min(), counted.max())))
+
+
+def _windows(scan: Scan, preprocessing: PreprocessingConfig) -> list[tuple[int, Window | None]]:
+    """Pair each channel with its window. A single channel may be seen through several."""
+    count, windows = len(scan.array), preprocessing.windows
+    if len(windows) not in (1, count) and count > 1:
+        raise Unusable(
+            f"has {count} channels, but `preprocessing.window` lists {len(windows)}. "
+            "Give every image the same channels"
+        )
+    return [(i % count, windows[i % len(windows)]) for i in range(max(count, len(windows)))]
+
+
+def to_unit(scan: Scan, preprocessing: PreprocessingConfig) -> Floats:
+    """Return (channels, *axes) from 0 to 1. Padding counts in no percentile, and becomes 0."""
+    with np.errstate(over="ignore"):
+        values = scan.array.astype(np.float32)
+    if scan.array.dtype.kind == "f" and not np.isfinite(values).all():
+        raise Unusable("holds NaN or infinite values. Replace them, with 0 for example")
+    as_shown = scan.eight_bit and preprocessing.intensity == "auto"
+    if scan.colour and not (preprocessing.window or as_shown):
+        return _by_percentiles(values, None)
+
+    def scaled(channel: int, window: Window | None) -> Floats:
+        padding = None if scan.padding is None else scan.padding[channel]
+        if window:
+            result = _stretch(values[channel], *window)
+        elif as_shown:
+            result = values[channel] / np.float32(255)
+        else:
+            result = _by_percentiles(values[channel], padding)
+        return result if padding is None else result * ~padding
+
+    channels = [scaled(*pair) for pair in _windows(scan, preprocessing)]
+    return np.stack(channels) if channels[1:] else channels[0][None]
+
+
+def _misses(values: NDArray[Any], window: Window) -> bool:
+    some = values[
+        (slice(None, None, 1 + int(values.size ** (1 / values.ndim)) // 64),) * values.ndim
+    ]
+    shown = some[some > some.min()]
+    inside = np.count_nonzero((shown >= window[0]) & (shown <= window[1]))
+    return bool(inside < _LEAST_INSIDE * shown.size)
+
+
+def notes_on(scan: Scan, preprocessing: PreprocessingConfig) -> list[str]:
+    """Return the scan's notes that still hold under these settings, and any doubt about them."""
+    pairs = _windows(scan, preprocessing)
+    bare_ct = any(scan.ct[channel] and not window for channel, window in pairs if scan.ct)
+    notes = [note for note in scan.notes if note != CT_NOTE or bare_ct]
+    if preprocessing.window and len(preprocessing.windows) == 1 and len(set(scan.ct)) > 1:
+        notes.append(SHARED_WINDOW)
+    if any(_misses(scan.array[channel], window) for channel, window in pairs if window):
+        notes.append(OUTSIDE_WINDOW)
+    return notes

@@ -1,0 +1,1 @@
+"""A site's gate: it holds the keys, the ledger and the connection, and decides what may leave."""

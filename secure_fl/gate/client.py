@@ -1,0 +1,162 @@
+"""A site's side of HTTP: it signs each request, and bounds each response in size and time."""
+
+import contextlib
+import re
+import time
+from http.cookiejar import DefaultCookiePolicy
+from pathlib import Path
+from typing import TypeVar, get_args
+
+import requests
+import urllib3
+from pydantic import BaseModel, ValidationError
+
+from secure_fl.crypto.identity import Identity
+from secure_fl.gate import diagnosis
+from secure_fl.gate.diagnosis import LinkError
+from secure_fl.network import bodies, limits
+from secure_fl.network.addresses import Destination, require_authorities
+from secure_fl.network.bodies import (
+    MissingParts,
+    NumberedAnswer,
+    Offer,
+    PollResponse,
+    Reason,
+    RequestRefused,
+)
+from secure_fl.network.parts import name_of
+from secure_fl.network.signing import (
+    NO_NONCE,
+    NONCE_HEADER,
+    REFUSAL_HEADER,
+    SIGNATURE_HEADER,
+    UNKNOWN,
+    SignedRequest,
+)
+
+_CONNECT_SECONDS = 15.0
+_SILENT_SECONDS = 3 * limits.POLL_SECONDS
+_REASONS: dict[str, Reason] = {reason: reason for reason in get_args(Reason)}
+_Body = TypeVar("_Body", bound=BaseModel)
+
+
+class _SessionWithoutRedirects(requests.Session):
+    def get_redirect_target(self, resp: requests.Response) -> None:
+        """Even with `allow_redirects=False`, requests would read a redirect's whole body."""
+
+
+class Client:
+    """Each method makes one request, and raises `LinkError` or `RequestRefused` if that fails."""
+
+    def __init__(self, destination: Destination, site: str, identity: Identity) -> None:
+        self.destination, self._site, self._identity = destination, site, identity
+        self.run, self.study, self._nonce = UNKNOWN, UNKNOWN, NO_NONCE
+        self._session = _SessionWithoutRedirects()
+        self._session.headers.update({"User-Agent": "secure-fl", "Accept-Encoding": "identity"})
+        # Cookies would pile up in memory without limit.
+        self._session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        # The environment is read once, here. Left to requests, it would also send ~/.netrc.
+        found = self._session.merge_environment_settings(destination.url, {}, None, None, None)
+        self._session.trust_env = False
+        self._session.verify = str(destination.ca) if destination.ca else found["verify"] or True
+        if destination.is_tls and isinstance(self._session.verify, str) and not destination.ca:
+            require_authorities(Path(self._session.verify), "REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE")
+        # Plain HTTP must not leave this machine.
+        self._session.proxies = dict(found["proxies"]) if destination.is_tls else {}
+        self.proxy = requests.utils.select_proxy(destination.url, self._session.proxies)
+
+    def twin(self) -> "Client":
+        """A client with a connection of its own, for another thread."""
+        other = Client(self.destination, self._site, self._identity)
+        other.run, other.study, other._nonce = self.run, self.study, self._nonce
+        return other
+
+    def close(self) -> None:
+        self._session.close()
+
+    def offer(self) -> Offer:
+        return _parse(Offer, self._request("GET", bodies.STUDY))
+
+    def echo(self, data: bytes) -> bytes:
+        return self._request("PUT", bodies.ECHO, data)
+
+    def heartbeat(self) -> None:
+        self._request("POST", bodies.HEARTBEAT)
+
+    def poll(self) -> PollResponse:
+        return _parse(PollResponse, self._request("POST", bodies.POLL))
+
+    def announce(self, answer: NumberedAnswer) -> MissingParts:
+        body = answer.model_dump_json().encode()
+        return _parse(MissingParts, self._request("POST", bodies.ANSWER, body))
+
+    def upload(self, name: str, part: bytes) -> None:
+        self._request("PUT", bodies.PARTS + name, part, name)
+
+    def download(self, name: str, size: int) -> bytes:
+        part = self._request("GET", bodies.PARTS + name)
+        if len(part) != size or name_of(part) != name:
+            raise diagnosis.altered()
+        return part
+
+    def _request(self, method: str, path: str, body: bytes = b"", sha256: str = "") -> bytes:
+        signed = SignedRequest(
+            self._site, self.run, self.study, method, path, len(body), sha256 or name_of(body)
+        )
+        try:
+            return self._send(signed, body)
+        except RequestRefused as refusal:
+            if refusal.reason != "stale":
+                raise
+        # That refusal brought the server's current nonce.
+        return self._send(signed, body)
+
+    def _send(self, signed: SignedRequest, body: bytes) -> bytes:
+        deadline = time.monotonic() + limits.REQUEST_SECONDS
+        try:
+            response = self._session.request(
+                signed.method,
+                self.destination.url.rstrip("/") + signed.path,
+                data=body,
+                headers={
+                    SIGNATURE_HEADER: signed.header(self._identity, self._nonce),
+                    "Content-Type": "application/octet-stream",
+                },
+                # The first also bounds the sending of the whole body.
+                timeout=(limits.REQUEST_SECONDS if body else _CONNECT_SECONDS, _SILENT_SECONDS),
+                stream=True,
+            )
+            with contextlib.closing(response):
+                self._note_headers(response)
+                return _read(response, deadline)
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            raise diagnosis.of_error(error, self.destination, self.proxy) from None
+
+    def _note_headers(self, response: requests.Response) -> None:
+        nonce = response.headers.get(NONCE_HEADER, "")
+        reason = _REASONS.get(response.headers.get(REFUSAL_HEADER, ""))
+        if not re.fullmatch("[0-9a-f]{32}", nonce) or not (reason or response.status_code == 200):
+            raise diagnosis.of_status(response.status_code, self.destination, self.proxy)
+        self._nonce = nonce
+        if reason:
+            raise RequestRefused(reason)
+
+
+def _read(response: requests.Response, deadline: float) -> bytes:
+    chunks, room = [], limits.RESPONSE_BYTES
+    while chunk := response.raw.read1(limits.PART_BYTES, decode_content=False):
+        if (room := room - len(chunk)) < 0 or time.monotonic() > deadline:
+            raise LinkError(
+                "transfer",
+                f"a response was larger than {limits.RESPONSE_BYTES >> 20} MiB or took more than "
+                f"{limits.REQUEST_SECONDS:.0f} s. Check the link, and the coordinator's URL.",
+            )
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _parse(kind: type[_Body], body: bytes) -> _Body:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError:
+        raise diagnosis.altered() from None

@@ -1,0 +1,173 @@
+"""A site takes part in one run of the one study that its operator started `join` with."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from secure_fl import __version__
+from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.identity import Identity
+from secure_fl.errors import ConfigError, InputError
+from secure_fl.federation.amendment import check_extension, check_resumable, without_paths
+from secure_fl.federation.codes import MEANINGS, Refusal
+from secure_fl.federation.host import Party, SiteOpener
+from secure_fl.federation.steps import OpenSite
+from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
+from secure_fl.gate.admission import admit
+from secure_fl.gate.budget import check_budget
+from secure_fl.network.bodies import Offer
+from secure_fl.network.keys import study_keys
+from secure_fl.storage.home import REHEARSALS, RUNS
+from secure_fl.storage.policy import POLICY, Policy
+from secure_fl.storage.run_state import RunId, read_site_state
+
+JOIN_FOLDER = "join"
+_JOINED = Path(JOIN_FOLDER, "runs.json")
+Stage = Literal["joined", "exported", "finished"]
+
+
+class JoinedRun(Record):
+    run: RunId
+    stage: Stage = "joined"
+    """`exported`: the site has its model. `finished`: the coordinator needs nothing more."""
+
+
+class JoinedRuns(Versioned):
+    """join/runs.json: the run that this site serves for each study, by the study's hash."""
+
+    studies: dict[str, JoinedRun] = Field(default_factory=dict)
+
+
+def check_release(offer: Offer) -> None:
+    if offer.release != __version__:
+        raise InputError(
+            f"the coordinator runs secure-fl {offer.release}, and this site {__version__}. "
+            "Install the same release everywhere."
+        )
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """`new_run` is the operator's consent to that run, in place of an earlier one."""
+
+    site: str
+    config: StudyConfig
+    home: Path
+    new_run: str | None = None
+
+    @property
+    def study(self) -> str:
+        return self.config.digest().hex()
+
+    def current(self) -> JoinedRun | None:
+        joined = self._read().studies.get(self.study)
+        return joined if joined and self.new_run in (None, joined.run) else None
+
+    def folder(self, run: str) -> Path:
+        return self.home / (REHEARSALS if self.config.rehearsal else RUNS) / run
+
+    def admit(self) -> tuple[Identity, Policy]:
+        """The site's own check of its own copy of the study, before it dials out."""
+        study_keys(self.config)
+        with self._explained():
+            identity, policy = admit(self.site, self.config, self.home, simulated=False)
+        if policy.require_dp and policy.epsilon_cap is None:
+            raise ConfigError(
+                f"{self.home / POLICY}: `require_dp` needs an `epsilon_cap` here, or any epsilon "
+                "would satisfy it. Set the most that all studies together may spend."
+            )
+        return identity, policy
+
+    def spending(self, policy: Policy) -> str | None:
+        """Say what a run that is yet to begin will spend. Raises if the cap cannot pay for it."""
+        run = max(self._runs(), default="")
+        with self._explained():
+            share = check_budget(self.config, policy, self.home, run)
+        return share.sentence if share else None
+
+    def check(self, offer: Offer) -> None:
+        """Raise unless this site may serve what the coordinator offers."""
+        if offer.study != self.study:
+            raise ConfigError(
+                f"the coordinator runs the study {offer.study}, but this site's copy has the hash "
+                f"{self.study}. Compare the two files, every --set, and --rehearse. A local "
+                "`model.weights` must start with `./` or `/` in both."
+            )
+        if (runs := self._runs()) and offer.run not in runs:
+            wanted = max(runs)
+            raise InputError(
+                f"the coordinator offers run {offer.run}, but this site serves run {wanted}. A "
+                "second run discloses more and spends more budget. Ask the coordinator's operator "
+                f"to resume the first, or agree to this one with `--new-run {offer.run}`."
+            )
+
+    def accept(self, offer: Offer) -> None:
+        check_release(offer)
+        self.check(offer)
+        if self.current() is None:
+            self.record(offer.run, "joined")
+
+    def record(self, run: str, stage: Stage) -> None:
+        studies = self._read().studies | {self.study: JoinedRun(run=run, stage=stage)}
+        (self.home / JOIN_FOLDER).mkdir(exist_ok=True)
+        write_record(self.home / _JOINED, JoinedRuns(studies=studies))
+
+    def _runs(self) -> list[str]:
+        """The runs that this site may serve. With none, it serves the first that is offered."""
+        if joined := self.current():
+            return [joined.run]
+        if self.new_run:
+            return [self.new_run]
+        return [each.run for each in self._read().studies.values() if self._continues(each.run)]
+
+    def _continues(self, run: str) -> bool:
+        """Whether this study resumes or extends `run`, under a new hash."""
+        try:
+            begun = read_site_state(self.folder(run)).config
+            check = check_extension if self.config.rounds > begun.rounds else check_resumable
+            check(begun, self.config)
+        except (ConfigError, StorageError):
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            meaning, text = MEANINGS[refusal.code], str(refusal)
+            if text == meaning.text:
+                text = f"site {self.site} {text} `secure-fl approve` fills in {self.home / POLICY}."
+            elif refusal.code == "policy_file":
+                text += "\n`secure-fl approve` fills in a new policy."
+            raise meaning.error(text) from None
+
+    def _read(self) -> JoinedRuns:
+        path = self.home / _JOINED
+        return read_record(path, JoinedRuns) if path.exists() else JoinedRuns()
+
+
+@dataclass(frozen=True)
+class EnrolledSite:
+    """A `SiteOpener` that takes nothing but the round numbers from a request."""
+
+    enrolment: Enrolment
+    sites: SiteOpener
+
+    def home(self, name: str) -> Path:
+        return self.enrolment.home
+
+    def open(self, name: str, request: OpenSite) -> Party:
+        joined = self.enrolment.current()
+        if name != self.enrolment.site or joined is None or joined.run != request.run:
+            raise Refusal("protocol", "Asked to open a run that this site has not joined.")
+        own = without_paths(self.enrolment.config)
+        # Imported here, so that a `join` whose site is an actor does not load torch.
+        from secure_fl.models.weights import without_downloads
+
+        with without_downloads():
+            return self.sites.open(name, request.model_copy(update={"config": own}))

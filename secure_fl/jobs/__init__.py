@@ -1,0 +1,1 @@
+"""A site's jobs: they hold the images, the models and the device, and never a key."""

@@ -1,0 +1,116 @@
+"""Finding, in one pass, everything that would stop a study."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from pathlib import Path
+
+from secure_fl.config.limits import require_round_length
+from secure_fl.config.roles import never_learnt
+from secure_fl.config.study import StudyConfig
+from secure_fl.data.cases import Concerns
+from secure_fl.data.formats.channel_names import order_clashes
+from secure_fl.data.labels.label_clashes import between_sites
+from secure_fl.data.report import SHEET, SiteCheck, check_site
+from secure_fl.data.survey import Survey
+from secure_fl.errors import InputError
+from secure_fl.jobs.estimate import Estimate, estimate
+
+__all__ = ["Check", "SiteCheck", "check_study"]
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """What `check` found."""
+
+    sites: tuple[SiteCheck, ...]
+    study_problems: tuple[str, ...]
+    """Problems with the model or its settings."""
+    study_warnings: tuple[str, ...]
+    estimates: Mapping[str, Estimate] = field(default_factory=dict)
+    """For each site that trains, if its data could be read and its step taken."""
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """Everything that would stop the study; empty if it can run."""
+        of_sites = (f"{site.name}: {text}" for site in self.sites for text in site.problems)
+        return (*of_sites, *self.study_problems)
+
+
+def _try_training(
+    config: StudyConfig, surveys: Mapping[str, Survey], concerns: Concerns
+) -> dict[str, Estimate]:
+    """Take a step for each site that would train differently from the ones before it."""
+    from secure_fl.jobs.trial_step import try_training
+
+    costs, estimates, found = {}, {}, Concerns()
+    for name, survey in surveys.items():
+        site = config.site(name)
+        device = config.resources_at(site.name).wanted_device
+        if (kind := (config.dp_at(name), device, site.annotates, site.trains)) not in costs:
+            costs[kind] = try_training(config, site, found)
+        if (cost := costs[kind]) and survey.entries:
+            estimates[name] = estimate(config, site, survey, cost)
+    concerns.problems += dict.fromkeys(found.problems)
+    concerns.warnings += dict.fromkeys(found.warnings)
+    return estimates
+
+
+def _with_size_checks(config: StudyConfig, report: SiteCheck) -> SiteCheck:
+    """Add what depends on the number of training images and patients."""
+    try:
+        if not (config.dp_at(report.name) and report.patients.get("train")):
+            require_round_length(config.training, report.images.get("train", 0))
+            return report
+        from secure_fl.privacy.plan import make_plan
+
+        plan = make_plan(config, report.name, report.patients["train"])
+    except InputError as error:
+        return replace(report, problems=(*report.problems, str(error)))
+    return replace(report, warnings=(*report.warnings, *(plan.notes if plan else ())))
+
+
+def _shared_images(digests: dict[str, set[str]]) -> Iterator[str]:
+    for one, other in combinations(digests, 2):
+        if count := len(digests[one] & digests[other]):
+            yield (
+                f"{one} and {other} share {count} image(s), so one may be tested on what the "
+                "other trained on. Give each its own data, or its own `part`"
+            )
+
+
+def check_study(
+    config: StudyConfig,
+    home: Callable[[str], Path],
+    *,
+    sites: Sequence[str] = (),
+    out: Path | None = None,
+    model: bool = True,
+    listener: Callable[[SiteCheck], None] = lambda _: None,
+) -> Check:
+    """Check the named sites, by default all. `home` gives a site's long-lived folder.
+
+    It fills the cache, and writes the contact sheets into that folder or else `out/NAME`.
+    """
+    if unknown := [name for name in sites if name not in config.site_names]:
+        raise InputError(
+            f"{unknown[0]!r} is not a site. Use one of: {', '.join(config.site_names)}"
+        )
+    chosen = [site for site in config.sites if not sites or site.name in sites]
+    reports, surveys = [], {}
+    orders: dict[tuple[str, ...], str] = {}
+    for site in chosen:
+        sheet = (out / site.name if out else home(site.name)) / SHEET
+        report, survey = check_site(config, site, home(site.name), sheet)
+        surveys[site.name] = survey
+        if survey.entries and not config.channel_names:
+            orders.setdefault(survey.entries[0].origin.channels, site.name)
+        reports.append(_with_size_checks(config, report))
+        listener(reports[-1])
+    digests = {name: {e.digest for e in own.entries if e.digest} for name, own in surveys.items()}
+    uses = {name: survey.value_use for name, survey in surveys.items()}
+    study = Concerns(warnings=[*_shared_images(digests), *never_learnt(config)])
+    study.problems += order_clashes(orders)
+    between_sites(uses, config.classes, study, strict=config.version > 1)
+    estimates = _try_training(config, surveys, study) if model else {}
+    return Check(tuple(reports), tuple(study.problems), tuple(study.warnings), estimates)

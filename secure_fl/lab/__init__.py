@@ -1,0 +1,1 @@
+"""Comparisons and benchmarks, for researchers. Nothing that a hospital runs imports them."""

@@ -1,0 +1,147 @@
+"""`join --check`: try all that `join` needs, in order, without joining or spending anything."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import SecureFLError
+from secure_fl.gate import diagnosis
+from secure_fl.gate.admission import with_own_paths
+from secure_fl.gate.client import Client
+from secure_fl.gate.diagnosis import LinkError
+from secure_fl.gate.enrolment import Enrolment, check_release
+from secure_fl.network.addresses import Destination
+from secure_fl.network.bodies import RequestRefused
+from secure_fl.network.limits import PART_BYTES
+from secure_fl.storage.home import load_identity
+from secure_fl.storage.policy import POLICY
+
+_HOPS = ("name lookup", "proxy", "connection", "certificate", "key")
+_AFTER_HOPS = ("release", "study hash", "transfer")
+
+
+@dataclass(frozen=True)
+class JoinCheck:
+    """The result of one of the checks. `text` holds the remedy if it has failed."""
+
+    name: str
+    result: Literal["ok", "failed", "skipped"]
+    text: str = ""
+
+
+def run_checks(enrolment: Enrolment, destination: Destination) -> Iterator[JoinCheck]:
+    """A check is skipped if one that it depends on has failed."""
+    yield from _check_site(enrolment)
+    try:
+        identity = load_identity(enrolment.home)
+    except SecureFLError:
+        yield from _skipped(*_HOPS, *_AFTER_HOPS)
+        return
+    with contextlib.closing(Client(destination, enrolment.site, identity)) as client:
+        yield from _check_link(enrolment, client)
+
+
+def _attempt(name: str, check: Callable[[], str | None], passed: str = "") -> JoinCheck:
+    try:
+        return JoinCheck(name, "ok", check() or passed)
+    except SecureFLError as error:
+        return JoinCheck(name, "failed", str(error))
+
+
+def _skipped(*names: str) -> Iterator[JoinCheck]:
+    return (JoinCheck(name, "skipped") for name in names)
+
+
+def _check_site(enrolment: Enrolment) -> Iterator[JoinCheck]:
+    config, site, home = enrolment.config, enrolment.site, enrolment.home
+    try:
+        _, policy = enrolment.admit()
+        spending = enrolment.spending(policy)
+    except SecureFLError as error:
+        yield JoinCheck("policy", "failed", str(error))
+        # No file is read, and no code imported, for a study that the site refuses.
+        yield from _skipped("data", "weights")
+    else:
+        yield JoinCheck("policy", "ok", f"{home / POLICY} allows this study. {spending or ''}")
+        yield from _check_data_and_model(enrolment, with_own_paths(config, policy))
+    yield _attempt("device", lambda: _device(config, site))
+
+
+def _check_data_and_model(enrolment: Enrolment, config: StudyConfig) -> Iterator[JoinCheck]:
+    from secure_fl.jobs.check import check_study
+
+    found = check_study(config, lambda _: enrolment.home, sites=[enrolment.site])
+    (report,) = found.sites
+    patients = ", ".join(f"{count} {split}" for split, count in report.patients.items())
+    warnings = [f"warning: {text}" for text in report.warnings]
+    yield _listing("data", report.problems, "\n".join([f"patients: {patients}", *warnings]))
+    needs = [f"estimate: {each}" for each in found.estimates.values()]
+    built = "\n".join([f"{config.model.backbone} builds", *needs])
+    yield _listing("weights", found.study_problems, built)
+
+
+def _listing(name: str, problems: tuple[str, ...], otherwise: str) -> JoinCheck:
+    return JoinCheck(name, "failed" if problems else "ok", "\n".join(problems) or otherwise)
+
+
+def _device(config: StudyConfig, site: str) -> str:
+    from secure_fl.jobs.device import choose_device
+
+    wanted = config.resources_at(site).wanted_device
+    notes: list[str] = []
+    try:
+        return "\n".join([choose_device(wanted, notes.append), *notes])
+    except SecureFLError as error:
+        raise SecureFLError(
+            f"{error} Provide a working one, or add `--set resources.device=cpu`."
+        ) from None
+
+
+def _check_link(enrolment: Enrolment, client: Client) -> Iterator[JoinCheck]:
+    """One signed request passes every hop, and its error says at which it stopped."""
+    passed = _hop_notes(client)
+    try:
+        with _as_link_error():
+            offer = client.offer()
+    except LinkError as error:
+        at = _HOPS.index(error.hop if error.hop in _HOPS else "connection")
+        yield from (JoinCheck(hop, "ok", passed[hop]) for hop in _HOPS[:at])
+        yield JoinCheck(_HOPS[at], "failed", str(error))
+        yield from _skipped(*_HOPS[at + 1 :], *_AFTER_HOPS)
+        return
+    yield from (JoinCheck(hop, "ok", passed[hop]) for hop in _HOPS)
+    yield _attempt("release", lambda: check_release(offer), offer.release)
+    yield _attempt("study hash", lambda: enrolment.check(offer), offer.study)
+    yield _attempt("transfer", lambda: _transfer(client))
+
+
+def _hop_notes(client: Client) -> dict[str, str]:
+    destination, proxy = client.destination, client.proxy
+    return {
+        "name lookup": f"{destination.host} is left to the proxy" if proxy else destination.host,
+        "proxy": diagnosis.proxy_address(proxy) if proxy else "none is used",
+        "connection": destination.url,
+        "certificate": "trusted" if destination.is_tls else "none: plain HTTP on loopback",
+        "key": "the coordinator accepts this site's signature",
+    }
+
+
+def _transfer(client: Client) -> str:
+    sent, began = os.urandom(PART_BYTES), time.monotonic()
+    with _as_link_error():
+        if client.echo(sent) != sent:
+            raise diagnosis.altered()
+    return f"the largest request, 1 MiB, went there and back in {time.monotonic() - began:.2f} s"
+
+
+@contextlib.contextmanager
+def _as_link_error() -> Iterator[None]:
+    try:
+        yield
+    except RequestRefused as refusal:
+        passing = LinkError("connection", f"the coordinator says `{refusal.reason}`. Try again.")
+        raise diagnosis.of_refusal(refusal.reason) or passing from None

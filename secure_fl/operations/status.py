@@ -1,0 +1,142 @@
+"""`status`: read where a run stands from its folder, while another process is working on it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from secure_fl.coordinator.suspension import suspended
+from secure_fl.errors import InputError
+from secure_fl.federation.lines import duration
+from secure_fl.files.records import read_record
+from secure_fl.network.live import STATUS, CoordinatorLive, LiveState, Presence, SiteLive
+from secure_fl.privacy.accounting import epsilon
+from secure_fl.privacy.ledger import read_ledger
+from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
+from secure_fl.storage.metrics import read_metrics
+from secure_fl.storage.policy import load_policy
+from secure_fl.storage.run_state import RUN, SITE, read_run_state, read_site_state
+
+_Live = TypeVar("_Live", bound=LiveState)
+_BARS = "▁▂▃▄▅▆▇█"
+_LONGEST_CURVE = 50
+
+
+@dataclass(frozen=True)
+class Status:
+    """Where a run stands. Printing it gives the whole report."""
+
+    run: str | None
+    completed: int
+    """Stored rounds."""
+    running: bool
+    """Whether `coordinate` or `join` is at work on it."""
+    connected: tuple[str, ...]
+    awaited: tuple[str, ...]
+    """Both are empty at a site, which does not know about the others."""
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def read_status(folder: Path) -> Status:
+    """`folder` is a coordinator's --out, a site's home, or one run in that home."""
+    if (folder / RUN).exists():
+        return _of_coordinator(folder)
+    if (folder / SITE).exists():
+        return _of_site(_home_of(folder), folder)
+    if (folder / IDENTITY).exists():
+        runs = [path for kind in (RUNS, REHEARSALS) for path in (folder / kind).glob(f"*/{SITE}")]
+        latest = max(runs, key=lambda path: path.stat().st_mtime_ns, default=None)
+        return _of_site(folder, latest.parent if latest else None)
+    raise InputError(
+        f"{folder}: holds no run. Give the coordinator's --out, or a site's home, such as "
+        "~/.secure-fl/NAME."
+    )
+
+
+def _home_of(run: Path) -> Path:
+    """A simulated site's folder is its home. A real one's is HOME/runs/RUN."""
+    return run if (run / IDENTITY).exists() else run.resolve().parents[1]
+
+
+def _live(folder: Path, kind: type[_Live]) -> _Live | None:
+    live = read_record(folder / STATUS, kind) if (folder / STATUS).exists() else None
+    return live if live and live.is_running else None
+
+
+def _of_coordinator(folder: Path) -> Status:
+    state, live = read_run_state(folder), _live(folder, CoordinatorLive)
+    lines = [f"Run {state.run}: {state.completed} of {state.config.rounds} rounds stored."]
+    if state.status == "finished":
+        lines.append("It has finished.")
+    elif live:
+        lines += _describe_coordinator(live, state.completed)
+        if set_aside := suspended(folder):
+            lines.append(f"Suspended: {', '.join(sorted(set_aside))}")
+    elif (folder / STATUS).exists():
+        lines.append("`coordinate` is not running. Start it again with --resume.")
+    sites = live.sites if live else {}
+    connected = tuple(site for site in sites if sites[site].connected)
+    awaited = tuple(site for site in sites if sites[site].task or (live and site in live.missing))
+    return Status(state.run, state.completed, bool(live), connected, awaited, "\n".join(lines))
+
+
+def _describe_coordinator(live: CoordinatorLive, completed: int) -> Iterator[str]:
+    doing = f" Round {live.round} is under way." if live.round > completed else ""
+    paused = f" Paused, waiting for {', '.join(live.missing)}." if live.missing else ""
+    yield f"Listening on {live.url}.{paused or doing}"
+    width = max(map(len, live.sites))
+    for site, presence in live.sites.items():
+        yield f"  {site:<{width}}  {_describe_presence(presence)}"
+    if live.refused:
+        yield "Refused requests: " + ", ".join(f"{n} {why}" for why, n in live.refused.items())
+
+
+def _describe_presence(presence: Presence) -> str:
+    link = "connected" if presence.connected else f"not heard for {duration(presence.silent_for)}"
+    if presence.awaited_for is None:
+        return link
+    return f"{link}; awaited for {duration(presence.awaited_for)}: {presence.task}"
+
+
+def _of_site(home: Path, folder: Path | None) -> Status:
+    live, run, rounds = _live(home, SiteLive), None, read_metrics(folder) if folder else []
+    completed = rounds[-1].round if rounds else 0
+    lines = ["This site has not begun a run."]
+    if folder:
+        state = read_site_state(folder)
+        run = state.run
+        lines = [f"{state.site}, run {run}: {completed} of {state.config.rounds} rounds stored."]
+        if (folder / "model").is_dir():
+            lines.append(f"Its model is in {folder / 'model'}.")
+    if live and live.problem:
+        lines.append(f"`join` cannot reach the coordinator: {live.problem}")
+    elif live:
+        spent = duration(time.time() - live.since)
+        lines.append(f"`join` is connected to {live.url}: {live.activity} for {spent}.")
+    elif (home / STATUS).exists():
+        lines.append("`join` is not running.")
+    for name in ("loss", "validation_loss", "validation_score", "epsilon"):
+        if values := [value for each in rounds if (value := getattr(each, name)) is not None]:
+            lines.append(f"  {name.replace('_', ' '):<17} {_curve(values)}")
+    return Status(run, completed, bool(live), (), (), "\n".join([*lines, _budget(home)]))
+
+
+def _curve(values: Sequence[float]) -> str:
+    low, span = min(values), (max(values) - min(values)) or 1.0
+    shown = values[:: -(-len(values) // _LONGEST_CURVE)]
+    bars = "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in shown)
+    return f"{values[0]:.3f} {bars} {values[-1]:.3f}"
+
+
+def _budget(home: Path) -> str:
+    ledger = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
+    if ledger is None or not ledger.entries:
+        return "Privacy budget: the ledger holds no charge."
+    policy = load_policy(home)
+    cap = f" of {policy.epsilon_cap:g}" if policy.epsilon_cap else ""
+    spent = epsilon(ledger.releases(), delta := policy.delta_cap)
+    return f"Privacy budget: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."

@@ -1,1 +1,0 @@
-"""What runs in a hospital, with its images and keys."""
