@@ -130,7 +130,8 @@ def overspending(site: SiteEvidence, spending: Spending) -> Iterator[str]:
     marked = site.ledger.releases()[: spent.mark.entries] if site.ledger else []
     if spending.epsilon > spending.budget + _TOLERANCE:
         yield f"{log.name} spent epsilon {spending.epsilon:.2f} of {spending.budget:g} allowed."
-    if not math.isclose(true := epsilon(marked, spent.delta), spent.epsilon, abs_tol=_TOLERANCE):
+    true, loosest = epsilon(marked, spent.delta), epsilon(marked, spent.delta, loose=True)
+    if not true - _TOLERANCE <= spent.epsilon <= loosest + _TOLERANCE:
         yield f"{log.name} recorded epsilon {spent.epsilon:.2f}, but its ledger gives {true:.2f}."
     # Later runs may have had a higher cap, and a run that spent nothing has passed none.
     if policy and policy.epsilon_cap and spending.releases:

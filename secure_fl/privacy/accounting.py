@@ -9,9 +9,6 @@ from pydantic import Field
 
 from secure_fl.config.base import Count, Section
 
-_History = tuple[tuple[float, float, int], ...]
-"""Noise multiplier, sample rate and count, as Opacus lists them."""
-
 
 class Release(Section):
     """`count` noised sums, each over a fresh Poisson sample of the training patients."""
@@ -24,18 +21,21 @@ class Release(Section):
     count: Annotated[Count, Field(le=10**9)]
 
 
-def epsilon(releases: Iterable[Release], delta: float) -> float:
-    """Return an upper bound on the epsilon of `releases`, for adding or removing one patient."""
+def epsilon(releases: Iterable[Release], delta: float, *, loose: bool = False) -> float:
+    """Return an upper bound on the epsilon of `releases`, for adding or removing one patient.
+
+    The `loose` bound is the Renyi one, which no version of the accountant has exceeded.
+    """
     counts: Counter[tuple[float, float]] = Counter()
     for release in releases:
         counts[release.noise_multiplier, release.sample_rate] += release.count
     history = tuple(sorted((noise, rate, count) for (noise, rate), count in counts.items()))
-    return _epsilon(history, delta) if history else 0.0
+    return _epsilon(history, delta, loose) if history else 0.0
 
 
 @lru_cache(maxsize=4096)
-def _epsilon(history: _History, delta: float) -> float:
-    # Imported here, so that reading a ledger does not load torch.
-    from secure_fl.privacy.prv import upper_bound
+def _epsilon(history: tuple[tuple[float, float, int], ...], delta: float, loose: bool) -> float:
+    # Imported here, so that reading a ledger does not load scipy.
+    from secure_fl.privacy.prv import renyi_bound, upper_bound
 
-    return upper_bound(history, delta)
+    return (renyi_bound if loose else upper_bound)(history, delta)

@@ -44,8 +44,7 @@ def cap_share(
 ) -> CapShare | None:
     """Return what the study does to a ledger that holds `spent`; None if `site` has no DP.
 
-    Without a `cap` the study's own epsilon is the cap. No data is needed, and torch is loaded only
-    if something has been spent.
+    Without a `cap` the study's own epsilon is the cap. No data is needed.
     """
     dp = config.dp_at(site)
     if dp is None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
@@ -11,6 +12,7 @@ from secure_fl.config.dp import DpConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.privacy.accounting import Release, epsilon
+from secure_fl.privacy.ledger import LedgerRecord
 
 # FCA ignores a difference below three standard deviations of its noise, and that noise grows
 # with the root of the number of units. The plan is made without a model, so it takes a small one.
@@ -69,6 +71,16 @@ class Earlier:
 
     rounds: int = 0
     releases: tuple[Release, ...] = ()
+    noise: float = 0.0
+    """The noise that it has trained with since. Its cap was checked for that, so it never falls."""
+
+    @classmethod
+    def of(cls, ledger: LedgerRecord | None, run: str, extended_after: int = 0) -> Self:
+        entries = [entry for entry in (ledger.entries if ledger else ()) if entry.run == run]
+        before = tuple(entry.release for entry in entries if entry.round <= extended_after)
+        since = (entry.release for entry in entries if entry.round > extended_after)
+        noises = [release.noise_multiplier for release in since if release.kind == "gradients"]
+        return cls(extended_after, before, noises[-1] if noises else 0.0)
 
 
 NOTHING_EARLIER = Earlier()
@@ -105,7 +117,7 @@ def make_plan(
         steps=dp.steps,
         images_per_patient=dp.images_per_patient,
         clip_norm=dp.clip_norm,
-        noise_multiplier=_gradient_noise(dp, site, steps, others),
+        noise_multiplier=max(_gradient_noise(dp, site, steps, others), earlier.noise),
         moment_rounds=moment_rounds,
         moment_noise_multiplier=moment_noise,
         moments_from_patients=threshold,
@@ -183,7 +195,7 @@ def _gradient_noise(dp: DpConfig, site: str, steps: int, others: list[Release]) 
 
 
 def _search(spent: Callable[[float], float], budget: float, noise: float) -> float | None:
-    """Find the least noise that stays within `budget`, in few calls of the slow accountant."""
+    """Find the least noise that stays within `budget`, in few calls of the accountant."""
     aim = budget * (1 + _LEAST_SPENT) / 2
     too_low, enough = 0.0, math.inf
     for attempt in range(40):

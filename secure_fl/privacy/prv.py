@@ -1,95 +1,156 @@
-"""Opacus's PRV accountant, made quick and given a fall-back."""
+"""Upper bounds on the epsilon of Poisson-sampled Gaussian sums. Each approximation errs upwards.
+
+The tight bound composes the distribution of the privacy loss on a grid, as in "Connect the Dots"
+(Doroshenko and others, 2022). The Renyi bound is that of Mironov, Talwar and Zhang (2019).
+"""
 
 import math
-import warnings
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from opacus.accountants import PRVAccountant
-from opacus.accountants.analysis import prv
-from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
+from scipy import fft, special
 
-_History = Sequence[tuple[float, float, int]]
+History = Sequence[tuple[float, float, int]]
+"""Noise multiplier, sample rate and count."""
+_Floats = NDArray[np.float64]
 
-# Whole orders only: at the high sample rates of small sites, the others take seconds to converge.
-_ORDERS = [*range(2, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512]
-# Beyond this the PRV grid grows to gigabytes, to refine a figure that promises nothing.
+_ORDERS = np.array([*range(2, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512])
+_TILTS = 2.0 ** np.arange(-5, 14, 0.5)
+# The share of delta that is set aside for each tail that is cut off, and for rounding errors.
+_SPARE = 1e-4
+# Beyond this, an epsilon promises nothing and the grid's exponentials could overflow.
 _LARGEST_REFINED = 200.0
-# Millions of steps would need a grid of gigabytes too. They get a coarser one, and a looser bound.
-_MOST_POINTS = 2**23
-# Each kind of release has a grid of its own, and an auditor cannot choose how many a ledger lists.
-_MOST_POINTS_IN_ALL = 2**26
+# These bound memory and time. Each kind of release has a grid, and a ledger may list very many.
+_MOST_POINTS, _MOST_POINTS_IN_ALL, _MOST_KINDS = 2**18, 2**20, 1024
 
 
-def upper_bound(history: _History, delta: float) -> float:
-    """Epsilon for (noise multiplier, sample rate, count) triples; usually within 0.01."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # about Renyi orders, and log(0) at a rate of 1
-        loose = _renyi(history, delta)
-        if loose > _LARGEST_REFINED:
-            return loose
-        accountant = _Accountant()
-        accountant.history = list(history)
-        try:
-            error = accountant.tolerance(loose, delta)
-            if accountant.points(error, delta) * len(history) > _MOST_POINTS_IN_ALL:
-                return loose
-            tight = accountant.get_epsilon(delta, eps_error=error)
-        except (RuntimeError, ValueError):
-            # The grid cannot resolve this delta. The Renyi bound is looser, and as valid.
-            return loose
-    return max(min(float(tight), loose), 0.0) if math.isfinite(tight) else loose
+def upper_bound(history: History, delta: float) -> float:
+    """Return epsilon for adding or removing one patient; usually within 0.005 of the true one."""
+    kinds = [each for each in history if each[1] < 1]
+    # Sampling can only help, and without it the sums compose into one Gaussian.
+    unsampled = _gaussian(math.sqrt(sum(n / noise**2 for noise, _, n in history)), delta)
+    if not kinds:
+        return unsampled
+    if full := sum(n / noise**2 for noise, rate, n in history if rate == 1):
+        kinds.append((full**-0.5, 1.0, 1))
+    loose = min(renyi_bound(kinds, delta), unsampled)
+    if not 0 < loose <= _LARGEST_REFINED or len(kinds) > _MOST_KINDS or delta < 1e-30:
+        return loose
+    with np.errstate(all="ignore"):
+        return min(loose, _on_grid(kinds, delta))
 
 
-class _Accountant(PRVAccountant):  # type: ignore[misc]
-    def tolerance(self, loose: float, delta: float) -> float:
-        """Return the error in epsilon to allow, given the Renyi bound."""
-        error = min(max(loose / 100, 1e-3), 1e-2)
-        return error * max(1.0, self.points(error, delta) / _MOST_POINTS)
-
-    def points(self, error: float, delta: float) -> int:
-        """Return the size of the grid. Opacus allows an error of a thousandth in delta."""
-        return int(self._domain(error, delta / 1000).size)
-
-    def _get_dprv(self, eps_error: float, delta_error: float) -> prv.DiscretePRV:
-        domain = self._domain(eps_error, delta_error)
-        losses = [
-            prv.TruncatedPrivacyRandomVariable(_Loss(rate, noise), domain.t_min, domain.t_max)
-            for noise, rate, _ in self.history
-        ]
-        counts = [count for _, _, count in self.history]
-        return prv.compose_heterogeneous([prv.discretize(each, domain) for each in losses], counts)
-
-    def _domain(self, eps_error: float, delta_error: float) -> prv.Domain:
-        """Opacus's own rule. With fewer Renyi orders the domain can only come out wider."""
-        steps = sum(count for _, _, count in self.history)
-        singles = [_renyi([(n, r, 1)], delta_error / (8 * steps)) for n, r, _ in self.history]
-        reach = max(_renyi(self.history, delta_error / 4), *singles, eps_error) + 3
-        mesh = eps_error / math.sqrt(steps * math.log(12 / delta_error) / 2)
-        return prv.Domain.create_aligned(-reach, reach, mesh)
+def renyi_bound(history: History, delta: float) -> float:
+    """Return a looser bound, which needs no grid."""
+    paid = np.log1p(-1 / _ORDERS) - (math.log(delta) + np.log(_ORDERS)) / (_ORDERS - 1)
+    return max(float(np.min(_divergences(history) + paid)), 0.0)
 
 
-class _Loss(prv.PoissonSubsampledGaussianPRV):  # type: ignore[misc]
-    """Opacus integrates the distribution point by point, at mostly the same points each round."""
-
-    def cdf(self, t: float | NDArray[np.float64]) -> float | NDArray[np.float64]:
-        if isinstance(t, float):
-            return _cdf(self.sample_rate, self.noise_multiplier, t)
-        return np.asarray(super().cdf(t))
-
-
-@lru_cache(maxsize=2**14)
-def _cdf(rate: float, noise: float, t: float) -> float:
-    return float(prv.PoissonSubsampledGaussianPRV(rate, noise).cdf(t))
+def _divergences(history: History) -> _Floats:
+    """Return the Renyi divergence at each order, from its binomial expansion."""
+    order, k = np.repeat(_ORDERS, _ORDERS + 1), np.concatenate([np.arange(n + 1) for n in _ORDERS])
+    ways, total = np.log(special.binom(order, k)), np.zeros(len(_ORDERS))
+    for noise, rate, count in history:
+        terms = ways + k * math.log(rate) + special.xlog1py(order - k, -rate)
+        moments = np.logaddexp.reduceat(terms + k * (k - 1) / 2 / noise**2, np.flatnonzero(k == 0))
+        total += count * (moments / (_ORDERS - 1) + 1e-14)  # with room for rounding errors
+    return total
 
 
-def _renyi(history: _History, delta: float) -> float:
-    total = sum(count * _renyi_of_one(noise, rate) for noise, rate, count in history)
-    return max(float(get_privacy_spent(orders=_ORDERS, rdp=total, delta=delta)[0]), 0.0)
+def _least(holds: Callable[[float], bool], low: float, high: float) -> float:
+    """Bisect for the least value that holds, given that `high` does."""
+    if holds(low):
+        return low
+    for _ in range(36):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
 
 
-@lru_cache(maxsize=256)
-def _renyi_of_one(noise: float, rate: float) -> NDArray[np.float64]:
-    return np.asarray(compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS))
+def _gaussian(mu: float, delta: float) -> float:
+    """Return the epsilon of one Gaussian release whose sensitivity over its noise is `mu`."""
+    mu = max(mu, 1e-6) * (1 + 1e-9)
+
+    def holds(z: float) -> bool:  # z is in deviations above the mean loss, so nothing overflows
+        ratio = special.erfcx((z + mu) / math.sqrt(2)) / special.erfcx(z / math.sqrt(2))
+        return bool(special.log_ndtr(-z) + math.log1p(-ratio) <= math.log(delta) - _SPARE)
+
+    return mu * (mu / 2 + _least(holds, max(-mu / 2, -10), 40))
+
+
+def _on_grid(kinds: History, delta: float) -> float:
+    counts = [count for _, _, count in kinds]
+    steps, points = sum(counts), min(_MOST_POINTS, _MOST_POINTS_IN_ALL // len(kinds))
+    # Outputs beyond z deviations, in any step, count as giving the patient away.
+    z = -special.ndtri(_SPARE * delta / (2 * steps))
+    ends = [
+        np.logaddexp(np.log1p(-rate), np.log(rate) + np.array([-1, 1]) * (z + 0.5 / s) / s)
+        for s, rate, _ in kinds
+    ]
+    reach = max(renyi_bound(kinds, _SPARE * delta), *(high - low for low, high in ends))
+    fine = min(math.sqrt(_divergences(kinds)[0]) / 100, 0.03) / math.sqrt(steps)
+    mesh = max(fine, reach / points)
+    grids = [np.arange(int(low / mesh) - 2, int(high / mesh) + 3) for low, high in ends]
+    removal = [(g, _masses(g * mesh, *kind[:2])) for g, kind in zip(grids, kinds, strict=True)]
+    addition = [(-grid, masses - grid * mesh) for grid, masses in removal]
+    found = max(_compose(each, counts, mesh, delta, 4 * points) for each in (removal, addition))
+    return float(found + 1e-12 * steps)  # for rounding errors in each step's loss
+
+
+def _masses(losses: _Floats, noise: float, rate: float) -> _Floats:
+    """Return the log chance of each loss on the grid, for a step whose data holds the patient.
+
+    An output between two losses is split between them so that its chance stays the same both with
+    and without the patient. The true step is a post-processing of that one, and so as private.
+    """
+    ratio = np.expm1(losses) + rate if rate < 0.5 else np.exp(losses) - (1 - rate)
+    outputs = noise * (np.log(np.maximum(ratio, 0)) - math.log(rate))
+
+    def between(z: _Floats) -> _Floats:  # from the nearer tail, where doubles are precise
+        chances = np.where(z[1:] > 0, -np.diff(special.ndtr(-z)), np.diff(special.ndtr(z)))
+        return np.asarray(chances.clip(0))
+
+    absent = between(outputs + 0.5 / noise)
+    present = (1 - rate) * absent + rate * between(outputs - 0.5 / noise)
+    upper = (present - np.exp(losses[:-1]) * absent) / -np.expm1(-np.diff(losses))
+    upper = upper.clip(0, present)
+    return np.asarray(np.log(np.append(present - upper, 0) + np.append(0, upper)))
+
+
+def _compose(
+    steps: Sequence[tuple[NDArray[np.int64], _Floats]],
+    counts: Sequence[int],
+    mesh: float,
+    delta: float,
+    most_points: int,
+) -> float:
+    """Return the epsilon of a sum of losses, each given as places on the grid and log chances."""
+
+    def cumulant(tilt: float) -> float:
+        tilted = (masses + tilt * mesh * grid for grid, masses in steps)
+        return float(np.dot(counts, [t.max() + np.log(np.exp(t - t.max()).sum()) for t in tilted]))
+
+    # By Chernoff's bound, the loss is above `top` with a chance of at most the spare delta.
+    depth = -math.log(_SPARE * delta)
+    top, steepest = min(((cumulant(tilt) + depth) / tilt, tilt) for tilt in _TILTS.tolist())
+    if not 0 < top / mesh <= most_points:
+        return math.inf
+    # Tilting lifts the tail that decides delta above the transform's rounding errors.
+    tilt = min(steepest / 2, depth / top)
+    losses = np.arange(math.ceil(top / mesh) + 1) * mesh
+    size, spectrum = fft.next_fast_len(2 * len(losses), real=True), 1.0
+    for (grid, masses), count in zip(steps, counts, strict=True):
+        # Whatever wraps around the ends of the grid only adds to the chances within it.
+        tilted = np.bincount(grid % size, special.softmax(masses + tilt * mesh * grid), size)
+        spectrum = spectrum * fft.rfft(tilted) ** count
+    chances = fft.irfft(spectrum, size).clip(0)
+    error = 1e-15 * (sum(counts) + 30) * np.linalg.norm(chances)
+    untilt = np.exp(cumulant(tilt) - tilt * losses)
+
+    def holds(epsilon: float) -> bool:
+        weights = untilt * -np.expm1(np.minimum(epsilon - losses, 0))
+        found = chances[: len(losses)] @ weights + error * np.linalg.norm(weights)
+        return bool(found <= delta * (1 - 3 * _SPARE))
+
+    return _least(holds, 0.0, top)

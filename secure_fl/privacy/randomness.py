@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from os import urandom
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
@@ -37,7 +36,7 @@ def gaussian(size: int) -> NDArray[np.float64]:
     centred *= 2.0**-63
     far = np.flatnonzero(np.abs(centred) > 1 - _TAILS)
     signs = np.sign(centred[far])
-    normal: NDArray[np.float64] = torch.from_numpy(centred).erfinv_().mul_(math.sqrt(2)).numpy()
+    normal: NDArray[np.float64] = ndtri(0.5 + centred / 2)
     # Doubles near 1 are too far apart to tell where in a tail a number lies, so that is drawn anew.
     depth = (_bits(len(far)) + uniform(len(far))) * 2.0**-64
     normal[far] = signs * -ndtri(depth * _TAILS / 2)

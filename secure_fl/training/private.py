@@ -158,10 +158,8 @@ def open_privacy(
     require_limits(config)
     patients = data.train.patients
     run = run or config.digest().hex()
-    record = read_ledger(ledger_folder, witness) if extended_after else None
-    entries = (e for e in (record.entries if record else ()) if e.run == run)
-    spent = tuple(entry.release for entry in entries if entry.round <= extended_after)
-    plan = make_plan(config, site.name, len(patients), Earlier(extended_after, spent))
+    record = read_ledger(ledger_folder, witness) if config.dp_at(site.name) else None
+    plan = make_plan(config, site.name, len(patients), Earlier.of(record, run, extended_after))
     if plan is None:
         return None
     dp = config.dp_at(site.name)

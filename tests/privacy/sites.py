@@ -102,11 +102,11 @@ class Site:
         self._fetched = []
 
 
-def independent_epsilon(releases, delta):
+def independent_epsilon(releases, delta, mesh=1e-3):
     """By Google's accountant."""
     import dp_accounting as dp
 
-    accountant = dp.pld.PLDAccountant(value_discretization_interval=1e-3)
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=mesh)
     for release in releases:
         event = dp.GaussianDpEvent(release.noise_multiplier)
         if release.sample_rate < 1:

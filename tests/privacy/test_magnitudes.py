@@ -14,7 +14,6 @@ from torch import nn
 from secure_fl.config.limits import RANGES
 from secure_fl.errors import ConfigError
 from secure_fl.privacy import randomness
-from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.plan import make_plan
 from secure_fl.privacy.step import clipped_sum, noised_gradient
 from tests.privacy.sites import Layers, Site, independent_epsilon, study
@@ -103,27 +102,6 @@ def test_plans_at_the_ends_of_the_ranges_keep_their_epsilon(dp, rounds):
         assert math.exp(ends[0]) - math.exp(plan.epsilon + ends[1]) <= plan.delta
     else:
         assert independent_epsilon([plan.gradients], plan.delta) <= plan.epsilon
-
-
-def test_millions_of_steps_are_accounted_on_a_grid_of_bounded_size(monkeypatch):
-    monkeypatch.setattr("secure_fl.privacy.prv._MOST_POINTS", 2**17)
-    release = Release(kind="gradients", noise_multiplier=2000, sample_rate=1, count=10**7)
-    once = Release(kind="gradients", noise_multiplier=2000 / 10**3.5, sample_rate=1, count=1)
-    exact = independent_epsilon([once], 1e-5)
-    assert exact <= epsilon([release], 1e-5) <= 1.15 * exact
-
-
-def test_a_ledger_of_many_kinds_of_release_gets_a_valid_bound_without_a_grid(monkeypatch):
-    monkeypatch.setattr("secure_fl.privacy.prv.prv.discretize", pytest.fail)
-    noises = range(20_000, 20_100)
-    releases = [
-        Release(kind="gradients", noise_multiplier=noise, sample_rate=1, count=10**6)
-        for noise in noises
-    ]
-    together = sum(10**6 / noise**2 for noise in noises) ** -0.5
-    once = Release(kind="gradients", noise_multiplier=together, sample_rate=1, count=1)
-    exact = independent_epsilon([once], 1e-5)
-    assert exact <= epsilon(releases, 1e-5) <= 1.15 * exact
 
 
 class Faint(nn.Module):

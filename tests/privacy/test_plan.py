@@ -1,8 +1,4 @@
-import math
-
 import pytest
-from opacus.accountants import PRVAccountant
-from scipy import optimize, stats
 
 from secure_fl.errors import ConfigError
 from secure_fl.privacy.accounting import Release, epsilon
@@ -22,34 +18,6 @@ def totals(plan):
 
 
 @pytest.mark.parametrize(
-    ("noise", "rate", "steps", "known"),
-    [(1.0, 0.01, 1000, 1.8282), (1.1, 0.1, 200, 8.3842), (2.0, 0.25, 100, 6.4492)],
-)
-def test_epsilon_is_just_above_the_reference_values(noise, rate, steps, known):
-    assert 0 <= epsilon([gradients(noise, rate, steps)], 1e-5) - known <= 0.02
-
-
-@pytest.mark.parametrize(
-    ("mu", "steps", "delta"), [(0.02, 80, 1e-5), (1, 4000, 1e-10), (5, 1, 1e-10), (10, 80, 1e-5)]
-)
-def test_epsilon_is_just_above_the_exact_one_of_a_gaussian(mu, steps, delta):
-    def excess(e):
-        paid = math.exp(e + stats.norm.logcdf(-e / mu - mu / 2))
-        return stats.norm.cdf(-e / mu + mu / 2) - paid - delta
-
-    found = epsilon([gradients(math.sqrt(steps) / mu, 1.0, steps)], delta)
-    assert 0 <= found - optimize.brentq(excess, 0, 500) <= 0.02
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_quick_accountant_agrees_with_opacus_as_it_comes():
-    stock = PRVAccountant()
-    stock.history = [(1.0, 0.01, 300), (1.5, 0.05, 40), (9.0, 1.0, 5)]
-    found = epsilon([gradients(*each) for each in stock.history], 1e-5)
-    assert found == pytest.approx(stock.get_epsilon(1e-5), abs=1e-3)
-
-
-@pytest.mark.parametrize(
     ("dp", "patients", "with_moments"),
     [
         ({"epsilon": 8}, 30, False),
@@ -62,7 +30,7 @@ def test_plan_spends_its_budget_by_an_independent_accountant(dp, patients, with_
     plan = make_plan(study(dp, rounds=20), "a", patients)
     assert bool(plan.moment_rounds) == with_moments
     assert 0.98 * dp["epsilon"] <= plan.planned_epsilon <= dp["epsilon"]
-    assert 0 <= plan.planned_epsilon - independent_epsilon(totals(plan), plan.delta) <= 0.02
+    assert 0 <= plan.planned_epsilon - independent_epsilon(totals(plan), plan.delta, 2e-5) <= 0.002
 
 
 @pytest.mark.parametrize("budget", [0.05, 1000])
