@@ -2,7 +2,10 @@
 
 import sys
 
-from secure_fl.cli.main import main
-
 if __name__ == "__main__":
+    if not sys.flags.safe_path:
+        # `-m` puts the working folder first, where a received folder could shadow a library.
+        del sys.path[0]
+    from secure_fl.cli.main import main
+
     sys.exit(main())

@@ -14,11 +14,12 @@ def predict(
     device: str = "auto",
     overwrite: bool = False,
     dicom: Literal["seg", "capture"] | None = None,
+    trust_code: bool = False,
 ) -> list[Path]:
     """Apply an exported model to files or folders of images; return the files written."""
     from secure_fl.export.predict import load_model
 
-    loaded, files = load_model(as_path(model), device), map(as_path, images)
+    loaded, files = load_model(as_path(model), device, trust_code=trust_code), map(as_path, images)
     return loaded.predict_files(files, as_path(out), overwrite=overwrite, dicom=dicom)
 
 
@@ -30,6 +31,7 @@ def evaluate(
     settings: Overrides | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    trust_code: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Score an exported model on every case in `data`; return the summary of evaluation.json.
@@ -45,5 +47,6 @@ def evaluate(
         settings=settings or {},
         device=device,
         overwrite=overwrite,
+        trust_code=trust_code,
         warn=progress or silent,
     ).summary()

@@ -28,6 +28,7 @@ def audit_run(
     plan: StrPath | None = None,
     leakage: bool = True,
     canaries: int | None = None,
+    trust_code: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> "Audit":
     """Verify a run's records, and write its audit and report. A failure is returned, not raised."""
@@ -41,6 +42,7 @@ def audit_run(
         plan=None if plan is None else as_path(plan),
         leakage=leakage,
         canaries=canaries,
+        trust_code=trust_code,
         progress=progress or silent,
     )
 
@@ -50,10 +52,12 @@ def make_extract(
     file: StrPath,
     *,
     leakage: bool = False,
+    trust_code: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """At a site: sign its journal and ledger into one file that names no patient."""
     from secure_fl.audit.make_extract import make_extract as make
 
-    make(as_path(folder), as_path(file), leakage=leakage, progress=progress or silent)
+    tell = progress or silent
+    make(as_path(folder), as_path(file), leakage=leakage, trust_code=trust_code, progress=tell)
     return as_path(file)

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from secure_fl.audit.cautions import sites_by_dp
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.words import listed
+from secure_fl.config.code import needs_trust, untrusted
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, DataError, InputError, SecureFLError
 from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
@@ -40,6 +41,23 @@ def device_for(config: StudyConfig, name: str) -> str:
         return choose_device(config.resources_at(name).wanted_device)
     except SecureFLError:
         return "cpu"
+
+
+def outside_code_of(config: StudyConfig) -> str | None:
+    """Return the first code in a stored study that may not run without the user's trust."""
+    model, training = config.model, config.training
+    factories = filter(None, (training.loss, *training.transforms, *training.metrics))
+    named = [(model.backbone, model.arguments), *((f.factory, f.arguments) for f in factories)]
+    return next((name for name, arguments in named if needs_trust(name, arguments)), None)
+
+
+def refuse_outside_code(evidence: Evidence, leakage: bool, canaries: bool) -> None:
+    """Raise if an attack would train with code that the audited folder names."""
+    sites = [site for run in (*evidence.earlier, evidence) for site in run.sites.values()]
+    configs = [site.state.config for site in sites if leakage and site.state]
+    configs += [evidence.lead.pinned.config] if canaries and evidence.lead else []
+    for code in filter(None, map(outside_code_of, configs)):
+        raise untrusted(evidence.folder, code, ". Otherwise leave out leakage and canaries")
 
 
 def leakage_of(site: SiteEvidence | None, measure: bool, progress: Progress) -> Leakage | str:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from secure_fl.audit.attacks import Progress, device_for
+from secure_fl.audit.attacks import Progress, device_for, outside_code_of
 from secure_fl.audit.evidence import Evidence
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
@@ -24,7 +24,7 @@ class EveryModel(Versioned):
 
 
 def every_model(
-    evidence: Evidence, out: Path, measure: bool, progress: Progress
+    evidence: Evidence, out: Path, measure: bool, trust_code: bool, progress: Progress
 ) -> EveryModel | str:
     """Return the table, or why there is none. It is measured when first asked for, then kept."""
     state = evidence.state
@@ -38,11 +38,13 @@ def every_model(
         return f"It is left out above {MOST_SITES} sites. Use secure-fl evaluate for single pairs."
     if not (measure or config.global_model):
         return "This audit was asked to measure nothing."
+    if not trust_code and (code := outside_code_of(config)):
+        return f"It would run the study's code, {code}. Pass --trust-code to allow that."
     progress("Scoring every model at every site")
     sites = (evidence.sites.get(name) for name in config.site_names)
     folders = {site.log.name: site.folder for site in sites if site and site.folder}
     try:
-        table = EveryModel(configuration=digest, scores=_scores(config, folders))
+        table = EveryModel(configuration=digest, scores=_scores(config, folders, trust_code))
     except (SecureFLError, OSError):
         # The error's text may name a patient.
         return "A site's data or model cannot be read from this machine."
@@ -50,7 +52,9 @@ def every_model(
     return table
 
 
-def _scores(config: StudyConfig, folders: Mapping[str, Path]) -> dict[str, dict[str, float]]:
+def _scores(
+    config: StudyConfig, folders: Mapping[str, Path], trust_code: bool
+) -> dict[str, dict[str, float]]:
     from secure_fl.data.site import read_site
     from secure_fl.evaluation.evaluate import evaluate
     from secure_fl.export.predict import load_model
@@ -64,7 +68,7 @@ def _scores(config: StudyConfig, folders: Mapping[str, Path]) -> dict[str, dict[
     data = {site.name: read_site(config, site, folders[site.name]) for site in tested}
     scores, device = {}, device_for(config, config.site_names[0])
     for name, model in models.items():
-        network = load_model(model, device).network
+        network = load_model(model, device, trust_code=trust_code).network
         found = {
             s.name: evaluate(network, task_of(config, s), data[s.name], "test") for s in tested
         }

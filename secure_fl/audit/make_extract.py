@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from secure_fl.audit.attacks import Progress, leakage_of
+from secure_fl.audit.attacks import Progress, leakage_of, refuse_outside_code
 from secure_fl.audit.evidence import gather
 from secure_fl.audit.extract import Extract, write_extract
 from secure_fl.audit.spending import ledger_problems, uses_dp
@@ -14,7 +14,12 @@ from secure_fl.storage.journal import HEAD, JOURNAL
 
 
 def make_extract(
-    folder: Path, path: Path, *, leakage: bool = False, progress: Progress = lambda _: None
+    folder: Path,
+    path: Path,
+    *,
+    leakage: bool = False,
+    trust_code: bool = False,
+    progress: Progress = lambda _: None,
 ) -> None:
     """Sign a site's journal and ledger, and with `leakage` its measured leakage, into one file."""
     if path.exists():
@@ -41,6 +46,7 @@ def make_extract(
         raise InputError(
             f"{site.home}: its key did not sign this journal. Restore the key that did."
         )
+    refuse_outside_code(evidence, leakage and not trust_code, canaries=False)
     measured = leakage_of(site, True, progress) if leakage else None
     if isinstance(measured, str):
         raise InputError(f"{folder}: there is no leakage result to add. {measured}")

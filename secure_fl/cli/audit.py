@@ -52,6 +52,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="at a site: only sign its journal and ledger into FILE, for the auditor",
     )
     add("--with-leakage", action="store_true", help="with --make-extract: add measured leakage")
+    add("--trust-code", action="store_true", help="run code that the study names, to measure it")
     parser.set_defaults(run=_run)
 
 
@@ -76,6 +77,7 @@ def _run(args: argparse.Namespace) -> int:
         plan=args.plan,
         leakage=not args.no_leakage,
         canaries=_CANARIES if args.canary and args.canaries is None else args.canaries,
+        trust_code=args.trust_code,
         progress=_tell,
     )
     if result.synthetic:
@@ -100,7 +102,13 @@ def _extract(args: argparse.Namespace) -> int:
         raise InputError("--make-extract: makes no audit, and takes only --with-leakage.")
     from secure_fl import api
 
-    api.make_extract(args.folder, args.make_extract, leakage=args.with_leakage, progress=_tell)
+    api.make_extract(
+        args.folder,
+        args.make_extract,
+        leakage=args.with_leakage,
+        trust_code=args.trust_code,
+        progress=_tell,
+    )
     print(f"Extract:  {args.make_extract}")
     print("It is plain text, and names no patient. Read it before you hand it over.")
     return 0

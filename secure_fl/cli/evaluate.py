@@ -39,6 +39,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
+    parser.add_argument("--trust-code", action="store_true", help="run code that the model names")
     parser.set_defaults(run=_run)
 
 
@@ -56,6 +57,7 @@ def _run(args: argparse.Namespace) -> int:
         settings=read_values(SiteConfig, texts, "--set"),
         device=args.device,
         overwrite=args.overwrite,
+        trust_code=args.trust_code,
         progress=lambda warning: print(f"warning: {warning}", file=sys.stderr),
     )
     for key, title in _SHOWN.items():

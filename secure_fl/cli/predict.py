@@ -29,6 +29,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "secondary capture for each file (default: seg, or capture for a study of version 1)",
     )
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
+    parser.add_argument("--trust-code", action="store_true", help="run code that the model names")
     parser.set_defaults(run=_run)
 
 
@@ -36,7 +37,7 @@ def _run(args: argparse.Namespace) -> int:
     from secure_fl.export.predict import load_model
     from secure_fl.export.results import TABLE
 
-    model = load_model(args.model, args.device)
+    model = load_model(args.model, args.device, trust_code=args.trust_code)
     written = model.predict_files(args.images, args.out, overwrite=args.overwrite, dicom=args.dicom)
     print(f"Wrote {len(written)} result{'s' * (len(written) != 1)} to {args.out}")
     if model.outputs.per_pixel:

@@ -1,13 +1,14 @@
 """An exported model as a study's `model.weights`: it brings its own architecture."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from secure_fl.config.model import ModelConfig
+from secure_fl.config.code import needs_trust
+from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.files.hashes import file_sha256
 from secure_fl.files.versions import Format
@@ -18,6 +19,15 @@ FORMAT = Format(2, error=InputError, remedy="Copy the model again")
 
 # A new study chooses these for itself. Every other model setting shapes the network.
 _FREE = {"weights", "frozen", "local", "shared"}
+
+
+def outside_code(model: ModelConfig, network: Mapping[str, Any]) -> str | None:
+    """Return the code that building this model would run, if that needs the user's trust."""
+    name = model.backbone
+    arguments: object = model.arguments
+    if name == BUNDLE:
+        name, arguments = f"monai.networks.nets:{network.get('network')}", network.get("arguments")
+    return name if needs_trust(name, arguments if isinstance(arguments, dict) else {}) else None
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,17 @@ class Exported:
             # Left open, a study with DP would choose another.
             settings["decoder"] = self.model.decoder or "pyramid"
         return settings
+
+    def completing(self, stated: dict[str, Any]) -> dict[str, Any]:
+        """Fill in a study's `model` section. Code comes only from the study, never from a model."""
+        unstated = "backbone" not in stated or (self.model.arguments and "arguments" not in stated)
+        if unstated and (code := outside_code(self.model, self.network)):
+            named = self.model.model_dump_json(include={"backbone", "arguments"})
+            raise ConfigError(
+                f"model.weights: {self.folder} would run the code {code!r}, which the study does "
+                f"not name. If you trust whoever made this folder, add {named} to `model`"
+            )
+        return self.architecture | stated
 
     def weights(self) -> Path:
         with _as_setting():

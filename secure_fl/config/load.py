@@ -89,7 +89,7 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         if os.path.lexists(local) or weights.startswith((".", "~")):
             model["weights"] = str(local)
             if start := read_exported(model["weights"]):
-                raw["model"] = start.architecture | model
+                raw["model"] = start.completing(model)
 
 
 def _check_label_maps(config: StudyConfig, mistakes: dict[Key, str]) -> None:

@@ -23,12 +23,13 @@ _SCHEMA = (
 _INFERENCE = {
     "imports": ["$import secure_fl", "$import torch"],
     "bundle_root": ".",
+    "trust_code": False,
     "dataset_dir": "images",
     "output_dir": "predictions",
     "datalist": "$[@dataset_dir]",
     "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
     # `monai.bundle.load` builds the network without saying where the bundle lies.
-    "model": "$secure_fl.Model.for_bundle(@description)",
+    "model": "$secure_fl.Model.for_bundle(@description, trust_code=@trust_code)",
     "network_def": "$@model.network",
     "network": "$@network_def.to(@device)",
     "checkpoint": "$@bundle_root + '/models/model.pt'",

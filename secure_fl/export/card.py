@@ -16,7 +16,7 @@ _TEMPLATE = """\
 A {dims}D {task} model that secure-fl {version} trained for the site `{site}`. It is for research:
 it is not a medical device, and it was tested on no other site's patients.
 
-    secure-fl predict THIS_FOLDER IMAGE... --out DIR
+    secure-fl predict THIS_FOLDER IMAGE... --out DIR{trust}
 
 {model}
 
@@ -39,8 +39,8 @@ A {dims}D {task} model that secure-fl {version} trained at several sites. It is 
 not a medical device. It is tailored to no site, and this card holds no site's test results: measure
 it on your own patients before you use it.
 
-    secure-fl evaluate THIS_FOLDER DATA --out DIR
-    secure-fl predict THIS_FOLDER IMAGE... --out DIR
+    secure-fl evaluate THIS_FOLDER DATA --out DIR{trust}
+    secure-fl predict THIS_FOLDER IMAGE... --out DIR{trust}
 
 {model}
 
@@ -56,6 +56,7 @@ _MODEL = """\
 |---|---|
 {outputs}
 | Backbone | `{backbone}`{licence} |
+| Code | {code} |
 | Input | {channels}; {fit} |
 | Intensity | {intensity} |
 | Training | {training} |
@@ -136,11 +137,12 @@ def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
     return "".join(f"- {text}\n" for text, applies in limits.items() if applies)
 
 
-def _model_section(config: StudyConfig, ending: str, data: str) -> str:
+def _model_section(config: StudyConfig, code: str | None, ending: str, data: str) -> str:
     pretrained = config.model.backbone not in ("unet", "segresnet") or config.model.weights
     return _MODEL.format(
         outputs=_outputs(config),
         backbone=config.model.backbone,
+        code=f"loading it runs `{code}`" if code else "none from outside secure-fl and MONAI",
         licence="; any pretrained weights in it keep their own licence" if pretrained else "",
         channels=_channels(config),
         fit=_fit(config),
@@ -151,7 +153,7 @@ def _model_section(config: StudyConfig, ending: str, data: str) -> str:
     )
 
 
-def global_card(config: StudyConfig, round_: int, cohorts: Sequence[int]) -> str:
+def global_card(config: StudyConfig, code: str | None, round_: int, cohorts: Sequence[int]) -> str:
     """Return the global model's card in Markdown. It is the same at every site."""
     trainers = [site for cohort in config.summed_cohorts for site in cohort]
     bare = sum(config.dp_at(site) is None for site in trainers)
@@ -168,13 +170,17 @@ def global_card(config: StudyConfig, round_: int, cohorts: Sequence[int]) -> str
         dims=len(config.image_size),
         task=config.task,
         version=__version__,
-        model=_model_section(config, ending, f"it stayed at {len(trainers)} site(s){generated}"),
+        trust=" --trust-code" * bool(code),
+        model=_model_section(
+            config, code, ending, f"it stayed at {len(trainers)} site(s){generated}"
+        ),
         privacy=privacy,
     )
 
 
 def model_card(
     config: StudyConfig,
+    code: str | None,
     site: SiteConfig,
     data: SiteData,
     evaluation: Scores | None,
@@ -183,7 +189,7 @@ def model_card(
 ) -> str:
     """Return a site's card in Markdown. It holds counts and scores, but names no file or patient.
 
-    `evaluation` is None until the model has been tested.
+    `code` is what loading the model runs. `evaluation` is None until the model has been tested.
     """
     train, val, test = (len(split.patients) for split in (data.train, data.val, data.test))
     patients = f"{train} training, {val} validation and {test} test patients at this site"
@@ -194,7 +200,8 @@ def model_card(
         dims=len(config.image_size),
         task=config.task,
         version=__version__,
-        model=_model_section(config, kept, patients),
+        trust=" --trust-code" * bool(code),
+        model=_model_section(config, code, kept, patients),
         results=results_section(
             evaluation, data.identified and "doubtful_patient_ids" not in data.caveats
         ),

@@ -1,7 +1,9 @@
 """An exported model on disk: `model.json` and `weights.safetensors`."""
 
 import json
+import sys
 from functools import reduce
+from importlib.util import find_spec
 from operator import getitem
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +15,8 @@ from torch import Tensor
 from secure_fl import __version__
 from secure_fl.config import exported
 from secure_fl.config.base import Count
-from secure_fl.config.exported import DESCRIPTION, WEIGHTS, weights_file
+from secure_fl.config.code import untrusted
+from secure_fl.config.exported import DESCRIPTION, WEIGHTS, outside_code, weights_file
 from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.prepare.pipeline import Recipe
@@ -63,6 +66,11 @@ class Description(Versioned):
     def by_first_release(self) -> bool:
         """Release 0.1.0 scaled DICOM's padding like any other value, and its models learnt that."""
         return self.written_by == "0.1.0"
+
+    @property
+    def code(self) -> str | None:
+        """What loading this model runs, if that needs the user's trust."""
+        return outside_code(self.model, self.network)
 
     def as_study(self) -> StudyConfig:
         settings = self.recipe.model_dump(exclude={"shift"})
@@ -127,7 +135,7 @@ def stored(description: Description, indent: int | None = None) -> str:
     return json.dumps(fields, indent=indent)
 
 
-def read_description(folder: Path) -> Description:
+def read_description(folder: Path, trust_code: bool = False) -> Description:
     path = folder / DESCRIPTION
     if not path.is_file():
         nearby = [
@@ -136,11 +144,27 @@ def read_description(folder: Path) -> Description:
         ]
         example = min(nearby).parent if nearby else "DIR/sites/NAME/model"
         raise InputError(f"{folder}: is not an exported model. Name a folder such as {example}")
-    return parse_description(path.read_bytes(), path)
+    description = parse_description(path.read_bytes(), path, trust_code)
+    if not trust_code and (file := _shadowing(folder.resolve())):
+        raise untrusted(folder, str(file), ". Otherwise start Python in another folder")
+    return description
 
 
-def parse_description(text: str | bytes, place: object) -> Description:
+def _shadowing(folder: Path) -> Path | None:
+    """Return a file, in or beside a model, that Python might import in place of a library."""
+    searched = {Path(entry).resolve() for entry in sys.path}
+    patterns = ["__init__.*"] * (folder.parent in searched)
+    patterns += ["*.py", "*.pyc", "*.so", "*.pyd", "*/__init__.*"] * (folder in searched)
+    found = [file for pattern in patterns for file in folder.glob(pattern)]
+    monai = Path(getattr(find_spec("monai"), "origin", None) or "/").resolve()
+    return min(found + [monai] * (Path.cwd() in monai.parents[:2]), default=None)
+
+
+def parse_description(text: str | bytes, place: object, trust_code: bool) -> Description:
+    """Every model is read here, so no other place has to ask whether its code may run."""
     description = parse_record(text, Description, str(place))
+    if description.code and not trust_code:
+        raise untrusted(place, description.code)
     try:
         description.as_study()
     except ValidationError:

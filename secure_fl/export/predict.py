@@ -86,9 +86,9 @@ class Model:
         self._dicom = description.dicom_output
 
     @classmethod
-    def for_bundle(cls, description: str) -> Self:
+    def for_bundle(cls, description: str, trust_code: bool = False) -> Self:
         """Called by a MONAI bundle's configuration, which goes on to load the weights."""
-        parsed = parse_description(description, "configs/inference.json")
+        parsed = parse_description(description, "configs/inference.json", trust_code)
         return cls(bare_network(parsed), parsed)
 
     def run_by(self, inferer: Inferer) -> Self:
@@ -204,7 +204,7 @@ def _device(name: str) -> torch.device:
         raise InputError(f"device: {name!r} is not available here. Use `cpu` or `auto`") from None
 
 
-def load_model(folder: StrPath, device: str = "auto") -> Model:
-    """Load an exported model. One built on your own factory imports that factory's module."""
-    description, chosen = read_description(Path(folder)), _device(device)
+def load_model(folder: StrPath, device: str = "auto", *, trust_code: bool = False) -> Model:
+    """Load an exported model. If it names code outside secure-fl and MONAI, pass `trust_code`."""
+    description, chosen = read_description(Path(folder), trust_code), _device(device)
     return Model(read_network(Path(folder), description).to(chosen), description)

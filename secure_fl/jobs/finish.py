@@ -59,7 +59,7 @@ def export_tested(
     """
 
     def write_card(into: Path, evaluation: Evaluation | None) -> None:
-        card = model_card(config, site, data, evaluation, epsilon, kept_round)
+        card = model_card(config, description.code, site, data, evaluation, epsilon, kept_round)
         write_atomically(into / CARD, card.encode())
 
     draft, model, task = _draft(folder), folder / "model", task_of(config, site)
@@ -85,8 +85,9 @@ def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Pat
     network = build_network(config, device=next(learner.network.parameters()).device)
     Parameters(network).write(weights)
     draft = _draft(folder)
-    write_bundle(network, write_model(network, config, draft), draft)
-    write_atomically(draft / CARD, global_card(config, sums.round, sums.cohorts).encode())
+    write_bundle(network, description := write_model(network, config, draft), draft)
+    card = global_card(config, description.code, sums.round, sums.cohorts)
+    write_atomically(draft / CARD, card.encode())
     (folder / GLOBAL_SCORES).unlink(missing_ok=True)
     _swap(draft, folder / GLOBAL_FOLDER)
     with _testing(folder / GLOBAL_FOLDER):

@@ -32,6 +32,7 @@ def evaluate_exported(
     settings: Mapping[str, Any],
     device: str,
     overwrite: bool,
+    trust_code: bool,
     warn: Callable[[str], None],
 ) -> Evaluation:
     """Score every case in `data`, and write evaluation.json and examples.png into `out`."""
@@ -39,7 +40,7 @@ def evaluate_exported(
         raise InputError(f"{out}: is a file. Name a folder for the results")
     if not overwrite and (taken := [n for n in (FILE_NAME, EXAMPLES) if (out / n).exists()]):
         raise InputError(f"{out / taken[0]}: exists. Choose another folder, or pass --overwrite")
-    description = read_description(folder)
+    description = read_description(folder, trust_code)
     config, site = _study(description, data, settings)
     try:
         cases = read_site(config, site, keep_padding=description.by_first_release)
@@ -54,7 +55,8 @@ def evaluate_exported(
         )
     for warning in cases.warnings:
         warn(warning)
-    network, task = load_model(folder, device).network, task_of(config, site)
+    network = load_model(folder, device, trust_code=trust_code).network
+    task = task_of(config, site)
     evaluation = evaluate(network, task, cases, "test")
     with output_folder(out):
         write_atomically(out / FILE_NAME, evaluation.to_json().encode(), mode=0o600)

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from torch import nn
 
+from secure_fl.config.code import needs_trust
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.factory import taken_by
@@ -34,6 +35,8 @@ def read_architecture(config: StudyConfig) -> dict[str, Any]:
         for key, value in definition.items()
         if not key.startswith("_") and key not in given
     }
+    if needs_trust(name := f"monai.networks.nets:{network.__name__}", arguments | given):
+        raise ConfigError(f"model.weights: {name} may run code from outside MONAI. {_OTHERWISE}")
     _check_input(arguments | given, config)
     return {"network": network.__name__, "arguments": arguments | given}
 

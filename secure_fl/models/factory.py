@@ -81,7 +81,7 @@ def taken_by(factory: Callable[..., object], offered: Mapping[str, Any]) -> dict
 
 def _import(kind: FactoryKind, name: str) -> Any:
     module, _, attribute = name.partition(":")
-    search_working_folder()
+    search_working_folder(name)
     try:
         return reduce(getattr, attribute.split("."), importlib.import_module(module))
     except Exception as error:

@@ -193,7 +193,7 @@ def _model_class(backbone: str) -> Iterator[Any]:
 def blank_trunk(backbone: str, architecture: Mapping[str, Any]) -> Trunk:
     """Build an unshared trunk with random weights, for saved ones to replace."""
     with _model_class(backbone) as model_class:
-        model = model_class(model_class.config_class(**architecture["encoder"]))
+        model = model_class(model_class.config_class(**_shape(architecture["encoder"])))
     return _TRUNKS[backbone](model, architecture)
 
 
@@ -233,9 +233,7 @@ def _read_architecture(backbone: str, weights: str) -> dict[str, Any]:
             f"model.weights: {weights} {found}. Give a {backbone} model as transformers saves "
             f"it, such as {USUAL_WEIGHTS[backbone]}"
         )
-    encoder = encoder.get("vision_config", encoder)
-    # Only the shape of the network: no path, and nothing that names code to fetch or run.
-    shape = {key: value for key, value in encoder.items() if key in _SHAPE}
+    shape = _shape(encoder.get("vision_config", encoder))
     pixels = read_json(weights, "preprocessor_config.json")
     if not pixels.get("do_normalize", True):
         return {"encoder": shape, "mean": [0.0], "std": [1.0]}
@@ -244,6 +242,11 @@ def _read_architecture(backbone: str, weights: str) -> dict[str, Any]:
         "mean": pixels.get("image_mean", list(IMAGENET_MEAN)),
         "std": pixels.get("image_std", list(IMAGENET_STD)),
     }
+
+
+def _shape(encoder: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the shape of the network: no path, and nothing that names code to fetch or run."""
+    return {key: value for key, value in encoder.items() if key in _SHAPE}
 
 
 _SHAPE = frozenset((

@@ -4,7 +4,8 @@ import json
 
 from safetensors.torch import load_file
 
-from secure_fl.config.exported import Exported
+from secure_fl.config.exported import Exported, outside_code
+from secure_fl.config.model import BUNDLE
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.network import Network
@@ -13,6 +14,11 @@ from secure_fl.models.weights import fill
 
 def as_exported(config: StudyConfig, start: Exported) -> StudyConfig:
     """Return the study with the `model` section that builds the exported architecture."""
+    if start.model.backbone == BUNDLE and (code := outside_code(start.model, start.network)):
+        raise ConfigError(
+            f"model.weights: {start.folder} would run the code {code!r}, which the study does not "
+            "name. Start from the original bundle, with that name in `model.backbone`"
+        )
     own = config.model.model_dump(mode="json")
     for key, value in start.architecture.items():
         if own[key] != value:

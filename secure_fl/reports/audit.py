@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from secure_fl.audit.approved import read_approved
-from secure_fl.audit.attacks import Progress, canaries_of
+from secure_fl.audit.attacks import Progress, canaries_of, refuse_outside_code
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.audit.every_model import EveryModel, every_model
 from secure_fl.audit.evidence import Evidence, gather
@@ -29,6 +29,7 @@ def audit(
     plan: Path | None = None,
     leakage: bool = True,
     canaries: int | None = None,
+    trust_code: bool = False,
     progress: Progress = lambda _: None,
 ) -> Audit:
     """Write the audit and the run report into `out`, by default `folder`.
@@ -37,6 +38,8 @@ def audit(
     run gets pages of its own, under `runs/`.
     """
     evidence = gather(folder, extracts)
+    if not trust_code:
+        refuse_outside_code(evidence, leakage, canaries is not None)
     approved = read_approved(folder, plan)
     with output_folder(out or folder) as out:
         earlier = []
@@ -53,7 +56,7 @@ def audit(
             earlier=earlier,
             progress=progress,
         )
-        _write(result, evidence, out, every_model(evidence, out, leakage, progress))
+        _write(result, evidence, out, every_model(evidence, out, leakage, trust_code, progress))
     return result
 
 

@@ -29,7 +29,7 @@ def not_allowed(names: Iterable[str], entries: Sequence[str]) -> list[str]:
 
 def _digest(name: str) -> str | None:
     """The SHA-256 of a lone module's file, or one over every file of its top-level package."""
-    search_working_folder()
+    search_working_folder(name)
     try:
         spec = find_spec(name.partition(":")[0].partition(".")[0])
         if spec is None:

@@ -187,6 +187,8 @@ def test_the_example_fine_tunes_a_dynunet_from_its_checkpoint(working_folder):
     for site in summary.sites.values():
         assert site.metrics["dice"] > 0.6
         assert 0.4 < site.metrics["extra"]["MeanIoU"] < site.metrics["dice"]
-    trained = secure_fl.load_model("run/sites/north/model").network.module.state_dict()
+    trained = secure_fl.load_model(
+        "run/sites/north/model", trust_code=True
+    ).network.module.state_dict()
     assert not torch.equal(trained[aside], start[aside])
     assert "extra" in json.loads(Path("run/sites/north/evaluation.json").read_text())
