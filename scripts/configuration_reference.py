@@ -49,7 +49,9 @@ dp: {{epsilon: 8}}
 - Each value takes the type of its key: `no` and `010` stay text in a name, and `1e-5` is a number.
   Letter case does not matter in keys and fixed choices.
 - Unknown, repeated and empty keys are errors.
-- UTF-8, UTF-16, UTF-32 and Windows-1252 are read, and so are JSON, anchors and `<<`.
+- A switch is `true`, `yes` or `on`, or `false`, `no` or `off`. Numbers are decimal.
+- UTF-8, UTF-16 and UTF-32 are read. Any other file is taken to be Windows-1252.
+- JSON, anchors and `<<` are read.
 - The limits are {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels and {MAX_VALUES:,} values, counting \
 what aliases repeat.
 """

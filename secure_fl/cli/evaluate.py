@@ -45,7 +45,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _run(args: argparse.Namespace) -> int:
     from secure_fl import api
-    from secure_fl.config.reader import read_values
+    from secure_fl.config.options import read_values
     from secure_fl.config.study import SiteConfig
     from secure_fl.evaluation.scores import FILE_NAME
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -16,9 +16,6 @@ Key = tuple[str | int, ...]
 
 _NULLS = ("null", "~")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# Further spellings that policies and method options have always been allowed.
-_SHORT_TRUTHS = {"1": True, "y": True, "t": True, "0": False, "n": False, "f": False}
-_OTHER_BASE = re.compile(r"0x[0-9a-f]{1,30}|0b[01]{1,30}")
 _WHOLE = re.compile(r"[-+]?[0-9]{1,30}")
 _REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WANTED = {int: "a whole number", float: "a number", bool: "`true` or `false`", str: "text"}
@@ -29,11 +26,11 @@ def spell(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
 
 
-def _options(annotation: Any) -> list[Any]:
+def options_of(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Annotated:
-        return _options(get_args(annotation)[0])
+        return options_of(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        return [option for member in get_args(annotation) for option in _options(member)]
+        return [option for member in get_args(annotation) for option in options_of(member)]
     return [annotation]
 
 
@@ -44,16 +41,14 @@ def is_section(option: Any) -> bool:
 def _all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, info in model.model_fields.items():
         yield prefix + name
-        for option in _options(info.annotation):
+        for option in options_of(info.annotation):
             listed = get_origin(option) is tuple
             if is_section(inner := get_args(option)[0] if listed else option):
                 yield from _all_keys(inner, f"{prefix}{name}{'[N]' * listed}.")
 
 
-def _closest(word: str, choices: Iterable[str]) -> str | None:
-    return next(
-        iter(difflib.get_close_matches(word.casefold()[:100], list(choices), 1, 0.75)), None
-    )
+def _closest(word: str, choices: Iterable[str]) -> str:
+    return "".join(difflib.get_close_matches(word.casefold()[:100], list(choices), 1, 0.75))
 
 
 def _short(text: str) -> str:
@@ -67,28 +62,17 @@ def _number(text: str) -> int | float | None:
     return float(text) if _REAL.fullmatch(text) else None
 
 
-def _untyped(node: Node, lenient: bool) -> Any:
+def _untyped(node: Node) -> Any:
     """Read a value that the schema gives no type, by the rules of YAML 1.2."""
     if isinstance(node.value, dict):
-        return {key: _untyped(child, lenient) for key, child in node.value.items()}
+        return {key: _untyped(child) for key, child in node.value.items()}
     if isinstance(node.value, list):
-        return [_untyped(child, lenient) for child in node.value]
+        return [_untyped(child) for child in node.value]
     if node.quoted:
         return node.value
-    truths = _TRUTHS if lenient else {"true": True, "false": False}
-    words = {**truths, "": None, **dict.fromkeys(_NULLS)}
+    words = {"true": True, "false": False, "": None, **dict.fromkeys(_NULLS)}
     number = _number(node.value)
     return words.get(node.value.lower(), node.value if number is None else number)
-
-
-def _leniently(text: str, options: list[Any]) -> bool | int | None:
-    word, number = text.casefold(), _number(text)
-    if bool in options:
-        return _SHORT_TRUTHS.get(word)
-    if _OTHER_BASE.fullmatch(word) and {int, float} & set(options):
-        return int(word, 0)
-    whole = isinstance(number, float) and number.is_integer()
-    return int(number or 0) if whole and int in options else None
 
 
 def _wanted(options: list[Any]) -> str:
@@ -110,17 +94,15 @@ class Converter:
     """Converts a parsed file to the schema's types, and collects every mistake on the way."""
 
     root: type[BaseModel]
-    lenient: bool = False
-    """Also take `1` or `y` for true, `0x10` for 16, and `3.00` for 3."""
     mistakes: dict[Key, str] = field(default_factory=dict)
     places: dict[Key, str] = field(default_factory=dict)
     _wants: dict[Key, str] = field(default_factory=dict)
 
     def convert(self, node: Node, annotation: Any, key: Key = ()) -> Any:
-        options = _options(annotation)
+        options = options_of(annotation)
         self.places[key], self._wants[key] = node.place, _wanted(options)
         if not self._wants[key]:
-            return _untyped(node, self.lenient)
+            return _untyped(node)
         if isinstance(node.value, str):
             return self._scalar(node.value, node.quoted, options, key)
         for option in options:
@@ -130,29 +112,18 @@ class Converter:
             if isinstance(node.value, dict) and is_section(option):
                 return self._section(node.value, option, key)
             if isinstance(node.value, dict) and get_origin(option) is dict:
-                return self._table(node.value, *get_args(option), key=key)
+                return self._table(node.value, get_args(option), key)
         kind = "a list" if isinstance(node.value, list) else "a mapping"
         self.mistakes[key] = f"is {kind}. Write {self._wants[key]}"
         return None
 
-    def convert_at(self, node: Node, path: Sequence[str]) -> Any:
-        """Convert the value of one nested key. The schema itself will refuse an unknown key."""
-        annotation: Any = self.root
-        for name in path:
-            sections = [option for option in _options(annotation) if is_section(option)]
-            info = sections[0].model_fields.get(name) if sections else None
-            annotation = info.annotation if info else Any
-        return self.convert(node, annotation, tuple(path))
-
-    def _table(
-        self, nodes: dict[str, Node], names: Any, values: Any, *, key: Key
-    ) -> dict[Any, Any]:
+    def _table(self, nodes: dict[str, Node], kinds: tuple[Any, ...], key: Key) -> dict[Any, Any]:
         table: dict[int | str, Any] = {}
         for text, node in nodes.items():
-            name = int(text) if int in _options(names) and _WHOLE.fullmatch(text) else text
+            name = int(text) if int in options_of(kinds[0]) and _WHOLE.fullmatch(text) else text
             if name in table:
                 self.mistakes[(*key, text)] = "is set twice. Keep one"
-            table[name] = self.convert(node, values, (*key, text))
+            table[name] = self.convert(node, kinds[1], (*key, text))
         return table
 
     def _section(self, nodes: dict[str, Node], model: type[BaseModel], key: Key) -> dict[str, Any]:
@@ -161,10 +132,8 @@ class Converter:
             name = written.casefold()
             if name in section:
                 self.mistakes[(*key, name)] = "is set twice, in different letter case. Keep one"
-            elif name in model.model_fields:
-                section[name] = self.convert(
-                    node, model.model_fields[name].annotation, (*key, name)
-                )
+            elif info := model.model_fields.get(name):
+                section[name] = self.convert(node, info.annotation, (*key, name))
             else:
                 self.places[(*key, written)] = node.place
                 self.mistakes[(*key, written)] = f"is not a setting. {self._hint(name, model)}"
@@ -201,8 +170,6 @@ class Converter:
             return number
         elif int in options and number is not None and re.fullmatch(r"[^.eE]+(\.0)?", text):
             return _number(text.removesuffix(".0"))
-        elif self.lenient and (value := _leniently(text, options)) is not None:
-            return value
         elif str in options or any(is_section(o) or get_origin(o) is tuple for o in options):
             return text  # Some lists and mappings have a short form; the schema knows which.
         else:
@@ -215,19 +182,13 @@ class Converter:
         """Add the schema's errors, except for values that already have a mistake."""
         own = set(self.mistakes)
         for details in error.errors():
-            key = self._known(details["loc"], details["type"] == "missing")
-            if not any(key[:length] in own for length in range(len(key) + 1)):
-                follows = details["type"] == "too_short" and any(
-                    len(other) > len(key) and other[: len(key)] == key for other in self.mistakes
-                )
-                if not follows:
-                    self.mistakes.setdefault(key, self._explain(details, key))
-
-    def _known(self, location: Key, missing: bool) -> Key:
-        """Cut off the names that pydantic adds for the members of a union."""
-        while not missing and location and location not in self.places:
-            location = location[:-1]
-        return location
+            key, kind = details["loc"], details["type"]
+            # Cut off the names that pydantic adds for the members of a union.
+            while kind != "missing" and key and key not in self.places:
+                key = key[:-1]
+            follows = kind == "too_short" and any(k[: len(key)] == key for k in self.mistakes)
+            if not follows and not any(key[:length] in own for length in range(len(key) + 1)):
+                self.mistakes.setdefault(key, self._explain(details, key))
 
     def _explain(self, details: ErrorDetails, key: Key) -> str:
         kind, context, value = details["type"], details.get("ctx", {}), details["input"]

@@ -1,11 +1,7 @@
-"""The one reader of YAML that people write: studies, policies and `compare`'s method options."""
+"""The one reader of YAML that people write: studies and policies."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel
 
 from secure_fl.config.conform import Converter, spell
 from secure_fl.config.text import decode
@@ -34,20 +30,6 @@ def read_tree(path: Path, error: type[InputError], command: str) -> Node:
     if not isinstance(root.value, dict):
         raise error(f"{path}: holds no `key: value` settings. {start}")
     return root
-
-
-def read_values(model: type[BaseModel], texts: Mapping[str, str], place: str) -> dict[str, Any]:
-    """Read values from a command line, each as the type that its dotted key has in `model`."""
-    converter, values = Converter(model, lenient=True), {}
-    for key, text in texts.items():
-        try:
-            values[key] = converter.convert_at(parse(text, place), key.split("."))
-        except Malformed as error:
-            raise InputError(f"{place}: {key}: {error}.") from None
-    if converter.mistakes:
-        converter.places.clear()
-        raise InputError(list_mistakes(place, converter))
-    return values
 
 
 def list_mistakes(source: Path | str, converter: Converter) -> str:

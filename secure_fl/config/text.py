@@ -1,27 +1,18 @@
 """Text as people save and type it."""
 
+import json
 import re
 import unicodedata
-
-from charset_normalizer import CharsetMatch, from_bytes
-
-_PREFERRED = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_ENCODINGS = [*_PREFERRED, "utf_16_le", "utf_16_be"]
-
-
-def _rank(match: CharsetMatch) -> tuple[bool, list[bool], CharsetMatch]:
-    """Prefer Unicode. The library's own ranking silently misreads some tables of names."""
-    return "\0" in str(match), [match.encoding != name for name in _PREFERRED], match
+from contextlib import suppress
 
 
 def decode(content: bytes) -> str:
-    """Read Unicode or Windows-1252. Raises `ValueError` for anything else."""
-    # A lower threshold refuses tables whose names hold many accents or symbols.
-    matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100.0)
-    match = min(matches, key=_rank, default=None)
-    if match is None:
-        raise ValueError("is not plain text")
-    return str(match)
+    """Read Unicode, or else Windows-1252. Raises `ValueError` if it is neither."""
+    encoding = json.detect_encoding(content)
+    for attempt in [encoding, "cp1252"] if encoding == "utf-8" else [encoding]:
+        with suppress(UnicodeError):
+            return content.decode(attempt)
+    raise ValueError("is not plain text in Unicode or Windows-1252")
 
 
 def plain_lines(text: str) -> str:

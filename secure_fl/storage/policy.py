@@ -138,7 +138,7 @@ def load_policy(folder: Path) -> Policy:
 def read_policy_draft(folder: Path) -> dict[str, Any]:
     """Return the keys that are set in a policy, which may still be incomplete."""
     tree = read_tree(folder / POLICY, PolicyError, "keygen")
-    fields = dict(Converter(Policy, lenient=True).convert(tree, Policy))
+    fields = dict(Converter(Policy).convert(tree, Policy))
     if str(fields.get("data")).casefold() in ("null", "~", "none", ""):
         fields.pop("data", None)
     return fields
@@ -146,7 +146,7 @@ def read_policy_draft(folder: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> Policy:
     root = read_tree(path, PolicyError, "keygen")
-    converter = Converter(Policy, lenient=True)
+    converter = Converter(Policy)
     fields = converter.convert(root, Policy)
     if type(version := fields.get("version")) is int:
         Policy.FORMAT.check(version, path)

@@ -106,6 +106,7 @@ def renaming(event, fields):
         ("sites/site-a", setting("merged", accepted="all"), "journals"),
         ("sites/site-a", setting("epoch", dealer="site-b"), "terms"),
         ("sites/site-a", setting("dp", epsilon=0.1), "epsilon"),
+        ("sites/site-a", setting("dp", epsilon=100.0), "epsilon"),
         ("sites/site-a", promising(0.5), "epsilon"),
         ("sites/site-a", restricting(epsilon_cap=0.5), "epsilon"),
         ("sites/site-a", restricting(share_metrics=False), "policy"),

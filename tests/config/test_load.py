@@ -52,6 +52,9 @@ RESAVED = {
     **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
     **{f"line end {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", "  \n\n")},
     "markers": f"# A study\n---\n{CLEAN}...\n",
+    "closing marker": f"{CLEAN}---\n",
+    "tab after a colon": CLEAN.replace("rounds: ", "rounds:\t"),
+    "anchor named twice": CLEAN.replace("lung", "&n lung").replace("96, 96", "&n 96, *n"),
     "json": json.dumps(yaml.safe_load(CLEAN), indent="\t"),
     "dumped": yaml.safe_dump(yaml.safe_load(CLEAN), width=10),
     "all quoted": yaml.safe_dump(yaml.safe_load(CLEAN), default_style='"'),
@@ -172,7 +175,12 @@ def test_a_mistake_names_the_file_the_key_the_cause_and_the_remedy(load, overrid
         (b"PK\x03\x04\x14\0\0\0\x08\0\x9d\x81\xd8", "not plain text"),
         ("#" * 2**20 + "\n" + CLEAN, "past the limit of 1 MiB"),
         ("a: " + "[" * 5000, "past the limit of 32 levels"),
-        ("a: &a [*a]", "refers to nothing complete"),
+        ("a: &a [*a]", "what aliases repeat"),
+        ("a:\n" + "- " * 200_000, "past the limit of 32 levels"),
+        (CLEAN.replace("/scans/b", "*b"), "put it in quotes"),
+        (CLEAN.replace("[96, 96]", "[96, 96"), "flow sequence on line 3"),
+        (CLEAN + "model: {<<: 3}\n", "`<<` takes mappings"),
+        (CLEAN.encode("utf-16")[:-1], "not plain text"),
         (
             "a0: &a0 [x]\n"
             + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(20)),

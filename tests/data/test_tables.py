@@ -204,13 +204,12 @@ def test_a_datalist_may_number_its_patients_from_zero(tmp_path):
     assert sorted(sides(load(tmp_path / "list.json"))) == ["0", "1", "2"]
 
 
-def test_one_row_in_another_encoding_does_not_make_a_second_patient(tmp_path):
+def test_one_row_in_another_encoding_is_named_as_a_doubtful_patient(tmp_path):
     path = table(tmp_path, "image,label,patient", ["im{n},{c},p{n}"] * 5)
     content = path.read_bytes().replace(b"p0", "Müller".encode())
     path.write_bytes(content.replace(b"p1", "Müller".encode("cp1252")))
-    (problem,) = concerns(path, **CLASSES).problems
-    assert "'Müller'" in problem
-    assert "two encodings" in problem
+    (warning,) = [text for text in concerns(path, **CLASSES).warnings if "'Müller'" in text]
+    assert "If they are one person" in warning
 
 
 @pytest.mark.parametrize(

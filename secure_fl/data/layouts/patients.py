@@ -5,9 +5,7 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import permutations
 
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.text import fold, fold_id
@@ -116,14 +114,6 @@ def settle(listing: Listing, kept_images: Collection[str], concerns: Concerns) -
     return replace(listing, cases=cases, identified=False, inferred_ids="")
 
 
-def _misdecoded(one: str, other: str) -> bool:
-    """Whether `other` is `one`, saved in one encoding and opened in another."""
-    with suppress(UnicodeError):
-        if other.encode("cp1252").decode() == one:
-            return True
-    return re.sub(r"[^\0-\x7f]", "\ufffd", one) == other
-
-
 def _outlines(patient: str) -> set[str]:
     """Return what is left of an id without its accents, its punctuation, or all but ASCII."""
     bare = unicodedata.normalize("NFKD", patient).encode("ascii", "ignore").decode()
@@ -139,13 +129,7 @@ def _judge_spellings(cases: Sequence[Case], concerns: Concerns) -> None:
         for outline in _outlines(patient):
             groups[outline].append(patient)
     alike = dict.fromkeys(tuple(group) for group in groups.values() if 1 < len(group) < 5)
-    garbled = [g for g in alike if any(_misdecoded(*pair) for pair in permutations(g, 2))]
-    for group in garbled:
-        concerns.problems.append(
-            f"the patients {' and '.join(map(repr, group))} are one id in two encodings, as when "
-            "rows are joined from two files. Retype it, and save the table as UTF-8"
-        )
-    if doubtful := [" and ".join(map(repr, group)) for group in alike if group not in garbled]:
+    if doubtful := [" and ".join(map(repr, group)) for group in alike]:
         concerns.warn(
             f"the patients {some(doubtful, 3)} differ only in punctuation or non-ASCII letters. "
             "If they are one person, give them one id",

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
 from secure_fl.config.defaults import without_defaults
-from secure_fl.config.reader import read_values
+from secure_fl.config.options import read_values
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.merge.rules import RULES
