@@ -26,7 +26,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--dicom",
         choices=("seg", "capture"),
         help="write a DICOM image's mask as one DICOM SEG, which a PACS can show, or as a "
-        "secondary capture for each file (default: seg, or capture for a study of version 1)",
+        "secondary capture for each file (default: as the model says; seg for a new one)",
     )
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
     parser.add_argument("--trust-code", action="store_true", help="run code that the model names")

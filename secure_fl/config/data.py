@@ -65,6 +65,8 @@ class PreprocessingConfig(Section):
     slices: Literal["auto", "axial", "coronal", "sagittal"] = "auto"
     """How a 2D segmentation study cuts volumes. `auto` takes the slices as acquired, if they are at
     least 1.5 times as thick as a pixel is wide, and otherwise axial ones."""
+    dicom_padding: Literal["ignored", "kept"] = "ignored"
+    """Pixels that DICOM marks as padding become 0 and count in no percentile, unless `kept`."""
     bits: Literal[16, 32] = 32
     """Bits of a prepared pixel. 16 halves the cache and resamples masks faster, but may give a
     voxel that two classes share equally to the other one."""

@@ -11,11 +11,32 @@ from secure_fl.config.code import needs_trust
 from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.files.hashes import file_sha256
-from secure_fl.files.versions import Format
+from secure_fl.files.versions import Fields, Format
 
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
-FORMAT = Format(2, error=InputError, remedy="Copy the model again")
+
+
+def _in_full(fields: Fields) -> Fields:
+    """Write out what formats 1 and 2 left to their release and its defaults. Never change this."""
+    first = fields["written_by"] == "0.1.0"
+    recipe: Fields = {"regions": None, "channel_names": None, **fields["recipe"]}
+    implied = {"slices": "auto", "bits": 32, "dicom_padding": "kept" if first else "ignored"}
+    recipe["preprocessing"] = implied | recipe["preprocessing"]
+    model = {"encoder": "frozen", **fields["model"]}
+    if model["backbone"] in ("resnet18", "dinov2", "sam") and recipe["task"] == "segmentation":
+        model["decoder"] = model["decoder"] or "pyramid"
+    return {
+        "site_channels": [],
+        "unnamed_channels": "alphabetical" if first else "refused",
+        "dicom_output": "capture",
+        **fields,
+        "recipe": recipe,
+        "model": model,
+    }
+
+
+FORMAT = Format(3, {2: _in_full}, error=InputError, remedy="Copy the model again")
 
 # A new study chooses these for itself. Every other model setting shapes the network.
 _FREE = {"weights", "frozen", "local", "shared"}
@@ -43,11 +64,7 @@ class Exported:
     @property
     def architecture(self) -> dict[str, Any]:
         """The `model` settings that a study must share with it."""
-        settings = self.model.model_dump(mode="json", exclude=_FREE)
-        if self.model.has_decoder and self.recipe.get("task") == "segmentation":
-            # Left open, a study with DP would choose another.
-            settings["decoder"] = self.model.decoder or "pyramid"
-        return settings
+        return self.model.model_dump(mode="json", exclude=_FREE)
 
     def completing(self, stated: dict[str, Any]) -> dict[str, Any]:
         """Fill in a study's `model` section. Code comes only from the study, never from a model."""

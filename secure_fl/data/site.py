@@ -47,16 +47,11 @@ def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
     return data
 
 
-def read_site(
-    config: StudyConfig, site: SiteConfig, folder: Path | None = None, *, keep_padding: bool = False
-) -> SiteData:
-    """As `load_site`, but store no split until `keep_split`: the study may yet be refused.
-
-    With `keep_padding`, DICOM's padding is read like any other pixels.
-    """
+def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
+    """As `load_site`, but store no split until `keep_split`: the study may yet be refused."""
     if config.rehearsal:
         config, site = for_generated_images(config, site)
-    survey = survey_site(config, site, read_kept(folder), folder, keep_padding)
+    survey = survey_site(config, site, read_kept(folder), folder)
     if problems := survey.concerns.problems:
         lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]
         if more := problems[_PROBLEMS_SHOWN:]:

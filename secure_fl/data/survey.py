@@ -102,9 +102,7 @@ def _listing(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> Listi
     return list_cases(Path(site.data), wanted, concerns)
 
 
-def _survey(
-    config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None, keep_padding: bool
-) -> Survey:
+def _survey(config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None) -> Survey:
     concerns = Concerns()
     phantoms = Phantoms.parse(site.data) if site.is_phantom else None
     if phantoms and site.layout:
@@ -115,7 +113,7 @@ def _survey(
     labels = SiteLabels(config, site, listing)
     patients = _patients(listing.cases, labels, concerns)
     chosen = take_part(patients, site.part or "1/1")
-    reader = CaseReader(Recipe.of(config, site), labels, phantoms, keep_padding)
+    reader = CaseReader(Recipe.of(config, site), labels, phantoms)
     cases = sorted((c for c in listing.cases if key_of(c) in chosen), key=lambda c: fold_id(c.name))
     entries = Intake(reader, concerns).read(cases, (Path(site.data).absolute(), site.part), folder)
     _find_duplicates(entries, concerns)
@@ -133,17 +131,13 @@ def _survey(
 
 
 def survey_site(
-    config: StudyConfig,
-    site: SiteConfig,
-    kept: KeptSplit,
-    folder: Path | None,
-    keep_padding: bool = False,
+    config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None
 ) -> Survey:
     """Read all of a site's data, through the cache.
 
     What does not fit there goes into a temporary file in `folder`.
     """
     try:
-        return _survey(config, site, kept, folder, keep_padding)
+        return _survey(config, site, kept, folder)
     except ConfigError as error:
         raise ConfigError(f"site {site.name}: {error}") from None

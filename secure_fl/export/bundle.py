@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from secure_fl.data.prepare.pipeline import Recipe
-from secure_fl.export.model_files import Description, plain_state, stored
+from secure_fl.export.model_files import Description, plain_state
 from secure_fl.models.network import Network
 from secure_fl.models.windows import OVERLAP
 
@@ -118,7 +118,7 @@ def _metadata(description: Description) -> dict[str, Any]:
 def write_bundle(network: Network, description: Description, folder: Path) -> None:
     for name in ("configs", "models"):
         (folder / name).mkdir()
-    text = stored(description).translate(_AS_JSON_ESCAPES)
+    text = description.model_dump_json().translate(_AS_JSON_ESCAPES)
     inference = {**_INFERENCE, "inferer": _inferer(description.recipe), "description": text}
     for name, content in (("metadata", _metadata(description)), ("inference", inference)):
         (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")

@@ -135,7 +135,7 @@ class Inputs:
         self._recipe = description.recipe
         self._files_an_image = description.files_an_image
         self._site_channels = description.site_channels
-        self._by_first_release = description.by_first_release
+        self._unnamed_channels = description.unnamed_channels
 
     def jobs(self, inputs: Iterable[Path], seg: bool) -> list[Job]:
         """List the images in files and folders. With `seg`, a DICOM image's result is a SEG."""
@@ -153,12 +153,11 @@ class Inputs:
             scan = read_image(files, self._recipe, stated)
             if UNCONFIRMED in scan.notes:
                 self._check_unnamed(job, settled)
-        else:
-            order = order_by_paths(files, self._site_channels) if self._site_channels else None
-            if job.from_folder and not (settled or order):
-                self._check_alphabet(job)
-            scan = read_image([files[index] for index in order] if order else files, self._recipe)
-        return replace(scan, padding=None) if self._by_first_release else scan
+            return scan
+        order = order_by_paths(files, self._site_channels) if self._site_channels else None
+        if job.from_folder and not (settled or order):
+            self._check_unordered(job)
+        return read_image([files[index] for index in order] if order else files, self._recipe)
 
     def _check_unnamed(self, job: Job, numbered: bool) -> None:
         """Refuse to take unnamed channels in the study's order, where that may be wrong."""
@@ -175,9 +174,9 @@ class Inputs:
             f"{cause}. Put each channel in a file with that name in its own"
         )
 
-    def _check_alphabet(self, job: Job) -> None:
+    def _check_unordered(self, job: Job) -> None:
         names = some(path.name for path in job.files)
-        if self._by_first_release:
+        if self._unnamed_channels == "alphabetical":
             _LOG.warning("The model names no channels, so they are taken in this order: %s", names)
             return
         own = f" ({', '.join(self._site_channels)})" if self._site_channels else ""

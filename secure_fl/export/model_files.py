@@ -1,10 +1,7 @@
 """An exported model on disk: `model.json` and `weights.safetensors`."""
 
-import json
 import sys
-from functools import reduce
 from importlib.util import find_spec
-from operator import getitem
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +14,7 @@ from secure_fl.config import exported
 from secure_fl.config.base import Count
 from secure_fl.config.code import untrusted
 from secure_fl.config.exported import DESCRIPTION, WEIGHTS, outside_code, weights_file
-from secure_fl.config.model import BUNDLE, ModelConfig
+from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.errors import InputError
@@ -25,25 +22,15 @@ from secure_fl.files.arrays import system_errors
 from secure_fl.files.hashes import file_sha256
 from secure_fl.files.records import Versioned, parse_record
 from secure_fl.models.build import describe_network, restore_network
+from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
 from secure_fl.storage.run_state import GLOBAL_FOLDER
 
 DicomOutput = Literal["seg", "capture"]
 
-# The keys of each section in format 1. Any other is written only when it is not at its default.
-_FORMAT_1: dict[tuple[str, ...], str] = {
-    (): "version written_by site recipe files_an_image model network weights_sha256",
-    ("recipe",): "task classes image_size channels preprocessing shift",
-    ("recipe", "preprocessing"): "intensity window fit spacing",
-    ("model",): (
-        "backbone weights adapter adapter_width adapter_blocks decoder width arguments head frozen "
-        "local shared"
-    ),
-}
-
 
 class Description(Versioned):
-    """What `model.json` holds. Nothing in it comes from a patient."""
+    """What `model.json` holds: every setting in full, and nothing that comes from a patient."""
 
     FORMAT = exported.FORMAT
 
@@ -53,19 +40,16 @@ class Description(Versioned):
     recipe: Recipe
     files_an_image: Count
     """Above 1 where the site keeps each channel in its own file."""
-    site_channels: tuple[str, ...] = ()
+    site_channels: tuple[str, ...]
     """What all of the site's cases call their channels, in its order, if `predict` needs that."""
-    dicom_output: DicomOutput = "capture"
+    unnamed_channels: Literal["refused", "alphabetical"]
+    """How `predict` takes a folder's files, if nothing says which channel each one holds."""
+    dicom_output: DicomOutput
     """What `predict` writes for DICOM input, unless told otherwise."""
     model: ModelConfig
     network: dict[str, Any]
     """Whatever else the backbone needs to be rebuilt without its download."""
     weights_sha256: str
-
-    @property
-    def by_first_release(self) -> bool:
-        """Release 0.1.0 scaled DICOM's padding like any other value, and its models learnt that."""
-        return self.written_by == "0.1.0"
 
     @property
     def code(self) -> str | None:
@@ -97,7 +81,7 @@ def write_model(
     """Write both files. Without `site` it is the global model, the same at every site."""
     with system_errors(folder / WEIGHTS):
         save_file(plain_state(network), folder / WEIGHTS)
-    model = network.built_as or config.model
+    model = network.built_as or with_decoder_named(config).model
     if model.weights and Path(model.weights).is_absolute():
         # A machine's folders are no part of a model, and each site has its own name for its copy.
         name = Path(model.weights).name if site else "local"
@@ -108,31 +92,14 @@ def write_model(
         recipe=Recipe.of(config, site),
         files_an_image=files,
         site_channels=channels if files > 1 or config.channel_names else (),
-        dicom_output="seg" if config.version > 1 and config.outputs.per_pixel else "capture",
+        unnamed_channels="refused",
+        dicom_output="seg" if config.outputs.per_pixel else "capture",
         model=model,
         network=describe_network(network),
         weights_sha256=file_sha256(folder / WEIGHTS),
     )
-    (folder / DESCRIPTION).write_text(stored(description, indent=1) + "\n", "utf-8")
+    (folder / DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", "utf-8")
     return description
-
-
-def stored(description: Description, indent: int | None = None) -> str:
-    """Return a description as JSON: in format 1, which release 0.1.0 reads, if that suffices."""
-    fields = description.model_dump(mode="json")
-    changed = description.model_dump(mode="json", exclude_defaults=True)
-    later = description.recipe.task == "multilabel" or description.model.backbone == BUNDLE
-    later |= description.model.decoder in ("detailed", "h_sam")
-    later |= description.model.adapter in ("med_sa", "lora")
-    for path, keys in _FORMAT_1.items():
-        section, set_here = (reduce(getitem, path, each) for each in (fields, changed))
-        for key in section.keys() - keys.split():
-            if key in set_here:
-                later = True
-            else:
-                del section[key]
-    fields["version"] = Description.FORMAT.version if later else 1
-    return json.dumps(fields, indent=indent)
 
 
 def read_description(folder: Path, trust_code: bool = False) -> Description:

@@ -111,6 +111,6 @@ def check_study(
     uses = {name: survey.value_use for name, survey in surveys.items()}
     study = Concerns(warnings=[*_shared_images(digests), *never_learnt(config)])
     study.problems += order_clashes(orders)
-    between_sites(uses, config.classes, study, strict=config.version > 1)
+    between_sites(uses, config.classes, study)
     estimates = _try_training(config, surveys, study) if model else {}
     return Check(tuple(reports), tuple(study.problems), tuple(study.warnings), estimates)

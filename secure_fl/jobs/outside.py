@@ -43,7 +43,7 @@ def evaluate_exported(
     description = read_description(folder, trust_code)
     config, site = _study(description, data, settings)
     try:
-        cases = read_site(config, site, keep_padding=description.by_first_release)
+        cases = read_site(config, site)
     except DataError as error:
         error.add_note("\nGive `evaluate` any setting of a site as --set 'KEY=VALUE'.")
         raise

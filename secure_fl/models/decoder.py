@@ -155,12 +155,12 @@ def image_for_readout(model: ModelConfig, images: Tensor) -> tuple[Tensor, ...]:
 
 
 def with_decoder_named(config: StudyConfig) -> StudyConfig:
-    """Spell out a decoder that DP chose, so that the model stays the same where `dp` is dropped."""
+    """Spell out the decoder, so that the model stays the same without `dp` or in another study."""
     model = config.model
-    open_choice = config.outputs.per_pixel and model.has_decoder and model.decoder is None
-    if not (open_choice and any(map(config.dp_at, config.site_names))):
+    if model.decoder or not (config.outputs.per_pixel and model.has_decoder):
         return config
-    return config.model_copy(update={"model": model.model_copy(update={"decoder": "shallow"})})
+    decoder = "shallow" if any(map(config.dp_at, config.site_names)) else "pyramid"
+    return config.model_copy(update={"model": model.model_copy(update={"decoder": decoder})})
 
 
 def make_readout(

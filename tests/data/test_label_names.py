@@ -73,21 +73,18 @@ def test_foreign_names_that_are_numbered_differently_need_a_map_by_name(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("names", "version", "outcome"),
+    ("names", "outcome"),
     [
-        (("Segment_1", "Segment_2"), 2, None),
-        (("liver", "tumor"), 2, "warning"),
-        (("Leber", "Herd"), 1, "warning"),
-        (("Leber", "Herd"), 2, "problem"),
-        (("liver", "spleen"), 1, "problem"),
-        (("tumour", "cyst"), 1, "problem"),
+        (("Segment_1", "Segment_2"), None),
+        (("liver", "tumor"), "warning"),
+        (("Leber", "Herd"), "problem"),
+        (("liver", "spleen"), "problem"),
+        (("tumour", "cyst"), "problem"),
     ],
 )
-def test_names_that_differ_from_the_classes_are_never_passed_over(
-    tmp_path, names, version, outcome
-):
+def test_names_that_differ_from_the_classes_are_never_passed_over(tmp_path, names, outcome):
     slicer(tmp_path, *[(blocks(1, 2), (names[0], 1, 0), (names[1], 2, 0))] * 3)
-    found = concerns(tmp_path, version=version, **THREE)
+    found = concerns(tmp_path, **THREE)
     said = {"problem": found.problems, "warning": found.warnings}
     assert [kind for kind, texts in said.items() if any(names[1] in t for t in texts)] == [
         outcome
@@ -155,9 +152,7 @@ def test_sites_that_number_their_masks_differently_are_named(tmp_path, labels, v
         }
         for i, (name, own, value) in enumerate(zip("ab", labels, values, strict=True))
     ]
-    settings = study(".", classes=["bg", "class-1", "class-2"], version=2).model_dump(
-        exclude_unset=True
-    )
+    settings = study(".", classes=["bg", "class-1", "class-2"]).model_dump(exclude_unset=True)
     config = StudyConfig.model_validate(settings | {"sites": sites, "allow_peer_visibility": True})
     (problem,) = secure_fl.check(config, out=tmp_path / "sheets", data_only=True).problems
     assert message in problem

@@ -87,7 +87,11 @@ def decathlon(folder, labels):
 
 @pytest.mark.parametrize(
     ("classes", "corner"),
-    [(["bg", "liver", "cancer"], 2), (["bg", "Cancer", "Liver"], 1), (["bg", "one", "two"], 2)],
+    [
+        (["bg", "liver", "cancer"], 2),
+        (["bg", "Cancer", "Liver"], 1),
+        (["bg", "class-1", "class-2"], 2),
+    ],
 )
 def test_a_decathlon_folder_follows_its_list_and_its_label_names(tmp_path, classes, corner):
     decathlon(tmp_path, {"0": "background", "1": "liver", "2": "cancer"})
@@ -96,11 +100,10 @@ def test_a_decathlon_folder_follows_its_list_and_its_label_names(tmp_path, class
     assert samples["imagesTr/img0.nii.gz"].label[-1, -1, 0] == corner
 
 
-def test_a_decathlon_name_at_another_position_is_not_passed_over(tmp_path):
+@pytest.mark.parametrize("classes", [["bg", "tumour", "liver"], ["bg", "one", "two"]])
+def test_a_decathlon_name_that_is_not_its_class_is_not_passed_over(tmp_path, classes):
     decathlon(tmp_path, {"0": "background", "1": "liver", "2": "cancer"})
-    assert (
-        "label_map" in concerns(tmp_path, classes=["bg", "tumour", "liver"], **VOLUMES).problems[0]
-    )
+    assert "label_map" in concerns(tmp_path, classes=classes, **VOLUMES).problems[0]
 
 
 def nnunet(folder):

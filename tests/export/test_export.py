@@ -102,7 +102,7 @@ def test_an_anisotropic_lps_volume_comes_back_in_its_own_geometry(volumes, tmp_p
 def test_a_dicom_series_gets_a_dicom_series_with_the_same_result(volumes, tmp_path):
     model = load_model(volumes / "model")
     source = series(tmp_path / "scan", scene(0, (37, 51, 9))[0], StudyInstanceUID="1.9")
-    (written,) = model.predict_files([source], tmp_path / "out")
+    (written,) = model.predict_files([source], tmp_path / "out", dicom="capture")
     expected = model.predict(volumes / "images/c0.nii.gz")
     assert np.array_equal(read_scan(written, 3, mask=True).array[0], expected)
     ours, theirs = pydicom.dcmread(written / "IM3"), pydicom.dcmread(source / "IM3")

@@ -28,6 +28,7 @@ from tests.data.files import (
 from tests.data.scanner import GRIDS, flattened, organs, scanned
 from tests.data.test_channels import SHAPE, VOLUMES, described
 from tests.export.test_export import trained
+from tests.export.test_migration import as_format_1
 
 
 def sequences(folder, number, names=("t2", "flair")):
@@ -75,9 +76,7 @@ def test_a_folder_with_unknown_or_missing_channels_is_refused(two, tmp_path):
 
 def test_a_model_of_the_first_release_reads_as_it_did_then(two, tmp_path, caplog):
     folder = shutil.copytree(two / "model", tmp_path / "model")
-    fields = json.loads((folder / "model.json").read_text())
-    fields.pop("site_channels", None), fields["recipe"].pop("channel_names", None)
-    (folder / "model.json").write_text(json.dumps({**fields, "version": 1, "written_by": "0.1.0"}))
+    as_format_1(folder, "0.1.0")
     model, (t2, flair, mask) = load_model(folder), sequences(tmp_path, 5)
     mask.unlink()
     (written,) = model.predict_files([t2.parent], tmp_path / "out")
@@ -101,9 +100,8 @@ def test_evaluate_reads_padding_as_the_models_own_release_did(tmp_path):
         dicom(folder / f"{number}.dcm", image, PixelPaddingValue=-2000, PatientID=f"p{number}")
     trained(study(tmp_path / "data", task="classification", classes=["a", "b"]), tmp_path, 1)
     model, seen = tmp_path / "model", []
-    fields = json.loads((model / "model.json").read_text())
-    for release in (fields["written_by"], "0.1.0"):
-        (model / "model.json").write_text(json.dumps({**fields, "written_by": release}))
+    for release in ("0.2.0", "0.1.0"):
+        as_format_1(model, release)
         secure_fl.evaluate(model, tmp_path / "data", out=tmp_path / release)
         first = json.loads((tmp_path / release / "evaluation.json").read_text())["images"][0]
         seen.append(load_model(model).predict(tmp_path / "data" / first["image"]))
@@ -128,7 +126,7 @@ def test_numbered_files_follow_their_description_where_the_site_has_its_own_orde
 
 @pytest.fixture(scope="module")
 def sliced(tmp_path_factory):
-    """A 2D study of version 2 on CT series, outlined in three formats."""
+    """A 2D study on CT series, outlined in three formats."""
     folder, rows = tmp_path_factory.mktemp("sliced"), ["image,label"]
     for number, writer in enumerate(("seg", "rtstruct", "nifti")):
         volume = 100 * organs().astype(np.int16) + number
@@ -143,7 +141,7 @@ def sliced(tmp_path_factory):
         "image_size": [15, 13],
         "preprocessing": {"window": [0, 200]},
     }
-    _, data = trained(study(folder / "list.csv", version=2, **settings), folder, 60)
+    _, data = trained(study(folder / "list.csv", **settings), folder, 60)
     return folder, data, settings
 
 

@@ -46,8 +46,6 @@ class MaskNotes:
     """
 
     has_names: bool = False
-    per_file: bool = False
-    """The file names its own segments, so their numbers may differ from another file's."""
     by_name: list[tuple[int, int, str]] = field(default_factory=list)
     """A class, with a value and the name by which that was given the class."""
     by_value: list[tuple[NamedValue, str]] = field(default_factory=list)
@@ -68,7 +66,6 @@ class NameRecord:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._classes = classes
-        self._per_file = False
         self._by_name: dict[int, dict[int, str]] = defaultdict(dict)
         self._by_value: dict[NamedValue, str] = {}
         self._by_position: dict[int, str] = {}
@@ -76,7 +73,6 @@ class NameRecord:
         self._extra: set[str] = set()
 
     def add(self, notes: MaskNotes) -> None:
-        self._per_file |= notes.per_file
         for index, value, name in notes.by_name:
             self._by_name[index][value] = name
         for named, file in notes.by_value:
@@ -95,12 +91,8 @@ class NameRecord:
     def positional(self) -> frozenset[int]:
         return frozenset(self._by_position)
 
-    def conclude(self, concerns: Concerns, strict: bool) -> None:
-        """Report clashes.
-
-        Version 1 studies read masks by value, which is right as long as all files agree. So a
-        name that merely differs from its class is a problem only if `strict`.
-        """
+    def conclude(self, concerns: Concerns) -> None:
+        """Report names and values that contradict each other, or `classes`."""
         self._judge_strays(concerns)
         if clashes := list(self._clashes()):
             concerns.problems.append(
@@ -119,9 +111,7 @@ class NameRecord:
             f"the masks' own names for their segments differ from `classes`, and their values "
             f"would read {read}. Give this site a `label_map` from each name to its class"
         )
-        shares_names = self._per_file and any(self._by_name.keys() - {0})
-        misnamed = any(not _alike(each.name, self._classes[each.index]) for each in doubts)
-        if misnamed and (strict or shares_names):
+        if any(not _alike(each.name, self._classes[each.index]) for each in doubts):
             concerns.problems.append(text)
         else:
             concerns.warn(text.replace("would read", "read"), "label_meaning")
@@ -211,9 +201,7 @@ class ValueUse:
     """The classes whose values have no name at all."""
 
 
-def between_sites(
-    uses: Mapping[str, ValueUse], classes: Sequence[str], concerns: Concerns, strict: bool
-) -> None:
+def between_sites(uses: Mapping[str, ValueUse], classes: Sequence[str], concerns: Concerns) -> None:
     """Report sites that seem to number their masks differently."""
     remedy = "Give each a `label_map`"
     for (a, one), (b, other) in combinations(uses.items(), 2):
@@ -225,9 +213,8 @@ def between_sites(
                 )
         own = [sorted(one.unnamed - other.unnamed), sorted(other.unnamed - one.unnamed)]
         if all(own):
-            text = (
+            concerns.problems.append(
                 f"only {a}'s masks hold {some(own[0])} and only {b}'s hold {some(own[1])}, so they "
                 f"may number one structure differently. {remedy}, or say with `annotates` which "
                 "classes each outlines"
             )
-            (concerns.problems if strict else concerns.warnings).append(text)

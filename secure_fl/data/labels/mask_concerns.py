@@ -23,8 +23,8 @@ class MaskConcerns:
         self._unknown += notes.unknown
         self._colours.update(notes.colours)
 
-    def conclude(self, concerns: Concerns, strict: bool) -> None:
-        """Report what is wrong over all masks. `strict` is as for `NameRecord.conclude`."""
+    def conclude(self, concerns: Concerns) -> None:
+        """Report what is wrong over all masks."""
         keys = [key for key in self._labels.mapped if key != ANY_OTHER and parse_value(key) is None]
         if keys and not self._saw_names and not concerns.problems:
             raise ConfigError(
@@ -39,7 +39,7 @@ class MaskConcerns:
                 f"the masks use several colours ({where}), but `classes` lists one structure. "
                 "Give this site a `label_map` that names the class of each colour"
             )
-        self.names.conclude(concerns, strict)
+        self.names.conclude(concerns)
 
     def _unknown_values(self) -> str:
         values = sorted({value for held, _ in self._unknown for value in held})

@@ -168,7 +168,6 @@ class MaskLabels:
             self._notes.has_names = True
             if self._labels.named(segment.name) is not None or not is_default_name(segment.name):
                 names[segment.value] = segment.name
-                self._notes.per_file = True
         return names
 
     def _value_class(self, value: int, name: str, path: Path, alone: bool) -> int | None:

@@ -86,7 +86,7 @@ class SiteLabels:
     def conclude(self, concerns: Concerns) -> None:
         """Report what only shows over all of the site's labels."""
         if self._config.outputs.per_pixel:
-            self._masks.conclude(concerns, strict=self._config.version > 1)
+            self._masks.conclude(concerns)
             judge_legend(self._listing.legend, self._labels, self._config.regions, concerns)
             return
         if self._findings:

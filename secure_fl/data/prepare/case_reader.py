@@ -1,7 +1,7 @@
 """Reading one case from its files into the form in which it is stored."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -55,7 +55,6 @@ class CaseReader:
     recipe: Recipe
     labels: SiteLabels
     phantoms: Phantoms | None
-    keep_padding: bool = False
 
     def read(self, case: Case, label: Label | None, remarks: Remarks) -> bytes | None:
         """Return the packed case, or None if it has a problem. `label` is its class or findings."""
@@ -103,7 +102,6 @@ class CaseReader:
     def _image(self, case: Case, remarks: Remarks) -> Scan | None:
         try:
             scan = read_image(case.images, self.recipe, case.channels)
-            scan = replace(scan, padding=None) if self.keep_padding else scan
             remarks.notes += notes_on(scan, self.recipe.preprocessing)
         except Unusable as error:
             remarks.problems.append(str(error))

@@ -58,11 +58,7 @@ class CaseStore:
         self._reader, self._scratch = reader, Scratch(folder)
         # Phantoms are drawn as fast as they could be read.
         self.cache = None if reader.phantoms else Cache()
-        settings = (
-            reader.recipe.model_dump(mode="json"),
-            reader.labels.settings,
-            reader.keep_padding,
-        )
+        settings = (reader.recipe.model_dump(mode="json"), reader.labels.settings)
         self._prints = None
         if self.cache and self.cache.usable:
             self._prints = Fingerprints(self.cache, place, settings)

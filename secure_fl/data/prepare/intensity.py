@@ -45,7 +45,7 @@ def _windows(scan: Scan, preprocessing: PreprocessingConfig) -> list[tuple[int, 
 
 
 def to_unit(scan: Scan, preprocessing: PreprocessingConfig) -> Floats:
-    """Return (channels, *axes) from 0 to 1. Padding counts in no percentile, and becomes 0."""
+    """Return (channels, *axes) from 0 to 1."""
     with np.errstate(over="ignore"):
         values = scan.array.astype(np.float32)
     if scan.array.dtype.kind == "f" and not np.isfinite(values).all():
@@ -55,7 +55,8 @@ def to_unit(scan: Scan, preprocessing: PreprocessingConfig) -> Floats:
         return _by_percentiles(values, None)
 
     def scaled(channel: int, window: Window | None) -> Floats:
-        padding = None if scan.padding is None else scan.padding[channel]
+        kept = preprocessing.dicom_padding == "kept"
+        padding = None if scan.padding is None or kept else scan.padding[channel]
         if window:
             result = _stretch(values[channel], *window)
         elif as_shown:
