@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import monai
 import yaml
 from torch import nn
 
@@ -12,7 +13,6 @@ from secure_fl.config.code import needs_trust
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.factory import taken_by
-from secure_fl.models.light_monai import monai
 
 _CONFIGS = [f"{n}.{kind}" for n in ("inference", "train") for kind in ("json", "yaml", "yml")]
 _CLASS_COUNTS = ("out_channels", "num_classes")

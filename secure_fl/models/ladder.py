@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import monai
 import torch
 from torch import Tensor, nn
-
-from secure_fl.models.light_monai import monai
 
 
 class Ladder(nn.Module):

@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
+import monai
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,7 +14,6 @@ from torch.nn import functional as F
 from secure_fl.config.study import StudyConfig
 from secure_fl.models.adapters import make_adapter
 from secure_fl.models.decoder import image_for_readout, make_readout
-from secure_fl.models.light_monai import monai
 from secure_fl.models.network import Features, Network
 from secure_fl.models.photographic import (
     IMAGENET_MEAN,

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
+import monai
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from secure_fl.data.samples import IGNORED
 from secure_fl.errors import ConfigError
 from secure_fl.liveness import note_progress
 from secure_fl.models.factory import FactoryKind, build
-from secure_fl.models.light_monai import monai
 from secure_fl.tasks.base import Floats, Label, Task
 from secure_fl.tasks.segmentation import MaskTask
 

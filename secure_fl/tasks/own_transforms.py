@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import monai
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from torch import Tensor
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.models.factory import FactoryKind, build
-from secure_fl.models.light_monai import monai
 from secure_fl.tasks.table import task_of
 
 _KIND = FactoryKind(

@@ -149,7 +149,7 @@ def test_every_orientation_reads_alike_and_is_written_back_as_it_was(tmp_path, s
 @pytest.mark.filterwarnings("ignore:NvImgCodec")
 @pytest.mark.parametrize("name", ["v.nii.gz", "v.nrrd", "series"])
 def test_volumes_agree_with_monais_readers(tmp_path, name):
-    from secure_fl.models.light_monai import monai
+    import monai
 
     # MONAI stacks slices by their numbers, not by their positions.
     options = {"numbered": True} if name == "series" else {}

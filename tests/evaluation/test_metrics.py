@@ -64,9 +64,8 @@ def test_a_patient_counts_once_and_empty_slices_do_not_flatter_them():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("spacing", [(0.7, 1.3), (0.7, 0.9, 3.0)])
 def test_dice_and_hd95_agree_with_monai(spacing):
+    import monai
     import torch
-
-    from secure_fl.models.light_monai import monai
 
     a, b = np.random.default_rng(0).random((2, *(14,) * len(spacing))) < 0.6
     b[:5] = False

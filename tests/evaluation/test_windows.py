@@ -1,3 +1,4 @@
+import monai
 import numpy as np
 import pytest
 import torch
@@ -8,7 +9,6 @@ from secure_fl.data.samples import Grid, Sample
 from secure_fl.liveness import progress_count
 from secure_fl.models import windows
 from secure_fl.models.inference import logits_of
-from secure_fl.models.light_monai import monai
 from secure_fl.tasks import whole_masks
 from secure_fl.tasks.table import task_of
 from tests.data.files import study

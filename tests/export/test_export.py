@@ -7,6 +7,7 @@ import subprocess
 import sys
 from unittest.mock import Mock
 
+import monai
 import nibabel
 import numpy as np
 import pydicom
@@ -23,7 +24,6 @@ from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.export.predict import load_model
 from secure_fl.jobs.finish import export_tested
 from secure_fl.models.build import build_network
-from secure_fl.models.light_monai import monai
 from secure_fl.tasks.table import task_of
 from tests.data.files import LPS, manifest, paired, save, scene, series, study
 

@@ -4,6 +4,7 @@ import csv
 import html
 import json
 
+import monai
 import pytest
 from markdown_it import MarkdownIt
 
@@ -11,7 +12,6 @@ from secure_fl.data.site import load_site
 from secure_fl.export.predict import load_model
 from secure_fl.jobs.finish import export_tested
 from secure_fl.models.build import build_network
-from secure_fl.models.light_monai import monai
 from tests.data.files import paired
 from tests.studies import tiny_study
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import monai
 import pytest
 import yaml
 
@@ -17,7 +18,6 @@ from secure_fl.config.load import load_config
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.export.predict import Model, load_model
 from secure_fl.models.build import build_network
-from secure_fl.models.light_monai import monai
 from tests.data.files import paired, study
 from tests.export.test_export import trained
 from tests.studies import tiny_study

@@ -72,7 +72,7 @@ def save_whole_sam(folder):
 
 def save_monai(backbone, path, dims=2, out_channels=3):
     """Write a network made with `TINY_MONAI[backbone]` to `path`, and return it."""
-    from secure_fl.models.light_monai import monai
+    import monai
 
     build = monai.networks.nets.UNet if backbone == "unet" else monai.networks.nets.SegResNet
     inputs = {"spatial_dims": dims, "in_channels": 3 if dims == 2 else 1}

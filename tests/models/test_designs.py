@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import monai
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,7 +16,6 @@ from secure_fl.errors import ConfigError
 from secure_fl.export.model_files import read_description, read_network
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
-from secure_fl.models.light_monai import monai
 from secure_fl.models.transformer import build_transformer
 from secure_fl.models.trunks import pretrained_trunk
 from secure_fl.tasks.table import task_of

@@ -4,6 +4,7 @@ import json
 import shutil
 from argparse import Namespace
 
+import monai
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,6 @@ import secure_fl
 from secure_fl.errors import ConfigError
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
-from secure_fl.models.light_monai import monai
 from secure_fl.tasks.table import task_of
 from tests.models.studies import images, study
 from tests.studies import tiny_study

@@ -2,12 +2,11 @@
 
 import itertools
 
+import monai
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
-
-from secure_fl.models.light_monai import monai
 
 T = monai.transforms
 

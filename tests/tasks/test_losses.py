@@ -2,6 +2,7 @@
 
 import json
 
+import monai
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,6 @@ from pydantic import ValidationError
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.samples import IGNORED, Grid, Sample
 from secure_fl.errors import ConfigError
-from secure_fl.models.light_monai import monai
 from secure_fl.tasks.table import task_of
 from tests.studies import tiny_study
 

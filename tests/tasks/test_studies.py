@@ -3,12 +3,12 @@
 import csv
 import json
 
+import monai
 import numpy as np
 import pytest
 from PIL import Image
 
 import secure_fl
-from secure_fl.models.light_monai import monai
 from tests.studies import tiny_study
 from tests.tasks import scenes
 

@@ -2,6 +2,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 
+import monai
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,6 @@ import torch
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError
-from secure_fl.models.light_monai import monai
 from secure_fl.simulation.faults import fires
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.tasks.table import task_of

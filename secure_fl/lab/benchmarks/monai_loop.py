@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import monai
 import torch
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.models.build import build_network
 from secure_fl.models.devices import mixed_precision
-from secure_fl.models.light_monai import monai
 
 _KEYS = ("images", "labels")
 _GPU_WORKERS = 4

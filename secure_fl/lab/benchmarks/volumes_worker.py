@@ -31,7 +31,7 @@ def start(data: str, classes: int) -> dict[str, float]:
 
 def with_monai(data: str) -> dict[str, float]:
     """Read each volume and its mask through nibabel, and resample them."""
-    from secure_fl.models.light_monai import monai
+    import monai
 
     keys, transforms = ("images", "labels"), monai.transforms
     load = transforms.LoadImaged(keys, reader="NibabelReader", ensure_channel_first=True)
