@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from secure_fl.config.conform import is_section
-from secure_fl.config.defaults import VERSION_2
 from secure_fl.config.limits import RANGES
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
@@ -25,7 +24,6 @@ INTRODUCTION = f"""\
 A study is one YAML file. `secure-fl init` writes one for your data, and `secure-fl check` tests it.
 
 ```yaml
-version: 2
 classes: [background, lung]
 image_size: [96, 96]
 sites:
@@ -75,6 +73,13 @@ _GUIDES = {
     "sites.fault": "screening.md",
     "sites.layout": "data.md",
     "training.loss": "own-training.md",
+}
+# A study for each case that has defaults of its own, from the widest case to the narrowest.
+_EXAMPLES: dict[str, dict[str, Any]] = {
+    "a study in 3D or of patches": {"image_size": [8, 8, 8], "dp": {"epsilon": 1}},
+    "any study without DP": {"task": "classification"},
+    "segmentation without DP": {"model": {"backbone": "unet"}},
+    "segmentation on `resnet18` without DP": {},
 }
 _NAMES = {int: "integer", float: "number", bool: "boolean", str: "text"}
 _SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
@@ -165,16 +170,31 @@ def _table(model: type[BaseModel], keys: dict[type[BaseModel], str]) -> Iterator
         yield f"| `{name}` | {values} | {_default(field)} | {meaning} |"
 
 
-def _version_2() -> Iterator[str]:
-    yield "\n## Defaults of version 2\n"
+def _filled_in(section: BaseModel, prefix: str = "") -> Iterator[str]:
+    """The settings that are not stated, and yet differ from the defaults in the tables."""
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, BaseModel):
+            yield from _filled_in(value, f"{prefix}{name}.")
+        elif name not in section.model_fields_set and value != field.default:
+            yield f"`{prefix}{name}={_written(value)[1:]}"
+
+
+def _dependent_defaults() -> Iterator[str]:
+    yield "\n## Defaults that depend on the study\n"
     yield (
-        "With `version: 2`, these replace the defaults in the tables below. `secure-fl check` "
-        "lists those that apply.\n"
+        "Every row that fits a study replaces the defaults in the tables below. `secure-fl plan` "
+        "lists all of a study's settings.\n"
     )
     yield "| For | Defaults |\n|---|---|"
-    for entry in VERSION_2:
-        settings = (f"`{key}={_written(value)[1:]}" for key, value in entry.values.items())
-        yield f"| {entry.where} | {', '.join(settings)} |"
+    sites = [{"name": name, "data": "."} for name in "abc"]
+    least = {"classes": ["a", "b"], "image_size": [8, 8], "sites": sites}
+    listed: list[str] = []
+    for where, settings in _EXAMPLES.items():
+        study = StudyConfig.model_validate(least | settings)
+        found = [setting for setting in _filled_in(study) if setting not in listed]
+        listed += found
+        yield f"| {where} | {', '.join(found)} |"
 
 
 def render() -> str:
@@ -182,7 +202,7 @@ def render() -> str:
     _find(StudyConfig, "", keys)
     top, *rest = keys
     ordered = [top, *sorted(rest, key=keys.__getitem__)]
-    lines = [*_version_2(), *(line for model in ordered for line in _table(model, keys))]
+    lines = [*_dependent_defaults(), *(line for model in ordered for line in _table(model, keys))]
     return INTRODUCTION + "\n".join([*lines, LIMITS])
 
 

@@ -172,7 +172,7 @@ def _joining(
     from secure_fl.network.keys import home_of
 
     destination = Destination(coordinator, None if ca is None else as_path(ca))
-    return Enrolment(site, study, home_of(study, site), new_run), destination
+    return Enrolment(site, study, home_of(study, site), new_run).resuming(), destination
 
 
 @contextlib.contextmanager

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from secure_fl.config.hashed import hash_of
+from secure_fl.config.migration import in_full
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.amendment import WITHHELD
+from secure_fl.federation.amendment import from_agreed
 from secure_fl.files.records import StorageError
 from secure_fl.files.versions import Format
 
 PLAN_FILE = "plan.json"
-PLAN_FORMAT = Format()
+PLAN_FORMAT = Format(2, {1: lambda plan: plan | {"settings": in_full(plan["settings"])}})
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,10 @@ def read_approved(folder: Path, given: Path | None) -> Approved | None:
 
 
 def _parse(content: bytes) -> Approved:
-    plan = PLAN_FORMAT.upgrade(PLAN_FORMAT.parse(content, PLAN_FILE), PLAN_FILE)
-    sites = [{**site, "data": WITHHELD} for site in plan["settings"]["sites"]]
-    config = StudyConfig.model_validate({**plan["settings"], "sites": sites})
-    if config.digest().hex() != plan["configuration"]:
+    plan = PLAN_FORMAT.parse(content, PLAN_FILE)
+    if hash_of(plan["settings"]).hex() != plan["configuration"]:
         raise ValueError("the settings do not have the hash")
+    plan = PLAN_FORMAT.upgrade(plan, PLAN_FILE)
+    config = from_agreed(plan["settings"])
     uploads = plan["traffic"]["upload_bytes"] if plan["traffic"] else {}
     return Approved(plan["configuration"], config, {s: int(n) for s, n in uploads.items()})

@@ -52,7 +52,7 @@ def sites_where(facts: Facts, holds: Callable[[SiteAudit], object]) -> list[str]
 
 def _plan(evidence: Evidence, approved: Approved | None) -> Cautions:
     pins = evidence.lead.all(Pinned) if evidence.lead else ()
-    if approved and pins and approved.digest not in {pin.digest for pin in pins}:
+    if approved and pins and approved.config.agreed() not in [pin.config.agreed() for pin in pins]:
         planned, actual = approved.config.agreed(), pins[0].config.agreed()
         keys = [key for key in planned | actual if planned.get(key) != actual.get(key)]
         detail = f": it differs in {listed(keys)}" if keys else ""

@@ -52,7 +52,6 @@ def _show_site(site: "SiteCheck") -> None:
 
 def _run(args: argparse.Namespace) -> int:
     from secure_fl import api
-    from secure_fl.config.defaults import describe
     from secure_fl.config.load import load_config
     from secure_fl.storage.pins import pinned
 
@@ -68,7 +67,6 @@ def _run(args: argparse.Namespace) -> int:
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
     _show("model", [config.model.backbone + " (not tried)" * args.data_only])
     _show("code", map(pinned, config.code))
-    _show("defaults", [describe(config)])
     _show("estimate", (f"{name}: {needs}" for name, needs in check.estimates.items()))
     _show("warning", check.study_warnings)
     _show("PROBLEM", check.study_problems)

@@ -1,6 +1,6 @@
 """What every section of the configuration has in common."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -16,3 +16,9 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    def with_defaults(self, **values: object) -> Self:
+        """Return a copy that has `values` where this section states none. They stay unstated."""
+        stated = self.model_fields_set
+        defaults = {key: value for key, value in values.items() if key not in stated}
+        return self.model_construct(set(stated), **dict(self) | defaults)

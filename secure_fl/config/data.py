@@ -69,7 +69,7 @@ class PreprocessingConfig(Section):
     """Pixels that DICOM marks as padding become 0 and count in no percentile, unless `kept`."""
     bits: Literal[16, 32] = 32
     """Bits of a prepared pixel. 16 halves the cache and resamples masks faster, but may give a
-    voxel that two classes share equally to the other one."""
+    voxel that two classes share equally to the other one. Default: 16 in 3D or with `patches`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

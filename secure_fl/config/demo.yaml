@@ -1,5 +1,4 @@
 # The offline demo. Every image is a synthetic phantom, and each site imitates another scanner.
-version: 2
 task: segmentation
 classes: [background, organ]
 image_size: [64, 64]

@@ -21,7 +21,8 @@ class ModelConfig(Section):
     weights: str | None = None
     """A hub name, folder, checkpoint, MONAI bundle or exported model to start from."""
     encoder: Literal["frozen", "adapted", "trained"] = "frozen"
-    """`resnet18`: whether it is frozen, has adapters between its blocks, or is trained."""
+    """`resnet18`: whether it is frozen, has adapters between its blocks, or is trained.
+    Default: `adapted` for segmentation without DP."""
     adapter: Literal["bottleneck", "sam_med2d", "med_sa", "lora"] = "bottleneck"
     """The design of the adapters in a frozen backbone. The last two need `dinov2` or `sam`."""
     adapter_width: Count | None = None
@@ -29,7 +30,8 @@ class ModelConfig(Section):
     adapter_blocks: Count | None = None
     """`dinov2`, `sam`: how many of the last blocks get adapters."""
     decoder: Literal["pyramid", "detailed", "shallow", "h_sam"] | None = None
-    """For `resnet18`, `dinov2` and `sam`. Default: `pyramid`, or `shallow` if any site has DP."""
+    """For `resnet18`, `dinov2` and `sam`. Default: `shallow` if any site has DP, else `detailed`
+    for `resnet18` and `pyramid` for the others."""
     width: Count | None = None
     """Channels of the decoder, or of the first level of a network trained from scratch."""
     arguments: dict[str, JsonValue] = Field(default={})

@@ -1,23 +1,19 @@
 """The configuration of a whole study."""
 
-import hashlib
-import json
 import math
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from secure_fl.config.about import AboutConfig
 from secure_fl.config.base import Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
 from secure_fl.config.data import PreprocessingConfig, check_channel_names
-from secure_fl.config.defaults import with_defaults
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.evaluation import EvaluationConfig
-from secure_fl.config.hashed import hashed_settings
+from secure_fl.config.hashed import hash_of, hashed_settings
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
@@ -109,8 +105,8 @@ class SiteConfig(Section):
 class StudyConfig(Section):
     """A study's settings."""
 
-    version: Literal[1, 2] = 1
-    """Which defaults apply. Write 2 in a new study."""
+    version: Annotated[Literal[1, 2], AfterValidator(lambda _: 2)] = Field(default=2, exclude=True)
+    """Has no effect, and can be left out."""
     about: AboutConfig = AboutConfig()
     task: TaskName = "segmentation"
     """What the model predicts for an image: a mask, one class, or any number of classes."""
@@ -165,10 +161,30 @@ class StudyConfig(Section):
     tensorboard: bool = False
     """Also write each site's metrics for TensorBoard."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _version_defaults(cls, raw: object) -> object:
-        return with_defaults(raw) if isinstance(raw, dict) else raw
+    def model_post_init(self, _: object) -> None:
+        """Fill in the defaults that depend on other settings."""
+        preprocessing, model, training, fca = (
+            self.preprocessing,
+            self.model,
+            self.training,
+            self.fca,
+        )
+        private = self.dp is not None or any(site.dp for site in self.sites)
+        if len(self.image_size) == 3 or preprocessing.patches:
+            preprocessing = preprocessing.with_defaults(bits=16)
+        if not private:
+            fca = fca.with_defaults(tailoring=0.4)
+        if not private and self.task == "segmentation":
+            training = training.with_defaults(foreground_share=0.5)
+            if model.backbone == "resnet18":
+                model = model.with_defaults(encoder="adapted", decoder="detailed")
+                stronger = training.augmentation.with_defaults(
+                    rotation=25.0, zoom=0.25, translation=0.125, gamma=0.5, views=None
+                )
+                training = training.with_defaults(batch_size=2, fewest_steps=16)
+                vars(training).update(augmentation=stronger)
+        # Not assigned, which would count them as stated.
+        vars(self).update(preprocessing=preprocessing, model=model, training=training, fca=fca)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -269,13 +285,8 @@ class StudyConfig(Section):
 
     def agreed(self) -> dict[str, Any]:
         """Return the settings that shape results and privacy, which the hash covers."""
-        agreed = hashed_settings(self)
-        if self.model.weights and Path(self.model.weights).is_absolute():
-            # Sites keep the file in different places; the epoch covers its content.
-            agreed["model"]["weights"] = "(local)"
-        return agreed
+        return hashed_settings(self.model_dump(mode="json"))
 
     def digest(self) -> bytes:
         """The hash that sites pin."""
-        text = json.dumps(self.agreed(), sort_keys=True, separators=(",", ":"))
-        return hashlib.sha256(b"secure-fl/config/v1\0" + text.encode()).digest()
+        return hash_of(self.agreed())

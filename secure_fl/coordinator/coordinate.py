@@ -9,6 +9,7 @@ from pathlib import Path
 from secure_fl import __version__
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
+from secure_fl.coordinator.folder import settings_for
 from secure_fl.coordinator.port import Port
 from secure_fl.coordinator.run import conduct, refuse_simulation_settings
 from secure_fl.coordinator.server import Server
@@ -62,6 +63,7 @@ def serve_study(
         raise InputError(
             f"{out}: already holds {SPOOL}, which a run would delete. Choose another --out."
         )
+    config = settings_for(out, config, resume=resume)
     keys, watch = study_keys(config), _Watch(port.url, listener)
     with contextlib.ExitStack() as stack:
 

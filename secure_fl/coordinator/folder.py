@@ -9,7 +9,7 @@ from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.amendment import check_extension, check_resumable
+from secure_fl.federation.amendment import check_extension, check_resumable, resumed
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import (
     AGGREGATOR_FOLDER,
@@ -20,6 +20,15 @@ from secure_fl.storage.run_state import (
     write_run_state,
 )
 from secure_fl.storage.summary import SUMMARY
+
+
+def settings_for(out: Path, config: StudyConfig, *, resume: bool) -> StudyConfig:
+    """Return the settings to run in `out`. A resumed run keeps those that `config` leaves open."""
+    if not (resume and (out / RUN).exists()):
+        return config
+    stored = read_run_state(out)
+    kept = resumed(stored.config, config)
+    return kept if stored.status != "starting" or _is_same_start(stored, kept) else config
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.dispatch import Dispatcher
-from secure_fl.coordinator.folder import claim
+from secure_fl.coordinator.folder import claim, settings_for
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.rounds import Rounds
 from secure_fl.errors import ConfigError, RunError, RunStopped
@@ -64,6 +64,7 @@ def conduct(
     A `patient` study sets its sites no deadline: the transport answers `away` for one that is gone.
     When no sum is possible it pauses, by `Transport.wait` with no calls, and goes on by itself.
     """
+    config = settings_for(out, config, resume=resume)
     with (
         _reporting_a_full_disk(out),
         claim(out, config, simulated=simulated, resume=resume, patient=patient) as stored,

@@ -170,7 +170,6 @@ def _compose(
     sites = zip(data, data.values(), guesses, classes.sites, strict=True)
     lines = [
         "# A secure-fl study, guessed from some of the images. Next: secure-fl check THIS_FILE",
-        "version: 2",
         f"task: {task}",
         f"# {_ABOUT_CLASSES[task]}",
         f"classes: {_list(map(_text, classes.names))}",

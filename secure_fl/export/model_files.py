@@ -59,7 +59,8 @@ class Description(Versioned):
     def as_study(self) -> StudyConfig:
         settings = self.recipe.model_dump(exclude={"shift"})
         sites = (SiteConfig(name=self.site, data="."),)
-        return StudyConfig(**settings, model=self.model, sites=sites)
+        settings |= {"model": self.model.model_dump(), "sites": sites}
+        return StudyConfig.model_validate(settings)
 
 
 def plain_state(network: Network) -> dict[str, Tensor]:

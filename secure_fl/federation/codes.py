@@ -126,7 +126,8 @@ MEANINGS: dict[Code, Meaning] = {
     "policy_allow_absence": _policy("it does not allow `absence: continue`", "allow_absence"),
     "policy_configurations": _policy(
         "it has not approved this configuration, as it must if its policy lists any, or if the "
-        "study gives it a `layout`",
+        "study gives it a `layout`. An upgrade of secure-fl changes the hash, so a study that had "
+        "not begun before it must be approved again",
         "configurations",
     ),
     "policy_model_code": _policy(

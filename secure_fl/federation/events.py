@@ -11,7 +11,6 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from secure_fl.config.base import Positive
 from secure_fl.config.cohorts import Cohorts
-from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import SiteName, StudyConfig
 from secure_fl.storage.run_state import RunId
 
@@ -76,6 +75,9 @@ class Pinned(Line):
     run: RunId
     release: str
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    """As the release that wrote this line computed it."""
+    hashes: tuple[str, ...] = ()
+    """Those that approve the run. For a rehearsal, the hash of the study itself is among them."""
     config: StudyConfig
     """Without any site's data path."""
     roster: dict[SiteName, str]
@@ -91,7 +93,7 @@ class Pinned(Line):
     @property
     def approved(self) -> bool:
         """Whether the site's own policy lists this configuration's hash."""
-        hashes = approved_as(self.config) if self.config.rehearsal else {self.digest}
+        hashes = {self.digest, *self.hashes}
         return self.policy is not None and not hashes.isdisjoint(self.policy.configurations)
 
     def members(self, cohort: int | None) -> Members:

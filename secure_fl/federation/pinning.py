@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from secure_fl import __version__
+from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.federation.amendment import roster_change, without_paths
@@ -36,6 +37,7 @@ def pin(
         run=run,
         release=__version__,
         digest=config.digest().hex(),
+        hashes=tuple(sorted(approved_as(config))),
         config=StudyConfig.model_validate(without_paths(config)),
         roster=dict(roster),
         cohorts=config.cohort_members,

@@ -16,13 +16,19 @@ from secure_fl.federation.refusals import record_refusal
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.federation.site_log import note
 from secure_fl.federation.steps import OpenSite
-from secure_fl.storage.home import load_identity
+from secure_fl.storage.home import REHEARSALS, RUNS, load_identity
 from secure_fl.storage.pins import not_allowed
 from secure_fl.storage.policy import Policy, PolicyError, load_policy
+from secure_fl.storage.run_state import run_hashes
 
 
-def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[Identity, Policy]:
-    """The site's identity and policy, or a `Refusal` that names the first term broken."""
+def admit(
+    name: str, config: StudyConfig, home: Path, simulated: bool, run: str = ""
+) -> tuple[Identity, Policy]:
+    """The site's identity and policy, or a `Refusal` that names the first term broken.
+
+    If `run` was approved under an earlier release's hash, the policy returned lists today's too.
+    """
     try:
         identity = load_identity(home)
     except InputError as error:
@@ -45,9 +51,17 @@ def admit(name: str, config: StudyConfig, home: Path, simulated: bool) -> tuple[
         require_limits(config)
     except ConfigError as error:
         raise Refusal("config", str(error)) from None
+    listed = policy.configurations
+    earlier = run_hashes(run_folder(home, config, run), config) if run else set()
+    if approved_as(config).isdisjoint(listed) and not earlier.isdisjoint(listed):
+        policy = policy.model_copy(update={"configurations": (*listed, config.digest().hex())})
     if broken := broken_terms(name, config, policy):
         raise Refusal(broken[0])
     return identity, policy
+
+
+def run_folder(home: Path, config: StudyConfig, run: str) -> Path:
+    return home / (REHEARSALS if config.rehearsal else RUNS) / run
 
 
 @contextlib.contextmanager

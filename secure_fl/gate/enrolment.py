@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,18 +12,23 @@ from secure_fl import __version__
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.amendment import check_extension, check_resumable, without_paths
+from secure_fl.federation.amendment import (
+    changed_settings,
+    check_extension,
+    check_resumable,
+    resumed,
+    without_paths,
+)
 from secure_fl.federation.codes import MEANINGS, Refusal
 from secure_fl.federation.host import Party, SiteOpener
 from secure_fl.federation.steps import OpenSite
-from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
-from secure_fl.gate.admission import admit
+from secure_fl.files.records import Record, Versioned, read_record, write_record
+from secure_fl.gate.admission import admit, run_folder
 from secure_fl.gate.budget import check_budget
 from secure_fl.network.bodies import Offer
 from secure_fl.network.keys import study_keys
-from secure_fl.storage.home import REHEARSALS, RUNS
-from secure_fl.storage.policy import POLICY, Policy
-from secure_fl.storage.run_state import RunId, read_site_state
+from secure_fl.storage.policy import POLICY, Policy, PolicyError, load_policy
+from secure_fl.storage.run_state import RunId, begun_in, run_hashes
 
 JOIN_FOLDER = "join"
 _JOINED = Path(JOIN_FOLDER, "runs.json")
@@ -58,23 +63,48 @@ class Enrolment:
     config: StudyConfig
     home: Path
     new_run: str | None = None
+    kept: tuple[str, ...] = ()
+    """How the study's file, read by itself, would differ from the run that it resumes."""
+
+    def resuming(self) -> "Enrolment":
+        """Return the enrolment with the settings of the run that its file resumes, if any."""
+        joined = self.current()
+        known = self.new_run or (joined.run if joined else None)
+        stages = {each.run: each.stage for each in self._read().studies.values()}
+        for run in [known] if known else sorted(stages, reverse=True):
+            if not (begun := begun_in(self.folder(run))):
+                continue
+            config = resumed(begun.config, self.config)
+            found = replace(self, config=config, kept=tuple(changed_settings(config, self.config)))
+            over = stages.get(run) == "finished" and config.digest() == begun.config.digest()
+            # A file that is approved by itself is another study than one that is over.
+            if known or (found._continues(run) and not (over and self._is_listed())):
+                return found
+        return self
 
     @property
     def study(self) -> str:
         return self.config.digest().hex()
 
+    def to_approve(self) -> StudyConfig:
+        """Return what approving the file approves: the run that it amends, or else itself."""
+        found = self.resuming()
+        return self.config if found.current() else found.config
+
     def current(self) -> JoinedRun | None:
-        joined = self._read().studies.get(self.study)
+        studies = self._read().studies
+        joined = studies.get(self.study) or next(map(studies.get, self._keys(studies)), None)
         return joined if joined and self.new_run in (None, joined.run) else None
 
     def folder(self, run: str) -> Path:
-        return self.home / (REHEARSALS if self.config.rehearsal else RUNS) / run
+        return run_folder(self.home, self.config, run)
 
     def admit(self) -> tuple[Identity, Policy]:
         """The site's own check of its own copy of the study, before it dials out."""
         study_keys(self.config)
+        run = max(self._runs(), default="")
         with self._explained():
-            identity, policy = admit(self.site, self.config, self.home, simulated=False)
+            identity, policy = admit(self.site, self.config, self.home, simulated=False, run=run)
         if policy.require_dp and policy.epsilon_cap is None:
             raise ConfigError(
                 f"{self.home / POLICY}: `require_dp` needs an `epsilon_cap` here, or any epsilon "
@@ -91,6 +121,12 @@ class Enrolment:
 
     def check(self, offer: Offer) -> None:
         """Raise unless this site may serve what the coordinator offers."""
+        if offer.study != self.study and self.kept:
+            raise ConfigError(
+                f"the coordinator runs the study {offer.study}, but this site resumes an earlier "
+                "run, and keeps that run's settings wherever the file states none: "
+                f"{'; '.join(self.kept)}. If you mean the new values, state them in the file."
+            )
         if offer.study != self.study:
             raise ConfigError(
                 f"the coordinator runs the study {offer.study}, but this site's copy has the hash "
@@ -112,9 +148,25 @@ class Enrolment:
             self.record(offer.run, "joined")
 
     def record(self, run: str, stage: Stage) -> None:
-        studies = self._read().studies | {self.study: JoinedRun(run=run, stage=stage)}
+        studies = self._read().studies
+        for key in self._keys(studies):
+            del studies[key]
+        studies[self.study] = JoinedRun(run=run, stage=stage)
         (self.home / JOIN_FOLDER).mkdir(exist_ok=True)
         write_record(self.home / _JOINED, JoinedRuns(studies=studies))
+
+    def _keys(self, studies: dict[str, JoinedRun]) -> list[str]:
+        """The hashes, of this release or an earlier one, under which this study's run is listed."""
+        return [
+            key
+            for key, each in studies.items()
+            if (folder := self.folder(each.run)).exists() and key in run_hashes(folder, self.config)
+        ]
+
+    def _is_listed(self) -> bool:
+        with contextlib.suppress(PolicyError):
+            return self.study in load_policy(self.home).configurations
+        return False
 
     def _runs(self) -> list[str]:
         """The runs that this site may serve. With none, it serves the first that is offered."""
@@ -126,11 +178,12 @@ class Enrolment:
 
     def _continues(self, run: str) -> bool:
         """Whether this study resumes or extends `run`, under a new hash."""
+        if not (begun := begun_in(self.folder(run))):
+            return False
+        check = check_extension if self.config.rounds > begun.config.rounds else check_resumable
         try:
-            begun = read_site_state(self.folder(run)).config
-            check = check_extension if self.config.rounds > begun.rounds else check_resumable
-            check(begun, self.config)
-        except (ConfigError, StorageError):
+            check(begun.config, self.config)
+        except ConfigError:
             return False
         return True
 

@@ -29,7 +29,7 @@ def extension(
     Until the site trains again, one extension may replace another, which a peer may have refused.
     """
     pinned, finished = journal.last(events.Pinned), journal.last(events.Finished)
-    if not (pinned and finished) or pinned.digest == config.digest().hex():
+    if not (pinned and finished) or pinned.config.digest() == config.digest():
         return None
     pending = None if is_final(journal) else journal.last(events.Extended)
     before = pending.rounds_before if pending else pinned.config.rounds

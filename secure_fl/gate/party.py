@@ -80,7 +80,7 @@ class Site:
             raise Refusal(
                 "config", "The job's configuration is not valid in this release."
             ) from None
-        self._identity, self._policy = admit(name, config, home, simulated)
+        self._identity, self._policy = admit(name, config, home, simulated, request.run)
         if share := check_budget(config, self._policy, home, request.run, request.completed):
             note(home, share.sentence)
         self._name, self._config = name, with_own_paths(config, self._policy)

@@ -1,6 +1,5 @@
 """Taking up a run at a site: pinning its terms, and finding or making the site's own record."""
 
-import os
 import secrets
 from pathlib import Path
 
@@ -12,12 +11,11 @@ from secure_fl.federation.codes import Refusal
 from secure_fl.federation.pinning import pin
 from secure_fl.federation.recorder import Recorder, typed
 from secure_fl.federation.steps import OpenSite
-from secure_fl.files.records import write_record
 from secure_fl.gate.extension import extension
 from secure_fl.storage.checkpoints import Checkpoints
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.run_state import SITE, RunPlace, SiteState
+from secure_fl.storage.run_state import RunPlace, write_site_state
 from secure_fl.storage.site_record import RECORD, SiteRecord, read_site_record, write_site_record
 from secure_fl.storage.strike_book import StrikeBook
 
@@ -51,9 +49,7 @@ def take_up_run(
     terms = policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
     details = {"policy": terms, "simulated": simulated, "deployment": deployment}
     pin(journal, policy.site, place.run, config, policy.roster, **details)
-    home = os.path.relpath(place.home, place.folder)
-    state = SiteState(site=policy.site, run=place.run, home=home, config=config)
-    write_record(place.folder / SITE, state)
+    write_site_state(place, policy.site, config)
     return record
 
 

@@ -13,6 +13,7 @@ from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code
 from secure_fl.files.atomic import write_atomically
 from secure_fl.gate.admission import broken_terms
+from secure_fl.gate.enrolment import Enrolment
 from secure_fl.network.keys import home_of, study_keys
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.pins import PIN, not_allowed, pinned
@@ -46,6 +47,7 @@ class PolicyUpdate:
 def propose_update(config: StudyConfig, site: str, data: str | None) -> PolicyUpdate:
     """Without `data`, the policy keeps its own, or else takes the study's entry for this site."""
     home = home_of(config, site)
+    config = Enrolment(site, config, home).to_approve()
     roster, own = study_keys(config), str(load_identity(home).public)
     if roster[site] != own:
         raise ConfigError(

@@ -66,6 +66,7 @@ class StudyPlan(Versioned):
 
     FORMAT = PLAN_FORMAT
 
+    version: int = FORMAT.version
     configuration: str
     """The hash that sites pin."""
     about: AboutConfig

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.coordinator.folder import settings_for
 from secure_fl.coordinator.run import Engine, conduct
 from secure_fl.errors import ConfigError
 from secure_fl.federation.progress import Listener, ignore
@@ -31,6 +32,7 @@ def simulate(
 ) -> Summary:
     """Run `config` in `out`, in this process unless `engine` gives another transport."""
     _require_data(config)
+    config = settings_for(out, config, resume=resume)
 
     def start() -> Transport:
         _furnish(config, out / SITES)

@@ -14,21 +14,30 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from secure_fl.config.migration import in_full, old_hashes
 from secure_fl.crypto.identity import BadSignature, Identity, PublicKey
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import StorageError, damaged, read_bytes, unreadable
-from secure_fl.files.versions import Format
+from secure_fl.files.versions import Fields, Format
 
 JOURNAL = "journal.jsonl"
 HEAD = "journal.head"
 LONGEST_LINE = 2**24
-FORMAT = Format()
 
 _LINE_LABEL = "journal/v1"
 _HEAD_LABEL = "journal-head/v1"
 _NO_LINE = "0" * 64
 _TRAFFIC = ("sent", "received")
 _FRAME = ("version", "seq", "time", "event", "prev", "signature")
+
+
+def _pinned_in_full(line: Fields) -> Fields:
+    if line["event"] != "pinned":
+        return line
+    return line | {"config": in_full(line["config"]), "hashes": old_hashes(line["config"])}
+
+
+FORMAT = Format(2, {1: _pinned_in_full})
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """What the driver, and each site, keep of a run's configuration and progress."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
+from secure_fl.config.migration import in_full, old_hashes
+from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
-from secure_fl.files.records import Record, Versioned, read_record, write_record
-from secure_fl.files.versions import Format
+from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
+from secure_fl.files.versions import Fields, Format
 
 RUN = "run.json"
 SITE = "site.json"
@@ -17,10 +20,15 @@ GLOBAL_FOLDER = "global"
 LEAKAGE_FILE = "leakage.json"
 AGGREGATOR_FOLDER = "aggregator"
 
-# Version 2 holds settings that release 0.1.0 does not know.
-_FORMAT = Format(2)
-
 RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{8}$")]
+
+
+def _run_in_full(fields: Fields) -> Fields:
+    return fields | {"config": in_full(fields["config"])}
+
+
+def _site_in_full(fields: Fields) -> Fields:
+    return _run_in_full(fields) | {"hashes": old_hashes(fields["config"])}
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Endorsed(Record):
 class RunState(Versioned):
     """run.json. A round counts as stored once this file says so."""
 
-    FORMAT = _FORMAT
+    FORMAT = Format(3, {2: _run_in_full})
 
     version: int = FORMAT.version
     run: RunId
@@ -64,7 +72,7 @@ class RunState(Versioned):
 class SiteState(Versioned):
     """site.json: what it takes to find a run's data and ledger again. It stays at the site."""
 
-    FORMAT = _FORMAT
+    FORMAT = Format(3, {2: _site_in_full})
 
     version: int = FORMAT.version
     site: str
@@ -73,6 +81,8 @@ class SiteState(Versioned):
     """The site's long-lived folder, relative to this file."""
     config: StudyConfig
     """With this site's data path, and no other's."""
+    hashes: tuple[str, ...] = ()
+    """The hashes that approve these settings, as each release that served the run computed them."""
 
 
 def write_run_state(folder: Path, state: RunState) -> None:
@@ -85,3 +95,29 @@ def read_run_state(folder: Path) -> RunState:
 
 def read_site_state(folder: Path) -> SiteState:
     return read_record(folder / SITE, SiteState)
+
+
+def write_site_state(place: RunPlace, site: str, config: StudyConfig) -> None:
+    hashes = tuple(sorted(run_hashes(place.folder, config)))
+    home = os.path.relpath(place.home, place.folder)
+    state = SiteState(site=site, run=place.run, home=home, config=config, hashes=hashes)
+    write_record(place.folder / SITE, state)
+
+
+def begun_in(folder: Path) -> SiteState | None:
+    """Return what a site has stored of the run in `folder`; None if there is nothing readable."""
+    try:
+        return read_site_state(folder)
+    except StorageError:
+        return None
+
+
+def run_hashes(folder: Path, config: StudyConfig) -> set[str]:
+    """Return the hashes that approve `config` for the run in `folder`.
+
+    A release that adds a setting changes every hash. A run keeps the approval that it had before,
+    for as long as its settings stay the same.
+    """
+    begun = begun_in(folder)
+    earlier = begun.hashes if begun and begun.config.digest() == config.digest() else ()
+    return {*approved_as(config), *earlier}

@@ -91,7 +91,7 @@ def started(tmp_path, *data, **options):
 def test_patients_folders_give_a_private_manifest_and_a_study_that_names_nobody(tmp_path):
     build(tmp_path / "a", "{name}/{name}_{k}.tif", "{name}/{name}_{k}_mask.tif", slices=2)
     config, text, site = started(tmp_path, tmp_path / "a")
-    assert (config.version, config.task, sum(site.patients.values())) == (2, "segmentation", 5)
+    assert (config.task, sum(site.patients.values())) == ("segmentation", 5)
     assert not any(name in text for name in NAMES)
     listed = Path(config.sites[0].data)
     assert listed.stat().st_mode & 0o777 == 0o600

@@ -54,7 +54,7 @@ def test_evaluate_reads_labels_as_a_site_would(trained, tmp_path, capsys):
 
 def warm(folder, model, *overrides):
     (folder / "study.yaml").write_text(
-        "version: 2\nclasses: [background, organ]\nimage_size: [16, 16]\nchannels: 1\nrounds: 1\n"
+        "classes: [background, organ]\nimage_size: [16, 16]\nchannels: 1\nrounds: 1\n"
         f"model: {{weights: '{model}'}}\ntraining: {{steps: 1}}\nengine: in_process\n"
         "sites: [{name: late, data: 'phantom:4:8'}]\n"
     )

@@ -21,7 +21,7 @@ def weights(tmp_path_factory):
 
 @pytest.mark.parametrize("encoder", ["frozen", "adapted", "trained"])
 def test_each_encoder_learns_and_is_restored_and_leaves_the_loaded_weights_alone(weights, encoder):
-    config = study({"weights": weights, "encoder": encoder}, version=2, image_size=(37, 21))
+    config = study({"weights": weights, "encoder": encoder}, image_size=(37, 21))
     loaded = resnet._frozen_stages(weights)[1][0].conv1.weight.clone()
     network = perturbed(build_network(config)).train()
     logits = network(images(config))
@@ -42,6 +42,6 @@ def test_pretrained_weights_learn_at_a_tenth_of_the_rate(weights):
 
 
 def test_the_detailed_decoder_starts_from_background(weights):
-    config = study({"weights": weights}, version=2)
+    config = study({"weights": weights})
     predicted = build_network(config).eval()(images(config)).argmax(1)
     assert (predicted == 0).float().mean() > 0.9

@@ -33,7 +33,6 @@ engine: in_process
 """
 
 DEPLOYED = f"""\
-version: 2
 classes: [background, organ]
 image_size: [16, 16]
 channels: 1

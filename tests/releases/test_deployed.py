@@ -9,6 +9,7 @@ import secure_fl
 from secure_fl.config.load import load_config
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.policy import load_policy
+from secure_fl.storage.run_state import read_site_state
 from tests.federation.harness import Rig
 from tests.releases.keep import outputs, run_folder
 from tests.releases.test_releases import ARCHIVES, read
@@ -22,9 +23,9 @@ def deployed(request, tmp_path, monkeypatch):
     return tmp_path / "deployed"
 
 
-def test_the_configuration_keeps_the_hash_that_policies_list(deployed):
-    digest = load_config(deployed / "study.yaml").digest().hex()
-    assert load_policy(deployed / "homes/site-a").configurations == (digest,)
+def test_the_run_knows_the_hash_that_policies_list(deployed):
+    state = read_site_state(run_folder(deployed, "site-a"))
+    assert load_policy(deployed / "homes/site-a").configurations == state.hashes
 
 
 def test_both_commands_know_that_the_run_has_finished(deployed):

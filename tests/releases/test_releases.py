@@ -12,8 +12,8 @@ import pytest
 
 import secure_fl
 from secure_fl.cli.main import main
-from secure_fl.config.load import load_config
 from secure_fl.storage.journal import JOURNAL
+from secure_fl.storage.run_state import read_site_state
 from tests.releases.keep import outputs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -40,21 +40,17 @@ def test_every_release_has_a_stored_run():
     assert released <= {path.name.removesuffix(".tar.xz") for path in ARCHIVES}
 
 
-def test_the_configuration_keeps_the_hash_that_sites_pinned(stored):
-    assert load_config(stored / "study.yaml").digest().hex() == pinned_hash(stored)
+def test_the_run_knows_the_hash_that_sites_pinned(stored):
+    assert read_site_state(stored / "run/sites/site-a").hashes == (pinned_hash(stored),)
 
 
 LATER_RELEASE = """
-from pathlib import Path
 from secure_fl.cli.main import main
-from secure_fl.config.load import load_config
-for overrides in ([], ["later=1"], ["later=2"], ["dp.later=2"], ["sites.0.later=2"]):
-    print(load_config(Path("study.yaml"), overrides).digest().hex())
 raise SystemExit(main(["audit", "run", "--plan", "plan", "--no-leakage"]))
 """
 
 
-def test_a_new_setting_in_every_section_leaves_the_stored_hash_and_plan_valid(stored):
+def test_a_new_setting_in_every_section_leaves_the_stored_run_and_plan_valid(stored):
     package = shutil.copytree(Path(secure_fl.__file__).parent, stored / "secure_fl")
     for module in package.glob("config/*.py"):
         section = r'\(Section\):\n    """.*"""\n'
@@ -62,9 +58,13 @@ def test_a_new_setting_in_every_section_leaves_the_stored_hash_and_plan_valid(st
     command = [sys.executable, "-c", LATER_RELEASE]
     done = subprocess.run(command, cwd=stored, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    absent, at_default, *changed = done.stdout.split()[:5]
-    assert absent == at_default == pinned_hash(stored)
-    assert len({absent, *changed}) == 4
+
+
+def test_a_plan_whose_settings_were_edited_is_refused(stored):
+    plan = read(stored / "plan/plan.json")
+    plan["settings"]["rounds"] += 1
+    (stored / "plan/plan.json").write_text(json.dumps(plan))
+    assert main(["audit", str(stored / "run"), "--plan", str(stored / "plan")]) == 2
 
 
 def test_journals_ledgers_and_plan_pass_the_audit(stored):

@@ -108,6 +108,6 @@ def test_a_crash_while_writing_is_not_tampering(tmp_path):
 
 def test_a_newer_format_is_refused_as_such(tmp_path):
     write(tmp_path)
-    (tmp_path / HEAD).write_text('{"version":2}')
-    with pytest.raises(StorageError, match=r"format 2.*Upgrade"):
+    (tmp_path / HEAD).write_text('{"version":99}')
+    with pytest.raises(StorageError, match=r"format 99.*Upgrade"):
         sizes(tmp_path)

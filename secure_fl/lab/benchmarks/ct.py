@@ -75,7 +75,6 @@ def ct_study(data: Path, classes: int, spacing: float | None, **settings: Any) -
     preprocessing = {"fit": "patches", "window": WINDOW, "spacing": spacing and [spacing] * 3}
     return StudyConfig.model_validate(
         {
-            "version": 2,
             "classes": ["background", *(f"organ{index}" for index in range(1, classes))],
             "image_size": [PATCH] * 3,
             "preprocessing": preprocessing,

@@ -141,9 +141,7 @@ def paper_model(simulate: Simulate) -> Figures:
 
     The sites take turns in one process, so that the peak does not depend on the number of cores.
     """
-    config = synthetic_study(
-        3, 1, version=2, model=PAPER, image_size=(128, 128), engine="in_process"
-    )
+    config = synthetic_study(3, 1, model=PAPER, image_size=(128, 128), engine="in_process")
     return _one_round(simulate, config)[0]
 
 

@@ -41,7 +41,7 @@ def write_images(folder: Path, count: int, side: int) -> Path:
 
 def image_study(data: Path, side: int, **settings: Any) -> StudyConfig:
     site = {"name": "site", "data": str(data), "role": "train_only"}
-    usual = {"version": 2, "classes": ["background", "lesion"], "image_size": [side, side]}
+    usual = {"classes": ["background", "lesion"], "image_size": [side, side]}
     return StudyConfig.model_validate({**usual, "sites": [site], **settings})
 
 

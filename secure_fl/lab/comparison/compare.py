@@ -34,6 +34,7 @@ from secure_fl.lab.comparison.results import (
     Result,
     Settings,
     SplitName,
+    as_compared,
     check_folder,
     claim,
     store,
@@ -170,7 +171,7 @@ def compare(
     chosen = parse_methods(methods or _usual_methods(config, scenarios), config, cohort_sizes)
     _check_fair(chosen)
     check_folder(out)
-    bench = _Bench(config, split)
+    bench = _Bench(as_compared(out, config), split)
     for method in chosen:
         check_model(method)
     # Seeds outermost, so that an interrupted comparison has whole pairs.

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, ValidationError
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
-from secure_fl.config.defaults import without_defaults
 from secure_fl.config.options import read_values
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
@@ -301,7 +300,8 @@ def _check_changeable(label: str, key: str, kind: type[Section], fixed: Mapping[
 
 def _changed(config: StudyConfig, changes: Mapping[str, Any], place: str) -> StudyConfig:
     # Each site's own model is scored, and most methods have no sums to make a global one from.
-    raw: dict[str, Any] = without_defaults(config) | {"global_model": False}
+    # Only what the study states is kept, so that the changes bring the defaults that fit them.
+    raw: dict[str, Any] = config.model_dump(exclude_unset=True) | {"global_model": False}
     if "cohort_size" in changes:
         # Every site is simulated on this machine, so there is no peer to hide from.
         raw |= {"cohorts": None, "allow_peer_visibility": True}

@@ -6,8 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from secure_fl import __version__
+from secure_fl.config.migration import in_full
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
+from secure_fl.federation.amendment import from_agreed, resumed
 from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
+from secure_fl.files.versions import Format
 
 SETTINGS = "settings.json"
 RESULTS = "results"
@@ -16,6 +21,9 @@ SplitName = Literal["val", "test"]
 
 
 class Settings(Versioned):
+    FORMAT = Format(2, {1: lambda fields: fields | {"study": in_full(fields["study"])}})
+
+    version: int = FORMAT.version
     release: str
     split: SplitName
     study: dict[str, Any]
@@ -75,6 +83,14 @@ def check_folder(out: Path) -> None:
     visible = out.is_dir() and any(not entry.name.startswith(".") for entry in out.iterdir())
     if visible and not (out / SETTINGS).is_file():
         raise InputError(f"{out}: holds files, and no comparison. Choose another --out")
+
+
+def as_compared(out: Path, config: StudyConfig) -> StudyConfig:
+    """Return the study with the settings of another release's comparison in `out`, if it is one."""
+    stored = read_record(out / SETTINGS, Settings) if (out / SETTINGS).is_file() else None
+    if stored is None or stored.release == __version__:
+        return config
+    return resumed(from_agreed(stored.study), config)
 
 
 def claim(out: Path, settings: Settings, *, adding: bool) -> None:
