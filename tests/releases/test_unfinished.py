@@ -10,14 +10,14 @@ That release made them on generated images, and its driver was killed in round 2
 import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from secure_fl.cli.main import main
 from secure_fl.config.load import load_config
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.checkpoints import Checkpoints
-from tests.federation.harness import Rig, entries, run_folder
+from secure_fl.storage.run_state import read_run_state
+from tests.federation.harness import DriverKilled, Rig, entries, run_folder, states
 
 
 @pytest.fixture
@@ -28,17 +28,25 @@ def stored(tmp_path, monkeypatch):
     return tmp_path
 
 
+def stop_before_round_2(exchange):
+    if exchange.request.get("round") == 2:
+        raise DriverKilled
+
+
 @pytest.mark.parametrize("run", ["simulated", "voted"])
-def test_a_simulation_resumes_to_the_weights_of_an_undisturbed_one(stored, run):
-    config, rig, calm = load_config(stored / "simulated.yaml"), Rig(stored / run), Rig(stored / "c")
-    rig.simulate(config, resume=True)
-    calm.simulate(config)
-    assert rig.skipped == {2: (), 3: ()}
+def test_a_simulation_ends_as_an_undisturbed_one_does_from_the_same_first_round(stored, run):
+    config, rig = load_config(stored / "simulated.yaml"), Rig(stored / run)
+    begun = read_run_state(rig.out).config
+    with pytest.raises(DriverKilled):
+        Rig(stored / "calm", stop_before_round_2).simulate(begun)
+    calm = Rig(stored / "calm")
+    # Another processor trained the first round, and would not give the same bits as this one.
+    # Both runs had the same first round, and in `simulated` every site holds the local units.
     for site in config.site_names:
-        ours, theirs = (Checkpoints(each.site(site)).read(3).arrays for each in (rig, calm))
-        for name in filter(lambda name: name.startswith("model/"), theirs):
-            # The first rounds were trained on another machine.
-            np.testing.assert_allclose(ours[name], theirs[name], atol=5e-4)
+        first = Checkpoints(stored / "simulated/sites" / site).read(1)
+        Checkpoints(calm.site(site)).write(first)
+    assert states(rig.simulate(config, resume=True)) == states(calm.simulate(begun, resume=True))
+    assert rig.skipped == calm.skipped == {2: (), 3: ()}
     assert main(["audit", str(rig.out), "--no-leakage"]) == 0
 
 
