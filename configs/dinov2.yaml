@@ -2,11 +2,10 @@
 # Needs `pip install '.[foundation]'`, and downloads facebook/dinov2-small once. Put in your own
 # classes and sites; with these synthetic phantoms:
 #   secure-fl simulate configs/dinov2.yaml --out runs/dinov2 --set rounds=2
-version: 2
 classes: [background, organ]
 image_size: [96, 96]
 model: {backbone: dinov2, adapter: lora, decoder: detailed}
-# Version 2 gives these only to resnet18.
+# Only resnet18 has these by default.
 training:
   batch_size: 2
   fewest_steps: 16

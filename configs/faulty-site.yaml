@@ -2,7 +2,6 @@
 # The images are synthetic phantoms. Runs offline:
 #   secure-fl simulate configs/faulty-site.yaml --out runs/faulty
 # Add `--set screening=none merge=average` to see the study without that protection.
-version: 2
 classes: [background, organ]
 image_size: [64, 64]
 model: {backbone: unet}

@@ -1,7 +1,6 @@
 # A study of real images: put in your own manifests or folders. See docs/operations.md.
 #   secure-fl simulate configs/hospitals.yaml --out runs/trial
 #   ray job submit --working-dir . -- secure-fl run configs/hospitals.yaml --out /srv/runs/first
-version: 2
 task: segmentation
 classes: [background, lung]
 image_size: [192, 192]

@@ -1,7 +1,6 @@
 # Patient-level differential privacy, on synthetic phantoms. Runs offline:
 #   secure-fl plan configs/private.yaml --out runs/private-plan
 #   secure-fl simulate configs/private.yaml --out runs/private
-version: 2
 classes: [background, organ]
 image_size: [48, 48]
 # Every trained parameter gets noise, so a small network learns more.

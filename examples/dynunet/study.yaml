@@ -1,6 +1,5 @@
 # In this folder: python pretrain.py && secure-fl simulate study.yaml --out runs/dynunet
 # The model runs clinic.py, so `predict`, `evaluate` and `audit` need --trust-code.
-version: 2
 classes: [background, organ]
 image_size: [48, 48]
 channels: 1
