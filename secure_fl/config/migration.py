@@ -7,8 +7,8 @@ from secure_fl.config.hashed import hash_of, hashed_settings
 
 _ABOUT = "title purpose investigator ethics_approval coordinator coordinator_location retention"
 
-# The settings that 0.2.0 added, each at the value that means what 0.1.0 did. A record may lack one
-# that has this value, and the hash left it out.
+# The settings added since 0.1.0, each at the value that a record means if it lacks the setting.
+# The old hash left out a setting that had this value.
 _ADDED: dict[str, dict[str, Any]] = {
     "": {
         "about": dict.fromkeys(_ABOUT.split()),
@@ -19,7 +19,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "global_model": False,
         "rehearsal": False,
     },
-    ".preprocessing": {"slices": "auto", "bits": 32},
+    ".preprocessing": {"slices": "auto", "bits": 32, "dicom_padding": "ignored"},
     ".model": {"encoder": "frozen", "decoder": None},
     ".training": {
         "fewest_steps": None,

@@ -243,6 +243,16 @@ def test_another_releases_folder_is_reported_on_but_takes_no_new_run(tmp_path):
         compare(study(rounds=2), tmp_path, **options)
 
 
+def test_a_folder_made_with_older_defaults_is_still_reported_on(tmp_path):
+    options = {"methods": ["alone"], "seeds": 1}
+    first = compare(study(rounds=1, fca={"tailoring": 0}), tmp_path, **options)
+    stored = json.loads((path := tmp_path / "settings.json").read_text())
+    del stored["study"]["fca"]["tailoring"], stored["study"]["about"]
+    stored["study"]["version"] = 1
+    path.write_text(json.dumps(stored | {"version": 1, "release": "0.1.0"}))
+    assert compare(study(rounds=1), tmp_path, **options) == first
+
+
 def test_a_run_that_fails_does_not_stop_the_rest(tmp_path):
     methods = ["study:quantisation.weights=0.000001", "alone"]
     with pytest.raises(RunError, match=r"1 of 2 runs failed.*quantisation\.weights: in 3 rounds"):
