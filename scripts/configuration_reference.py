@@ -170,21 +170,11 @@ def _table(model: type[BaseModel], keys: dict[type[BaseModel], str]) -> Iterator
         yield f"| `{name}` | {values} | {_default(field)} | {meaning} |"
 
 
-def _filled_in(section: BaseModel, prefix: str = "") -> Iterator[str]:
-    """The settings that are not stated, and yet differ from the defaults in the tables."""
-    for name, field in type(section).model_fields.items():
-        value = getattr(section, name)
-        if isinstance(value, BaseModel):
-            yield from _filled_in(value, f"{prefix}{name}.")
-        elif name not in section.model_fields_set and value != field.default:
-            yield f"`{prefix}{name}={_written(value)[1:]}"
-
-
 def _dependent_defaults() -> Iterator[str]:
     yield "\n## Defaults that depend on the study\n"
     yield (
-        "Every row that fits a study replaces the defaults in the tables below. `secure-fl plan` "
-        "lists all of a study's settings.\n"
+        "Every row that fits a study replaces the defaults in the tables below. `secure-fl check` "
+        "lists those that apply.\n"
     )
     yield "| For | Defaults |\n|---|---|"
     sites = [{"name": name, "data": "."} for name in "abc"]
@@ -192,9 +182,9 @@ def _dependent_defaults() -> Iterator[str]:
     listed: list[str] = []
     for where, settings in _EXAMPLES.items():
         study = StudyConfig.model_validate(least | settings)
-        found = [setting for setting in _filled_in(study) if setting not in listed]
+        found = [each for each in study.dependent_defaults() if each not in listed]
         listed += found
-        yield f"| {where} | {', '.join(found)} |"
+        yield f"| {where} | `{'`, `'.join(found)}` |"
 
 
 def render() -> str:

@@ -67,6 +67,7 @@ def _run(args: argparse.Namespace) -> int:
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
     _show("model", [config.model.backbone + " (not tried)" * args.data_only])
     _show("code", map(pinned, config.code))
+    _show("defaults", filter(None, [", ".join(config.dependent_defaults())]))
     _show("estimate", (f"{name}: {needs}" for name, needs in check.estimates.items()))
     _show("warning", check.study_warnings)
     _show("PROBLEM", check.study_problems)

@@ -22,6 +22,9 @@ def test_defaults_fill_in_only_what_the_study_leaves_open():
     augmentation = found.training.augmentation
     assert (augmentation.rotation, augmentation.views, augmentation.flip_axes) == (5, None, ())
     assert found.tailoring_rounds == 8
+    chosen = " ".join(found.dependent_defaults())
+    assert "model.encoder=adapted" in chosen
+    assert "rotation" not in chosen
     assert found.model_dump(exclude_unset=True)["training"] == {"augmentation": {"rotation": 5}}
 
 
