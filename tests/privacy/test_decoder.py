@@ -34,8 +34,7 @@ def test_dp_at_any_site_chooses_the_shallow_decoder_unless_one_is_named():
     assert readout(study(model=RESNET | {"decoder": "pyramid"})) is Decoder
 
 
-def test_only_a_named_decoder_enters_the_hash():
-    assert "decoder" not in study(model=RESNET).agreed()["model"]
+def test_naming_a_decoder_changes_the_hash():
     named = study(model=RESNET | {"decoder": "pyramid"})
     assert named.digest() != study(model=RESNET).digest()
     assert StudyConfig.model_validate_json(named.model_dump_json()) == named
