@@ -1,28 +1,22 @@
-"""Real values to integers, and integers to lanes that a cohort's sum cannot overflow."""
+"""Real values to integers, and integers to lanes that a sum cannot overflow."""
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secure_fl.crypto.field import Slots
 from secure_fl.crypto.schemes import scheme_for
-from secure_fl.errors import ConfigError
-from secure_fl.update import Vector
 
-Integers = NDArray[np.int64]
+Vector = NDArray[Any]
 Lanes = NDArray[np.float64]
 """Whole numbers: a row for each lane, and a column for each slot."""
 
-FEWEST_LEVELS = 2**16 - 1
+_LEAST_LIMIT = 2**15 - 1
 # Lanes in a slot, and the number of values that each can hold, most lanes first.
 _LAYOUTS = ((3, 205_940), (2, 2**20), (1, 2**40))
-
-
-class SaturationError(ConfigError):
-    """An update does not fit the public quantisation ranges."""
 
 
 @dataclass(frozen=True)
@@ -32,23 +26,30 @@ class Packing:
     members: int
     lanes: int
     radix: int
+    limit: int
+    """The largest magnitude of an integer. The grid is symmetric, so zero is exact."""
+    bound: float | None
+    """The value that `limit` stands for. None where the values are the integers themselves."""
 
     @classmethod
-    def for_cohort(cls, members: int) -> Self:
+    def rounded(cls, members: int, bound: float) -> Self:
         """As many lanes as leave every value a grid of 16 bits."""
         prime = scheme_for(members).prime
-        fitting = (cls(members, lanes, radix) for lanes, radix in _LAYOUTS if radix**lanes <= prime)
-        return next(packing for packing in fitting if 2 * packing.limit + 1 >= FEWEST_LEVELS)
+        layouts = (cls(members, n, r, (r - 1) // (2 * members), bound) for n, r in _LAYOUTS)
+        return next(p for p in layouts if p.radix**p.lanes <= prime and p.limit >= _LEAST_LIMIT)
 
-    @property
-    def limit(self) -> int:
-        """The largest magnitude of an integer. The grid is symmetric, so zero is exact."""
-        return (self.radix - 1) // (2 * self.members)
+    @classmethod
+    def whole(cls, members: int, bound: float) -> Self:
+        """One whole number a slot."""
+        lanes, radix = _LAYOUTS[-1]
+        if 2 * int(bound) * members >= radix:
+            raise ValueError(f"an exact sum of {members} sites could overflow. Lower its bound")
+        return cls(members, lanes, radix, int(bound), None)
 
     def slots_for(self, count: int) -> int:
         return -(-count // self.lanes)
 
-    def quantise(self, values: Vector, bound: float) -> Lanes:
+    def quantise(self, values: Vector) -> Lanes:
         """Round finite values to the grid over [-bound, bound], clipping those outside.
 
         Consecutive values share a slot, lowest lane first. Zeros fill the last slot.
@@ -58,13 +59,13 @@ class Packing:
         for index, lane in enumerate(lanes):
             column = values[index :: self.lanes]
             lane[: len(column)] = column
-        lanes *= self.limit / bound
+        lanes *= 1 if self.bound is None else self.limit / self.bound
         lanes.clip(-self.limit, self.limit, out=lanes)
         return np.rint(lanes, out=lanes)
 
-    def pack(self, values: Vector, bound: float) -> Slots:
+    def pack(self, values: Vector) -> Slots:
         """Quantise, and join the lanes. Every step is exact: no number reaches 2^53."""
-        *lower, slots = self.quantise(values, bound)
+        *lower, slots = self.quantise(values)
         for lane in reversed(lower):
             slots *= self.radix
             slots += lane
@@ -84,17 +85,17 @@ class Packing:
         digits -= self.limit * self.members
         return digits
 
-    def write_mean(self, total: Slots, own: Vector | None, bound: float, out: Vector) -> None:
-        """The mean of the members' values, leaving out `own`.
+    def write(self, total: Slots, own: Vector | None, out: Vector) -> None:
+        """Write the mean of the members' values, or the total of whole numbers, without `own`.
 
         Raises `ValueError` unless `total` can be a sum over all members. That check comes before
         `own` is taken out, and nothing fails after it, so a forged sum cannot probe `own`.
         """
         lanes, sites = self.unpack(total), self.members - (own is not None)
         if own is not None:
-            lanes -= self.quantise(own, bound)
+            lanes -= self.quantise(own)
             lanes.clip(-self.limit * sites, self.limit * sites, out=lanes)
-        lanes *= bound / self.limit / sites
+        lanes *= 1 if self.bound is None else self.bound / self.limit / sites
         for index, lane in enumerate(lanes):
             column = out[index :: self.lanes]
             column[:] = lane[: len(column)]

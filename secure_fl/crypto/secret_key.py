@@ -20,6 +20,9 @@ from secure_fl.crypto.field import Slots
 from secure_fl.crypto.schemes import DEGREE, Scheme
 from secure_fl.crypto.seal import Bridge, context, modulus_bits
 
+MOST_KEY_BYTES = 17 * DEGREE
+"""A key is two polynomials of 8-byte words, and a few fields."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Zeros:

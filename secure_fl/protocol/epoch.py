@@ -11,7 +11,8 @@ from secure_fl.protocol.errors import LocalError, MismatchError, PeerError
 from secure_fl.protocol.roster import Roster
 from secure_fl.protocol.wire import NO_EPOCH, Kind, Message, fault, parse, verify
 
-_HELLO = struct.Struct("32s32s32s32s32s")
+_HELLO = struct.Struct("1216s32s32s32s32s")
+HELLO_BYTES = _HELLO.size
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Terms:
 
 class Hello(NamedTuple):
     exchange_key: bytes
+    """The public keys of X25519 and of ML-KEM-768."""
     roster: bytes
     config: bytes
     initial: bytes
@@ -55,12 +57,8 @@ class Epoch:
         """The site that makes the shared keys."""
         return self.sites[0]
 
-    @property
-    def everyone_present(self) -> bool:
-        return self.is_complete(None)
-
     def members(self, cohort: int | None) -> tuple[str, ...]:
-        """Whose uploads a sum covers in this epoch. The vote (None) always needs every site."""
+        """Whose uploads a sum covers in this epoch. None always stands for every site."""
         listed = self.roster.members(cohort)
         if cohort is None or not self.roster.allows_absence:
             return listed
@@ -101,7 +99,7 @@ def agree_epoch(roster: Roster, config: bytes, messages: Sequence[bytes]) -> Epo
     )
     keys = {site: hello.exchange_key for site, hello in hellos.items()}
     entries = (field for entry in keys.items() for field in entry)
-    id_ = digest("epoch/v2", roster.digest, config, initial, run, *entries)
+    id_ = digest("epoch/v3", roster.digest, config, initial, run, *entries)
     return Epoch(id_, roster, Terms(config, initial, run), keys)
 
 
@@ -117,7 +115,7 @@ def _read_hellos(roster: Roster, messages: Sequence[bytes]) -> dict[str, Hello]:
     hellos: dict[str, Hello] = {}
     for data in messages:
         message = parse(data)
-        if message.kind is not Kind.HELLO or len(message.body) != _HELLO.size:
+        if message.kind is not Kind.HELLO or len(message.body) != HELLO_BYTES:
             raise fault(message, "a hello message was expected")
         try:
             verify(data, message, roster)

@@ -30,10 +30,9 @@ class MismatchError(PeerError):
 class SumRejected(PeerError):
     """A decrypted sum was wrong, and the site decrypts nothing more in this epoch.
 
-    `cohort` is None for the vote. If `banned`, no later epoch will decrypt that sum either.
+    `cohort` is None for a sum over all sites.
     """
 
-    def __init__(self, message: str, cohort: int | None = None, banned: bool = False) -> None:
+    def __init__(self, message: str, cohort: int | None = None) -> None:
         super().__init__(message)
         self.cohort = cohort
-        self.banned = banned

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from secure_fl.crypto.ciphertexts import SLOT_MULTIPLE, Piece
 from secure_fl.crypto.derive import digest
 from secure_fl.crypto.schemes import DEGREE
+from secure_fl.protocol.sums import Turn
 from secure_fl.protocol.wire import Message, fault
 
 LARGEST_PART = 16 * DEGREE
@@ -32,7 +33,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Part:
-    """The body of an upload, a vote or a sum."""
+    """The body of an upload or a sum."""
 
     place: Place
     ciphertexts: Piece
@@ -51,12 +52,12 @@ class Part:
 
 @dataclass(frozen=True)
 class Subject:
-    """What one secure sum is about. A site contributes to a subject at most once."""
+    """A sum in one epoch. A site contributes only one set of values to it."""
 
     epoch: bytes
-    round: int
+    turn: Turn
     cohort: int | None
-    """None for the study-wide vote."""
+    """None for a sum over all sites."""
     members: tuple[str, ...]
     """Whose uploads it covers, in the roster's order."""
     layout: bytes
@@ -80,5 +81,5 @@ class Subject:
         cohort = -1 if self.cohort is None else self.cohort
         members = digest("members/v1", *self.members)
         return digest(
-            "part/v2", self.epoch, self.round, cohort, members, self.layout, self.slots, index
+            "part/v3", self.epoch, *self.turn, cohort, members, self.layout, self.slots, index
         )

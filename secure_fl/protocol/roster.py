@@ -39,7 +39,7 @@ class Roster:
         return [site in cohort for cohort in self.cohorts].index(True)
 
     def members(self, cohort: int | None) -> tuple[str, ...]:
-        """The sites of a cohort. None stands for the whole study, which votes."""
+        """The sites of a cohort. None stands for the whole study."""
         return self.sites if cohort is None else self.cohorts[cohort]
 
 

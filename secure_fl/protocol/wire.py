@@ -9,16 +9,21 @@ from secure_fl.crypto.derive import DIGEST_BYTES
 from secure_fl.crypto.identity import SIGNATURE_BYTES, BadSignature, Identity
 from secure_fl.protocol.errors import LocalError, PeerError
 from secure_fl.protocol.roster import SITE_NAME, Roster
+from secure_fl.protocol.sums import Turn
 
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE_BYTES = 1 << 22
 NO_EPOCH = bytes(DIGEST_BYTES)
+NO_TURN = Turn(0, 0)
 LAST_ROUND = 2**32 - 1
+LAST_SLOT = 2**16 - 1
 
 _MAGIC = b"SFL"
-# magic, version, kind, epoch, round (0: none), cohort (-1: none), bytes of sender, bytes of body
-_HEADER = struct.Struct(">3sBB32sIhBI")
+# magic, version, kind, epoch, round, slot, cohort (-1: none), bytes of sender, bytes of body
+_HEADER = struct.Struct(">3sBB32sIHhBI")
 _SIGNATURE_LABEL = "message/v1"
+MOST_ENVELOPE_BYTES = _HEADER.size + 63 + SIGNATURE_BYTES
+"""What a message adds to its body, with the longest name that a site may have."""
 
 
 class Kind(IntEnum):
@@ -27,11 +32,8 @@ class Kind(IntEnum):
     CONFIRM = 3
     UPLOAD = 4
     SUM = 5
-    VOTE = 6
-    VOTE_SUM = 7
-    MASK = 8
-    DECISION = 9
-    POSITION = 10
+    DECISION = 6
+    POSITION = 7
 
     @property
     def word(self) -> str:
@@ -40,11 +42,7 @@ class Kind(IntEnum):
     @property
     def signed(self) -> bool:
         """The aggregator holds no key: the tag inside a sum is what authenticates it."""
-        return self not in (Kind.SUM, Kind.VOTE_SUM)
-
-
-# Signatures of the local units outlive epochs, so a run may hold some of an earlier version.
-_STORED_SIGNATURES = tuple(_MAGIC + bytes([version, Kind.MASK]) for version in range(1, VERSION))
+        return self is not Kind.SUM
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +51,7 @@ class Message:
     epoch: bytes
     body: bytes | memoryview
     sender: str = ""
-    round: int = 0
+    turn: Turn = NO_TURN
     cohort: int | None = None
 
 
@@ -64,19 +62,21 @@ class MessageFacts:
     kind: str
     sender: str | None
     round: int | None
+    """None in the handshake."""
     cohort: int | None
     size: int
     sha256: str
     epoch: str
+    slot: int
 
 
 def encode(message: Message) -> bytes:
     """All of a message but its signature."""
-    if not 0 <= message.round <= LAST_ROUND:
-        raise LocalError(f"there is no round {message.round}")
+    if not (0 <= message.turn.round <= LAST_ROUND and 0 <= message.turn.slot <= LAST_SLOT):
+        raise LocalError(f"there is no round {message.turn.round} with slot {message.turn.slot}")
     sender = message.sender.encode()
     cohort = -1 if message.cohort is None else message.cohort
-    fields = message.kind, message.epoch, message.round, cohort, len(sender), len(message.body)
+    fields = message.kind, message.epoch, *message.turn, cohort, len(sender), len(message.body)
     return b"".join([_HEADER.pack(_MAGIC, VERSION, *fields), sender, message.body])
 
 
@@ -87,7 +87,7 @@ def sign(message: Message, identity: Identity) -> bytes:
 
 def parse(data: bytes) -> Message:
     """Checks the form only. Use `receive` before acting on a message."""
-    kind, epoch, round_, cohort, sender_bytes, body_bytes = _parse_header(data)
+    kind, epoch, turn, cohort, sender_bytes, body_bytes = _parse_header(data)
     start = _HEADER.size + sender_bytes
     if len(data) != start + body_bytes + (SIGNATURE_BYTES if kind.signed else 0):
         raise PeerError(f"a {kind.word} message is not as long as it says")
@@ -95,7 +95,7 @@ def parse(data: bytes) -> Message:
     if not (SITE_NAME.fullmatch(sender) if kind.signed else not sender) or cohort < -1:
         raise PeerError(f"a {kind.word} message has a malformed sender or cohort")
     body = memoryview(data)[start : start + body_bytes]
-    return Message(kind, epoch, body, sender, round_, None if cohort == -1 else cohort)
+    return Message(kind, epoch, body, sender, turn, None if cohort == -1 else cohort)
 
 
 def receive(data: bytes, roster: Roster, *kinds: Kind, epoch: bytes | None) -> Message:
@@ -131,25 +131,25 @@ def describe(data: bytes) -> MessageFacts:
     try:
         message = parse(data)
     except PeerError:
-        return MessageFacts("invalid", None, None, None, size, sha256, "")
+        return MessageFacts("invalid", None, None, None, size, sha256, "", 0)
     epoch = "" if message.epoch == NO_EPOCH else message.epoch.hex()
-    sender, round_ = message.sender or None, message.round or None
-    return MessageFacts(message.kind.word, sender, round_, message.cohort, size, sha256, epoch)
+    kind, sender, (round_, slot) = message.kind.word, message.sender or None, message.turn
+    in_round = None if message.kind <= Kind.CONFIRM else round_
+    return MessageFacts(kind, sender, in_round, message.cohort, size, sha256, epoch, slot)
 
 
-def _parse_header(data: bytes) -> tuple[Kind, bytes, int, int, int, int]:
+def _parse_header(data: bytes) -> tuple[Kind, bytes, Turn, int, int, int]:
     if len(data) > MAX_MESSAGE_BYTES:
         raise PeerError(f"a message is longer than {MAX_MESSAGE_BYTES} bytes")
     if len(data) <= len(_MAGIC) or not data.startswith(_MAGIC):
         raise PeerError("a message is not in secure-fl's format")
-    if (version := data[len(_MAGIC)]) != VERSION and not data.startswith(_STORED_SIGNATURES):
+    if (version := data[len(_MAGIC)]) != VERSION:
         raise PeerError(
             f"a message is in version {version} of the protocol, and this is version {VERSION}. "
             "Install the same release of secure-fl everywhere"
         )
     try:
-        _, _, kind, *fields = _HEADER.unpack_from(data)
-        epoch, round_, cohort, sender_bytes, body_bytes = fields
-        return Kind(kind), epoch, round_, cohort, sender_bytes, body_bytes
+        _, _, kind, epoch, round_, slot, cohort, sender, body = _HEADER.unpack_from(data)
+        return Kind(kind), epoch, Turn(round_, slot), cohort, sender, body
     except (struct.error, ValueError):
         raise PeerError("a message is cut short or of an unknown kind") from None

@@ -17,9 +17,10 @@ from secure_fl.errors import InputError, RunError
 from secure_fl.lab.benchmarks.crypto_study import (
     BareStudy,
     finish_handshakes,
-    layout_of,
-    random_update,
+    random_weights,
+    sum_of_weights,
 )
+from secure_fl.protocol.sums import Turn
 
 METHODS = ("secure-fl", "ckks", "float32")
 PARAMETERS = (100_000, 1_000_000, 10_000_000)
@@ -106,17 +107,19 @@ def bench_aggregator(
 
 
 def _one_round(parameters: int, cohorts: Sequence[int]) -> Iterator[bytes]:
-    study, layout = BareStudy(*cohorts), layout_of(parameters)
+    study, values = BareStudy(*cohorts), {"weights": random_weights(parameters, seed=0)}
     keys = {site: str(key) for site, key in study.roster.keys.items()}
     public = {"keys": keys, "cohorts": study.roster.cohorts, "config": study.terms.config.hex()}
     handshakes = [study.handshake(site) for site in study.roster.sites]
     hellos = [handshake.hello for handshake in handshakes]
     yield from chain([json.dumps(public).encode()], hellos)
-    update, sessions = random_update(layout, seed=0), finish_handshakes(handshakes, hellos)
+    sessions = finish_handshakes(handshakes, hellos)
     # Each cohort's last member comes last of all, so that every sum is unfinished at once.
     last = {cohort[-1] for cohort in study.roster.cohorts}
     for session in sorted(sessions, key=lambda session: session.name in last):
-        yield from session.upload(1, layout, update)
+        yield from session.contribute(
+            sum_of_weights(Turn(1, 0), session.cohort, parameters), values
+        )
 
 
 def _check_sizes(parameters: Sequence[int], cohorts: Sequence[int]) -> None:

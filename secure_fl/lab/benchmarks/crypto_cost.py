@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from secure_fl.update import Vector
+Vector = NDArray[np.float32]
 
 
 @dataclass

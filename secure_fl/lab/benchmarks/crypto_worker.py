@@ -10,12 +10,12 @@ import numpy as np
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import RunError
 from secure_fl.lab.benchmarks.ckks import CkksSum
-from secure_fl.lab.benchmarks.crypto_cost import Cost
-from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.lab.benchmarks.crypto_cost import Cost, Vector
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, random_weights, sum_of_weights
 from secure_fl.memory import peak_memory
 from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.roster import Roster
-from secure_fl.update import Update, Vector
+from secure_fl.protocol.sums import Turn
 
 # Small sums are repeated, and the fastest counts: other work on the machine only ever adds time.
 _REPEATS, _LARGEST_REPEATED = 3, 1_000_000
@@ -29,25 +29,26 @@ class OurSum:
         self._round = 0
 
     def __call__(self, values: Vector) -> Cost:
-        cost, layout, update = Cost(), layout_of(len(values)), Update(values, values[:0])
         self._round += 1
-        self._aggregator.begin(self._round)
+        cost, own = Cost(), {"weights": values}
+        sum_ = sum_of_weights(Turn(self._round, 0), 0, len(values))
+        self._aggregator.begin(sum_.turn)
         for session in self._sessions:
             with cost.timing("encrypt" if session is self._sessions[-1] else "other members"):
-                upload = list(session.upload(self._round, layout, update))
+                upload = list(session.contribute(sum_, own))
             with cost.timing("add"):
                 for part in upload:
                     self._aggregator.add(part)
         with cost.timing("add"):
             download = self._aggregator.sums()[0]
         with cost.timing("decrypt"):
-            source = session.open_sum(self._round, layout, 0, download)
+            others = session.open(sum_, download, own, whole=False).others
         with cost.timing("outside"):
-            self._outsider.open_sum(self._round, layout, 0, download)
-        if source is None:
+            self._outsider.open(sum_, download, None, whole=True)
+        if others is None:
             raise RunError("a cohort of one has no sum to decrypt")
         cost.bytes_up, cost.bytes_down = sum(map(len, upload)), sum(map(len, download))
-        cost.compare(source.mean.weights, values)
+        cost.compare(others["weights"], values)
         return cost
 
 
@@ -81,7 +82,7 @@ METHODS: dict[str, Callable[[int], Callable[[Vector], Cost]]] = {
 
 
 def measure_sum(method: str, parameters: int, members: int) -> dict[str, float]:
-    values = random_update(layout_of(parameters), seed=0).weights
+    values = random_weights(parameters, seed=0)
     idle = peak_memory()
     run = METHODS[method](members)
     costs = [run(values) for _ in range(_REPEATS if parameters <= _LARGEST_REPEATED else 1)]
@@ -108,7 +109,7 @@ def measure_aggregator(stream: BinaryIO) -> dict[str, float]:
     keys = {site: PublicKey.parse(key) for site, key in study["keys"].items()}
     hellos = [next(frames) for _ in keys]
     aggregator = Aggregator(Roster(keys, study["cohorts"]), bytes.fromhex(study["config"]), hellos)
-    aggregator.begin(1)
+    aggregator.begin(Turn(1, 0))
     for part in frames:
         aggregator.add(part)
     held = sum(len(part) for parts in aggregator.sums().values() for part in parts)
