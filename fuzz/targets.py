@@ -3,6 +3,7 @@
 Fuzzed bytes would never pass a signature, so some modes sign them first, as a faulty peer would.
 """
 
+import copy
 import hashlib
 import json
 import re
@@ -23,18 +24,19 @@ from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.layouts.manifest import read_manifest
 from secure_fl.errors import ConfigError
 from secure_fl.files.records import StorageError
-from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.lab.benchmarks.crypto_study import BareStudy, random_weights, sum_of_weights
 from secure_fl.protocol import wire
 from secure_fl.protocol.aggregator import Aggregator
+from secure_fl.protocol.decisions import read_decision
 from secure_fl.protocol.errors import PeerError
-from secure_fl.protocol.position import Position
+from secure_fl.protocol.position import Position, read_position
 from secure_fl.protocol.session import Session
-from secure_fl.protocol.strikes import Strikes
+from secure_fl.protocol.sums import Turn
 from secure_fl.storage import journal as journal_module
 from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from secure_fl.storage.policy import load_policy
 
-_LAYOUT = layout_of(5, 2)
+_SUM, _VALUES = sum_of_weights(Turn(1, 0), 0, 7), {"weights": random_weights(7, seed=0)}
 _KEY_FRAME = 256
 
 
@@ -48,67 +50,61 @@ class Messages:
 
     def __init__(self, folder: Path) -> None:
         self._study = BareStudy(2)
-        self._sessions = self._study.open_epoch()[1]
-        self._hellos = [self._study.handshake(site).hello for site in self._study.roster.sites]
-        self._epoch = self._sessions[0].epoch
+        self._handshakes = [self._study.handshake(site) for site in self._study.roster.sites]
+        self._hellos = [handshake.hello for handshake in self._handshakes]
+        self._keys = [handshake.join(self._hellos) for handshake in self._handshakes]
+        self._confirmed = [copy.copy(handshake) for handshake in self._handshakes]
+        self._confirmations = [handshake.confirm(self._keys) for handshake in self._confirmed]
+        self._aggregator = Aggregator(self._study.roster, self._study.terms.config, self._hellos)
+        self._epoch = self._aggregator.epoch
 
     def seeds(self) -> list[bytes]:
-        aggregator, session = self._aggregator(), self._session(0)
-        upload = next(session.upload(1, _LAYOUT, random_update(_LAYOUT, 0)))
-        vote = next(session.vote(1, np.ones(3, np.uint8)))
-        aggregator.add(upload)
-        aggregator.add(next(self._session(1).upload(1, _LAYOUT, random_update(_LAYOUT, 1))))
-        mask, decision = session.sign_local_units(1, np.ones(3, bool)), session.decide(1, {0: True})
-        whole = [self._hellos[0], upload, vote, mask, decision, *aggregator.sums()[0]]
-        whole.append(session.sign_position(1, Position()))
+        session = self._session(0)
+        uploads = [next(self._session(index).contribute(_SUM, _VALUES)) for index in (0, 1)]
+        self._aggregator.begin(_SUM.turn)
+        for upload in uploads:
+            self._aggregator.add(upload)
+        whole = [self._hellos[0], self._keys[0], self._confirmations[0], uploads[0]]
+        whole += self._aggregator.sums()[0]
+        whole.append(session.sign(wire.Kind.DECISION, _SUM.turn, b"\1"))
+        whole.append(session.sign(wire.Kind.POSITION, _SUM.turn, Position().body()))
         bodies = [bytes([m.kind]) + m.body for m in map(wire.parse, whole)]
         return [b"\0" + message for message in whole] + bodies
 
     def __call__(self, data: bytes) -> None:
         message = self._envelope(data)
-        kind, study = wire.describe(message).kind, self._study
+        kind, study, epoch = wire.describe(message).kind, self._study, self._epoch.id
         with suppress(PeerError):
             if kind == "hello":
                 Aggregator(study.roster, study.terms.config, [message, self._hellos[1]])
+            elif kind == "keys":
+                copy.copy(self._handshakes[1]).confirm([message, self._keys[1]])
+            elif kind == "confirm":
+                copy.copy(self._confirmed[1]).finish([message, self._confirmations[1]])
             elif kind == "sum":
-                session = self._session(0)
-                session.upload(1, _LAYOUT, random_update(_LAYOUT, 0))
-                session.open_sum(1, _LAYOUT, 0, [message])
-            elif kind == "vote_sum":
-                session = self._session(0)
-                session.vote(1, np.ones(3, np.uint8))
-                session.open_votes(1, [message])
-            elif kind == "mask":
-                session = self._session(0)
-                session.check_local_units(session.sign_local_units(1, np.ones(3, bool)), [message])
+                self._session(0).open(_SUM, [message], _VALUES, whole=True)
             elif kind == "position":
-                self._session(1).read_positions(1, [message])
+                read_position(wire.receive(message, study.roster, wire.Kind.POSITION, epoch=epoch))
             elif kind == "decision":
-                self._aggregator().decision(message)
+                read_decision(study.roster, message, epoch)
             else:
-                aggregator = self._aggregator()
-                aggregator.add(message)
-                aggregator.sums()
+                self._aggregator.begin(_SUM.turn)
+                self._aggregator.add(message)
+                self._aggregator.sums()
 
     def _envelope(self, data: bytes) -> bytes:
         if not data or not 1 <= data[0] <= len(wire.Kind):
             return data[1:]
-        kind, site = wire.Kind(data[0]), self._sessions[0].name
-        cohort = 0 if kind.word in ("upload", "sum") else None
-        message = wire.Message(kind, self._epoch.id, data[1:], site * kind.signed, 1, cohort)
+        kind, site = wire.Kind(data[0]), self._epoch.dealer
+        cohort = 0 if kind.word in ("upload", "sum", "position") else None
+        sender = site * kind.signed
+        message = wire.Message(kind, self._epoch.id, data[1:], sender, _SUM.turn, cohort)
         identity = self._study.identities[site]
         return wire.sign(message, identity) if kind.signed else wire.encode(message)
 
-    def _aggregator(self) -> Aggregator:
-        aggregator = Aggregator.__new__(Aggregator)
-        aggregator.epoch, aggregator._round = self._epoch, 0
-        aggregator.begin(1)
-        return aggregator
-
     def _session(self, index: int) -> Session:
-        """A new one each time, which no real site may make: it would reuse its pads."""
-        used = self._sessions[index]
-        return Session(used._identity, used._keys, self._study.ranges, Strikes())
+        """A new one each time, which no real site may make: it would forget a rejected sum."""
+        return copy.copy(self._confirmed[index]).finish(self._confirmations)
 
 
 class Keys:

@@ -1,8 +1,10 @@
 import pickle
 from itertools import islice, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,10 +55,36 @@ def test_secret_keys_cannot_be_pickled(make):
 
 def test_sealed_secret_opens_only_with_the_agreed_key():
     alice, bob, eve = ExchangeKey(), ExchangeKey(), ExchangeKey()
-    sealed = seal(derive(alice.agree(bob.public), "t"), b"secret")
-    assert unseal(derive(bob.agree(alice.public), "t"), sealed) == b"secret"
-    with pytest.raises(ValueError, match="does not open"):
-        unseal(derive(eve.agree(alice.public), "t"), sealed)
+    secret, sent = alice.encapsulate(bob.public, ["context"])
+    sealed = seal(derive(secret, "t"), b"secret")
+    assert (
+        unseal(derive(bob.decapsulate(alice.public, sent, ["context"]), "t"), sealed) == b"secret"
+    )
+    for key, context in [(eve, "context"), (bob, "other")]:
+        with pytest.raises(ValueError, match="does not open"):
+            unseal(derive(key.decapsulate(alice.public, sent, [context]), "t"), sealed)
+
+
+@pytest.mark.parametrize("broken", [(), ("_curve",), ("_lattice",), ("_curve", "_lattice")])
+def test_pair_secret_needs_both_x25519_and_ml_kem_to_be_broken(broken):
+    alice, bob, eve = ExchangeKey(), ExchangeKey(), ExchangeKey()
+    secret, sent = alice.encapsulate(bob.public, [])
+    for half in broken:
+        setattr(eve, half, getattr(bob, half))
+    assert (eve.decapsulate(alice.public, sent, []) == secret) == (len(broken) == 2)
+
+
+def test_pair_secret_changes_with_each_shared_secret_and_the_encapsulation():
+    peer = ExchangeKey().public
+
+    def pair_secret(curve=b"c" * 32, lattice=b"l" * 32, sent=b"sent"):
+        key = ExchangeKey()
+        key._curve = X25519PrivateKey.from_private_bytes(curve)
+        key._lattice = SimpleNamespace(decapsulate=lambda _: lattice)
+        return key.decapsulate(peer, sent, [])
+
+    changed = {pair_secret(**{name: b"x" * 32}) for name in ("curve", "lattice", "sent")}
+    assert len({pair_secret(), pair_secret(), *changed}) == 4
 
 
 def test_framing_keeps_fields_apart():
@@ -84,26 +112,26 @@ def test_rejection_leaves_no_bias_where_a_remainder_would():
     assert abs((residues < 2**62).mean() - 2 / 3) < 0.01
 
 
-@pytest.mark.parametrize("members", range(1, 65))
+@pytest.mark.parametrize("members", [*range(1, 66), 511, 512])
 def test_every_cohort_gets_16_bits_and_its_sum_cannot_carry(members):
-    packing = Packing.for_cohort(members)
+    packing = Packing.rounded(members, 4.0)
     assert packing.lanes == (3 if members <= 3 else 2 if members <= 16 else 1)
     assert packing.limit >= 2**15 - 1
-    highest = packing.pack(np.full(packing.lanes, 4, np.float32), 4.0) * members
+    highest = packing.pack(np.full(packing.lanes, 4, np.float32)) * members
     assert highest[0] < scheme_for(members).prime
     assert (packing.unpack(highest) == packing.limit * members).all()
 
 
-@given(st.integers(1, 64), st.lists(st.floats(-4, 4, width=32), max_size=20))
+@given(st.integers(1, 512), st.lists(st.floats(-4, 4, width=32), max_size=20))
 def test_quantisation_keeps_zero_and_errs_by_half_a_step_at_most(members, values):
-    packing, values = Packing.for_cohort(members), np.array([0, *values], np.float32)
-    integers = packing.quantise(values, 4.0).T.ravel()[: len(values)]
+    packing, values = Packing.rounded(members, 4.0), np.array([0, *values], np.float32)
+    integers = packing.quantise(values).T.ravel()[: len(values)]
     assert integers[0] == 0
     assert np.abs(integers * (4 / packing.limit) - values).max() <= 2.0001 / packing.limit
 
 
 def test_unpacking_is_exact_on_both_sides_of_every_carry():
-    packing = Packing.for_cohort(3)
+    packing = Packing.rounded(3, 4.0)
     highest, every = 6 * packing.limit, np.arange(6 * packing.limit + 1)
     for low, middle in product([0, highest], repeat=2):
         digits = np.stack(np.broadcast_arrays(low, middle, every))
@@ -112,7 +140,7 @@ def test_unpacking_is_exact_on_both_sides_of_every_carry():
 
 
 def test_lanes_out_of_range_are_refused():
-    packing = Packing.for_cohort(3)
+    packing = Packing.rounded(3, 4.0)
     for slot in (-1, -(packing.radix**2), 6 * packing.limit + 1, packing.radix**3):
         with pytest.raises(ValueError, match="out of range"):
             packing.unpack(np.array([slot]))

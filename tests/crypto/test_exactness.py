@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -29,14 +30,14 @@ def encrypt(scheme, slots):
 def secure_sum(vectors):
     """The sum as an outsider decrypts it, which must be what a member does."""
     names = [f"s{i}" for i in range(len(vectors))]
-    scheme, packing = scheme_for(len(names)), Packing.for_cohort(len(names))
+    scheme, packing = scheme_for(len(names)), replace(Packing.rounded(len(names), 1.0), bound=None)
     key, tag_key = key_for(scheme), TagKey(b"tag", scheme.prime)
     used = packing.slots_for(len(vectors[0]))
     slots = (used // 16 + 1) * 16
     total = CiphertextSum(scheme, slots)
     for name, vector in zip(names, vectors, strict=True):
         pads = Pads(name, {peer: digest("pair", *sorted([name, peer])) for peer in names})
-        hidden = np.pad(packing.pack(vector, packing.limit), (0, slots - used))
+        hidden = np.pad(packing.pack(vector), (0, slots - used))
         tag_key.attach(hidden, b"n", name)
         pads.apply(hidden, b"n", names, scheme.prime)
         fresh, zeros = key.encrypt(hidden)
@@ -66,7 +67,7 @@ def test_decrypted_sum_equals_the_integer_sum(members, length, values, seed):
     # Pads cost the square of the members, and more ciphertexts show nothing new in a large sum.
     members = members if length < 300 or members <= 17 else members % 17 + 1
     limit, rng, shape = (
-        Packing.for_cohort(members).limit,
+        Packing.rounded(members, 1.0).limit,
         np.random.default_rng(seed),
         (members, length),
     )

@@ -1,4 +1,4 @@
-"""Honest rounds, and what a dishonest aggregator can make from the messages it has seen."""
+"""Honest sums, and what a dishonest aggregator can make from the messages it has seen."""
 
 from dataclasses import replace
 
@@ -9,38 +9,66 @@ from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.crypto.secret_key import scale
 from secure_fl.crypto.tags import TagKey
-from secure_fl.lab.benchmarks.crypto_study import random_update
 from secure_fl.protocol.parts import Part
+from secure_fl.protocol.sums import Quantity, Sum, Turn
 from secure_fl.protocol.wire import Kind, Message, encode, parse, sign
 
 
-def upload_all(sessions, round_, layout):
-    """Each site's update, and the parts of its upload."""
-    senders = [session for session in sessions if session.can_upload]
-    updates = {s.name: random_update(layout, 100 * round_ + i) for i, s in enumerate(senders)}
-    return updates, {s.name: list(s.upload(round_, layout, updates[s.name])) for s in senders}
+def update_of(weights, moments=0):
+    return Quantity("weights", weights, 4.0), Quantity("moments", moments, 16.0)
+
+
+MIXED = (*update_of(50, 7), Quantity("counts", 3, 1000, exact=True))
+
+
+def sum_of(round_, cohort, quantities=MIXED):
+    return Sum(Turn(round_, 0), cohort, quantities, b"context")
+
+
+def random_values(quantities, seed):
+    rng = np.random.default_rng(seed)
+    return {
+        q.name: rng.integers(-int(q.bound), int(q.bound) + 1, q.length)
+        if q.exact
+        else rng.uniform(-q.bound, q.bound, q.length).astype(np.float32)
+        for q in quantities
+    }
+
+
+def upload_all(sessions, round_, quantities=MIXED, everyone=False):
+    """Each site's values, and the parts of its upload to its cohort's sum or to that of all."""
+    values, uploads = {}, {}
+    for index, session in enumerate(sessions):
+        sum_ = sum_of(round_, None if everyone else session.cohort, quantities)
+        if session.epoch.is_complete(sum_.cohort):
+            values[session.name] = random_values(quantities, 1000 * round_ + index)
+            uploads[session.name] = list(session.contribute(sum_, values[session.name]))
+    return values, uploads
 
 
 def add_all(aggregator, round_, uploads):
-    aggregator.begin(round_)
+    aggregator.begin(Turn(round_, 0))
     for parts in uploads.values():
         for part in parts:
             aggregator.add(part)
     return aggregator.sums()
 
 
-def is_exact_mean(source, updates, members, ranges):
-    """Whether a source is, to the last bit, the mean of the integers of these updates."""
-    limit = Packing.for_cohort(members).limit
+def is_exact(found, contributions, members, quantities=MIXED):
+    """Whether these are, to the last bit, the totals or the means of the contributed integers."""
+    limit = Packing.rounded(members, 1.0).limit
 
-    def expected(name):
-        bound = getattr(ranges, name)
-        scaled = [getattr(u, name).astype(np.float64) * (limit / bound) for u in updates]
-        return (np.rint(scaled).sum(0) * (bound / limit / len(updates))).astype(np.float32)
+    def expected(q):
+        vectors = np.array([values[q.name] for values in contributions])
+        if q.exact:
+            return vectors.astype(np.int64).sum(0)
+        total = np.rint(vectors.astype(np.float64) * (limit / q.bound)).sum(0)
+        return (total * (q.bound / limit / len(vectors))).astype(np.float32)
 
-    return source.sites == len(updates) and all(
-        np.array_equal(getattr(source.mean, name), expected(name))
-        for name in ("weights", "moments")
+    wanted = {q.name: expected(q) for q in quantities}
+    return list(found) == list(wanted) and all(
+        found[name].dtype == vector.dtype and np.array_equal(found[name], vector)
+        for name, vector in wanted.items()
     )
 
 
@@ -51,20 +79,18 @@ def forge_sum(uploads, members, **header):
     total = CiphertextSum(scheme_for(members), place.slots)
     for message in messages:
         total.add(Part.of(message).ciphertexts)
-    kind = Kind.SUM if messages[0].kind is Kind.UPLOAD else Kind.VOTE_SUM
     body = place.body(total.pieces())
-    return encode(replace(messages[0], kind=kind, sender="", body=body, **header))
+    return encode(replace(messages[0], kind=Kind.SUM, sender="", body=body, **header))
 
 
-def with_a_members_keys(forger, slots):
-    """A validly tagged sum of exactly `slots`, in place of the one that `forger` last sent to."""
-    subject, keys = next(reversed(forger._sent.values())).subject, forger._keys
+def with_a_members_keys(forger, sum_, slots):
+    """A validly tagged sum of exactly `slots`."""
+    (subject, _), keys = forger._prepare(sum_, None), forger._keys
     scheme, place = scheme_for(len(subject.members)), subject.place(0)
     filled = np.pad(slots, (0, place.slots - 1 - len(slots)))
     tag = TagKey(keys.tag_secret, scheme.prime)._tag(filled, subject.nonce(0), subject.members)
     row, _ = keys.secret_keys[scheme].encrypt(np.append(filled, tag))
-    kind = Kind.VOTE_SUM if subject.cohort is None else Kind.SUM
-    return encode(Message(kind, subject.epoch, place.body(row), "", subject.round, subject.cohort))
+    return encode(Message(Kind.SUM, subject.epoch, place.body(row), "", sum_.turn, sum_.cohort))
 
 
 def shift_row(scheme, slots, row, words):

@@ -1,24 +1,33 @@
 """Writes the vectors from the formats in docs/protocol.md, using none of secure-fl's code.
 
 Run `python tests/protocol/reference.py`. The vectors of a released version never change.
+ML-KEM's encapsulations are random, so those in an existing file are inputs, and are kept.
 """
 
 import hashlib
 import hmac
 import json
+import struct
 from itertools import count, islice
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-PATH = Path(__file__).with_name("vectors.json")
-PATH_3 = Path(__file__).with_name("vectors-3.json")
+PATH = Path(__file__).with_name("vectors-4.json")
 PRIMES = (8734253822779117, 2199023190017)
 SECRET, NONCE = bytes(range(32)), bytes(range(32, 64))
 SITES = ["a", "b", "c"]
 KEYS = {site: Ed25519PrivateKey.from_private_bytes(site.encode() * 32) for site in SITES}
 PUBLIC = {site: key.public_key().public_bytes_raw() for site, key in KEYS.items()}
+CURVE = {site: X25519PrivateKey.from_private_bytes(site.upper().encode() * 32) for site in SITES}
+LATTICE = {site: MLKEM768PrivateKey.from_seed_bytes(site.encode() * 64) for site in SITES}
+PAIRS = ["ab", "ac", "bc"]
+BFV_KEY = b"stands for a TenSEAL context"
+RUN, CONFIG, INITIAL = "20260101-000000-0123abcd", b"c" * 32, b"i" * 32
 
 
 def frame(label, *fields):
@@ -104,108 +113,124 @@ def rows():
     }
 
 
-def message(kind, sender, body, epoch=bytes(32), round_=0, cohort=-1, start=b"SFL\1"):
-    numbers = round_.to_bytes(4) + cohort.to_bytes(2, signed=True)
+def message(kind, sender, body, epoch=bytes(32), turn=(0, 0), cohort=-1, start=b"SFL\4"):
+    numbers = turn[0].to_bytes(4) + turn[1].to_bytes(2) + cohort.to_bytes(2, signed=True)
     lengths = bytes([len(sender)]) + len(body).to_bytes(4)
     data = start + bytes([kind]) + epoch + numbers + lengths + sender.encode() + body
     signed = frame("signature/v1", "message/v1", hashlib.sha256(data).digest())
     return data + KEYS.get(sender, KEYS["a"]).sign(signed) if sender else data
 
 
-def wire():
+def seal(key, data):
+    return ChaCha20Poly1305(key).encrypt(bytes(12), data, None)
+
+
+def handshake(encapsulations):
+    """Three sites, of which a is the dealer and draws SECRET."""
     roster = digest("roster/v1", *(frame("roster-entry/v1", 0, s, PUBLIC[s]) for s in SITES))
-    config, initial, exchange = b"c" * 32, b"i" * 32, {s: s.upper().encode() * 32 for s in SITES}
-    epoch = digest("epoch/v1", roster, config, initial, *sum(exchange.items(), ()))
-    decision = message(9, "b", b"\1", epoch, 7)
-    return {
-        "keys": {site: f"ed25519:{key.hex()}" for site, key in PUBLIC.items()},
-        "config": config.hex(),
-        "hellos": [message(1, s, exchange[s] + roster + config + initial).hex() for s in SITES],
-        "epoch": epoch.hex(),
-        "nonce": digest("part/v1", epoch, 7, 0, b"l" * 32, 200_000, 1).hex(),
-        "decision": decision.hex(),
-        "sum": message(5, "", b"body", epoch, 7, 0).hex(),
-        "invalid": {
-            "not in secure-fl's format": message(9, "b", b"\1", start=b"PKL\1").hex(),
-            "version 2": message(9, "b", b"\1", start=b"SFL\2").hex(),
-            "unknown kind": message(10, "b", b"\1").hex(),
-            "cut short": decision[:20].hex(),
-            "not as long as it says": (decision + b"\0").hex(),
-            "malformed sender": message(9, "../b", b"\1").hex(),
-            "sender or cohort": message(9, "b", b"\1", cohort=-2).hex(),
-            "not in the roster": message(9, "z", b"\1").hex(),
-            "not signed": (decision[:-64] + bytes(64)).hex(),
-            "was expected": message(3, "b", b"\1").hex(),
-            "one verdict for each": message(9, "b", b"\1\1").hex(),
-        },
+    terms = [roster, CONFIG, INITIAL, digest("run/v1", RUN)]
+    exchange = {
+        s: CURVE[s].public_key().public_bytes_raw() + LATTICE[s].public_key().public_bytes_raw()
+        for s in SITES
     }
-
-
-def wire_3():
-    """What has changed since version 1: messages, sums, the epoch and the nonce."""
-
-    def sent(kind, sender, body, *header, **named):
-        return message(kind, sender, body, *header, **named, start=b"SFL\3")
-
-    roster = digest("roster/v1", *(frame("roster-entry/v1", 0, s, PUBLIC[s]) for s in SITES))
-    config, initial, exchange = b"c" * 32, b"i" * 32, {s: s.upper().encode() * 32 for s in SITES}
-    run = "20260101-000000-0123abcd"
-    terms = roster + config + initial + digest("run/v1", run)
-    keys = sum(exchange.items(), ())
-    epoch = digest("epoch/v2", roster, config, initial, digest("run/v1", run), *keys)
-    decision = sent(9, "b", b"\1", epoch, 7)
-    receipt = derive(derive(SECRET, "receipt-key/v1", epoch), "receipt/v1", 6, b"s" * 32)
-    position = b"\5" + b"".join(n.to_bytes(4) for n in (6, 1, 2, 4, 6)) + receipt
-
-    def nonce(*members):
-        return digest("part/v2", epoch, 7, 0, digest("members/v1", *members), b"l" * 32, 200_000, 1)
-
+    epoch = digest("epoch/v3", *terms, *sum(exchange.items(), ()))
+    bodies, pairs = dict.fromkeys(SITES, b""), {}
+    for a, b in PAIRS:
+        sent = bytes.fromhex(encapsulations[a + b])
+        both = LATTICE[b].decapsulate(sent) + CURVE[b].exchange(CURVE[a].public_key())
+        pairs[a + b] = derive(both, "pair/v1", epoch, a, b, sent)
+        bodies[a] += sent + seal(derive(pairs[a + b], "seal/v2"), SECRET if a == "a" else b"")
+    bodies["a"] += seal(derive(SECRET, "seal-bfv/v1", epoch), len(BFV_KEY).to_bytes(4) + BFV_KEY)
+    transcript = digest("keys/v1", *(hashlib.sha256(bodies[s]).digest() for s in SITES))
+    fingerprint = derive(SECRET, "fingerprint/v2", epoch, transcript)
+    receipt = derive(derive(SECRET, "receipt-key/v1", epoch), "receipt/v2", 6, 2, b"s" * 32)
+    hellos = {s: exchange[s] + b"".join(terms) for s in SITES}
+    altered = bytes([bodies["b"][0] ^ 1]) + bodies["b"][1:]
     return {
-        "version": 3,
-        "rows": rows(),
-        "run": run,
-        "hellos": [sent(1, s, exchange[s] + terms).hex() for s in SITES],
-        "hello_of_another_run": sent(1, "c", exchange["c"] + terms[:-32] + bytes(32)).hex(),
+        "encapsulations": encapsulations,
+        "hellos": [message(1, s, hellos[s]).hex() for s in SITES],
         "epoch": epoch.hex(),
-        "nonces": {members: nonce(*members).hex() for members in ("abc", "ab")},
-        "secret": SECRET.hex(),
+        "pair_secrets": {pair: secret.hex() for pair, secret in pairs.items()},
+        "keys": [message(2, s, bodies[s], epoch).hex() for s in SITES],
+        "confirmations": [message(3, s, fingerprint, epoch).hex() for s in SITES],
+        "tag_key": derive(SECRET, "tag-key/v1", epoch).hex(),
         "receipt": receipt.hex(),
-        "position": sent(10, "b", position, epoch, 7, 0).hex(),
-        "decision": decision.hex(),
-        "sum": sent(5, "", b"body", epoch, 7, 0).hex(),
-        "local_units_of_version_1": message(8, "b", b"u" * 32, epoch, 7).hex(),
-        "invalid": {
-            "not in secure-fl's format": message(9, "b", b"\1", start=b"PKL\3").hex(),
-            "version 1 of": message(9, "b", b"\1").hex(),
-            "version 4 of": message(9, "b", b"\1", start=b"SFL\4").hex(),
-            "unknown kind": sent(11, "b", b"\1").hex(),
-            "cut short": decision[:20].hex(),
-            "not as long as it says": (decision + b"\0").hex(),
-            "malformed sender": sent(9, "../b", b"\1").hex(),
-            "sender or cohort": sent(9, "b", b"\1", cohort=-2).hex(),
-            "not in the roster": sent(9, "z", b"\1").hex(),
-            "not signed": (decision[:-64] + bytes(64)).hex(),
-            "was expected": sent(3, "b", b"\1").hex(),
-            "one verdict for each": sent(9, "b", b"\1\1").hex(),
+        "invalid_hellos_of_c": {
+            "another run": message(1, "c", hellos["c"][:-32] + bytes(32)).hex(),
+            "hello message was expected": message(1, "c", hellos["c"][:32] + b"".join(terms)).hex(),
         },
-        "invalid_positions": [
-            sent(10, "b", body, epoch, 7, 0).hex()
-            for body in (position[:-1], b"\x09" + position[1:])
-        ],
+        "invalid_keys_of_b": {
+            "does not open": message(2, "b", altered, epoch).hex(),
+            "one entry for each": message(2, "b", bodies["b"][:-1], epoch).hex(),
+        },
     }
 
 
-def vectors():
-    layouts = [(1, 3, 205_940), (3, 3, 205_940), (4, 2, 2**20), (16, 2, 2**20), (64, 1, 2**40)]
+def sums(epoch):
+    """What one of three members packs, in slot 2 of round 7."""
+    quantities = [("weights", 2, 4.0, False), ("none", 0, 0.5, False), ("counts", 2, 10.0, True)]
+    entries = [
+        frame("quantity/v1", n, size, struct.pack(">d", r), e) for n, size, r, e in quantities
+    ]
+    layout, limit, radix = digest("layout/v2", b"context", *entries), 34_323, 205_940
+    digits = [round(value * limit / 4) + limit for value in (0.5, -4.0, 0)]
+    slots = [sum(d * radix**lane for lane, d in enumerate(digits)), -10 + 10, 3 + 10]
+
+    def nonce(cohort, members):
+        covered = digest("members/v1", *members)
+        return digest("part/v3", epoch, 7, 2, cohort, covered, layout, 200_000, 1).hex()
+
     return {
-        "version": 1,
+        "quantities": [list(quantity) for quantity in quantities],
+        "values": {"weights": [0.5, -4.0], "none": [], "counts": [-10, 3]},
+        "layout": layout.hex(),
+        "slots": slots,
+        "nonces": [[c, m, nonce(c, m)] for c, m in [(0, "abc"), (0, "ab"), (-1, "abc")]],
+    }
+
+
+def messages(epoch):
+    decision = message(6, "b", b"\1", epoch, (7, 2))
+    versions = {
+        f"version {v} of": message(6, "b", b"\1", start=b"SFL" + bytes([v])) for v in (1, 2, 3, 5)
+    }
+    invalid = {
+        "not in secure-fl's format": message(6, "b", b"\1", start=b"PKL\4"),
+        **versions,
+        "unknown kind": message(8, "b", b"\1"),
+        "cut short": decision[:20],
+        "not as long as it says": decision + b"\0",
+        "malformed sender": message(6, "../b", b"\1"),
+        "sender or cohort": message(6, "b", b"\1", cohort=-2),
+        "not in the roster": message(6, "z", b"\1", epoch),
+        "not signed": decision[:-64] + bytes(64),
+        "was expected": message(3, "b", b"\1"),
+        "another epoch": message(6, "b", b"\1"),
+    }
+    return {
+        "decision": decision.hex(),
+        "position": message(7, "b", b"body", epoch, (7, 2), 0).hex(),
+        "sum": message(5, "", b"body", epoch, (0, 2), 0).hex(),
+        "invalid": {problem: data.hex() for problem, data in invalid.items()},
+    }
+
+
+def vectors(encapsulations):
+    layouts = [(1, 3, 205_940), (3, 3, 205_940), (4, 2, 2**20), (16, 2, 2**20), (512, 1, 2**40)]
+    opened = handshake(encapsulations)
+    return {
+        "version": 4,
         "packing": [packing(*layout) for layout in layouts],
         "protection": [protection(prime) for prime in PRIMES],
         "coefficients": [coefficients(bits) for bits in (56, 60)],
-        "wire": wire(),
+        "rows": rows(),
+        "handshake": opened,
+        "sums": sums(bytes.fromhex(opened["epoch"])),
+        "messages": messages(bytes.fromhex(opened["epoch"])),
     }
 
 
 if __name__ == "__main__":
-    PATH.write_text(json.dumps(vectors(), indent=1) + "\n")
-    PATH_3.write_text(json.dumps(wire_3(), indent=1) + "\n")
+    drawn = {a + b: LATTICE[b].public_key().encapsulate()[1].hex() for a, b in PAIRS}
+    kept = json.loads(PATH.read_text())["handshake"]["encapsulations"] if PATH.exists() else drawn
+    PATH.write_text(json.dumps(vectors(kept), indent=1) + "\n")

@@ -1,15 +1,18 @@
+import copy
+
 import pytest
 
+from secure_fl.config.cohorts import LARGEST_STUDY
+from secure_fl.crypto.exchange import ENCAPSULATION_BYTES
 from secure_fl.crypto.identity import Identity
 from secure_fl.lab.benchmarks.crypto_study import BareStudy, finish_handshakes
 from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.epoch import Terms
 from secure_fl.protocol.errors import LocalError, MismatchError, PeerError
-from secure_fl.protocol.handshake import Handshake
-from secure_fl.protocol.keys import deal
+from secure_fl.protocol.handshake import Handshake, handshake_bytes
+from secure_fl.protocol.keys import Offer
 from secure_fl.protocol.roster import Roster
-from secure_fl.protocol.strikes import Strikes
-from secure_fl.protocol.wire import parse
+from secure_fl.protocol.wire import MAX_MESSAGE_BYTES, parse
 from tests.protocol.kit import flip, resign
 
 
@@ -23,6 +26,11 @@ def start(study):
     return handshakes, [handshake.hello for handshake in handshakes]
 
 
+def join(study):
+    handshakes, hellos = start(study)
+    return handshakes, [handshake.join(hellos) for handshake in handshakes]
+
+
 def odd_handshake(study, site, what):
     identity, keys, cohorts = study.identities[site], dict(study.roster.keys), study.roster.cohorts
     config = bytes(32) if what == "configuration" else study.terms.config
@@ -34,7 +42,7 @@ def odd_handshake(study, site, what):
     if what == "roster":
         cohorts = [cohorts[0][:1], cohorts[0][1:]]
     roster, terms = Roster(keys, cohorts), Terms(config, initial, run)
-    return Handshake(site, identity, roster, terms, study.ranges, Strikes())
+    return Handshake(site, identity, roster, terms)
 
 
 @pytest.mark.parametrize("what", ["identity", "roster", "configuration", "initial weights", "run"])
@@ -70,13 +78,13 @@ def test_epoch_is_fresh_and_independent_of_the_order_of_hellos(study):
     assert study.open_epoch()[0].epoch.id != epoch.id
 
 
-def test_first_site_present_deals_and_a_broken_cohort_cannot_upload():
+def test_first_site_present_deals_and_a_broken_cohort_is_incomplete():
     study = BareStudy(3, 3)
     aggregator, sessions = study.open_epoch(study.roster.sites[1:])
     assert aggregator.epoch.dealer == "site-0-1"
     assert [aggregator.epoch.is_complete(cohort) for cohort in (0, 1)] == [False, True]
-    assert [session.can_upload for session in sessions] == [False, False, True, True, True]
-    assert not any(session.can_vote or session.can_open(0) for session in sessions)
+    assert not aggregator.epoch.is_complete(None)
+    assert all(session.epoch == aggregator.epoch for session in sessions)
 
 
 def test_site_refuses_an_epoch_without_its_latest_hello(study):
@@ -86,48 +94,119 @@ def test_site_refuses_an_epoch_without_its_latest_hello(study):
             study.handshake("site-0-0").join(offered)
 
 
-def test_replayed_hello_and_confirmation_of_an_absent_site_open_no_epoch(study):
-    old, old_hellos = start(study)
-    old_keys = next(filter(None, [handshake.join(old_hellos) for handshake in old]))
-    old_confirmation = old[2].confirm(old_keys)
+def test_replayed_hello_and_keys_of_an_absent_site_open_no_epoch(study):
+    old, old_keys = join(study)
     new, hellos = start(study)
-    keys, _ = (handshake.join([*hellos[:2], old_hellos[2]]) for handshake in new[:2])
-    confirmations = [handshake.confirm(keys) for handshake in new[:2]]
+    keys = [handshake.join([*hellos[:2], old[2].hello]) for handshake in new[:2]]
     with pytest.raises(PeerError, match="another epoch"):
-        new[0].finish([*confirmations, old_confirmation])
-    with pytest.raises(PeerError, match="'site-0-2' has not confirmed"):
-        new[1].finish([*confirmations, confirmations[0]])
+        new[0].confirm([*keys, old_keys[2]])
+    with pytest.raises(PeerError, match="'site-0-2' has sent no keys"):
+        new[1].confirm(keys)
 
 
-def test_dealer_that_deals_two_sets_of_keys_is_caught(study):
-    handshakes, hellos = start(study)
-    keys, *_ = [handshake.join(hellos) for handshake in handshakes]
-    joined = handshakes[0]._state
-    other = resign(study, keys, body=deal(joined.epoch, joined.shared_secrets))
+def test_epoch_needs_a_fresh_confirmation_from_every_site(study):
+    (old, old_keys), (new, keys) = join(study), join(study)
+    *most, _ = (handshake.confirm(keys) for handshake in new)
+    for handshake, last, problem in [
+        (new[0], [old[2].confirm(old_keys)], "another epoch"),
+        (new[1], [], "'site-0-2' has sent no confirm"),
+        (new[2], most[:1], "second"),
+    ]:
+        with pytest.raises(PeerError, match=problem):
+            handshake.finish([*most, *last])
+
+
+def test_keys_and_confirmations_may_come_in_any_order(study):
+    handshakes, keys = join(study)
+    confirmations = [h.confirm(keys[i:] + keys[:i]) for i, h in enumerate(handshakes)]
+    assert len({h.finish(confirmations[::-1])._keys.tag_secret for h in handshakes}) == 1
+
+
+@pytest.mark.parametrize("sender", [0, 1], ids=["dealer", "another site"])
+def test_site_that_shows_two_valid_keys_messages_is_caught(study, sender):
+    handshakes, keys = join(study)
+    offer, other = handshakes[sender]._state, list(keys)
+    body = Offer(study.roster.sites[sender], offer.epoch, offer._exchange).body
+    other[sender] = resign(study, keys[sender], body=body)
     confirmations = [h.confirm(k) for h, k in zip(handshakes, [keys, keys, other], strict=True)]
     for handshake in handshakes:
         with pytest.raises(PeerError, match="other keys"):
             handshake.finish(confirmations)
 
 
-@pytest.mark.parametrize("how", ["not signed", "not the dealer", "does not open"])
-def test_keys_must_come_intact_from_the_dealer(study, how):
-    handshakes, hellos = start(study)
-    keys, *_ = [handshake.join(hellos) for handshake in handshakes]
-    offered = {
-        "not signed": flip(keys, 4000),
-        "not the dealer": resign(study, keys, sender="site-0-2"),
-        "does not open": resign(study, keys, body=parse(keys).body[:-1]),
-    }
-    with pytest.raises(PeerError, match=how):
-        handshakes[1].confirm(offered[how])
+def test_confirmation_covers_the_entries_that_a_site_does_not_open(study):
+    handshakes, keys = join(study)
+    twin = copy.copy(handshakes[0])
+    other = [keys[0], resign(study, keys[1], body=flip(bytes(parse(keys[1]).body), 0)), keys[2]]
+    assert parse(handshakes[0].confirm(keys)).body != parse(twin.confirm(other)).body
 
 
-def test_weak_exchange_key_names_its_site(study):
+@pytest.mark.parametrize("byte", [0, ENCAPSULATION_BYTES - 1, ENCAPSULATION_BYTES])
+@pytest.mark.parametrize("sender", [0, 1], ids=["dealer", "another site"])
+@pytest.mark.parametrize("problem", ["not signed", "does not open"])
+def test_tampered_encapsulation_stops_the_handshake(study, problem, sender, byte):
+    handshakes, keys = join(study)
+    altered = resign(study, keys[sender], body=flip(bytes(parse(keys[sender]).body), 8 * byte))
+    keys[sender] = altered[:-64] + keys[sender][-64:] if problem == "not signed" else altered
+    with pytest.raises(PeerError, match=problem) as caught:
+        handshakes[sender + 1].confirm(keys)
+    assert caught.value.site == study.roster.sites[sender]
+    with pytest.raises(LocalError, match="out of order"):
+        handshakes[sender + 1].finish([])
+
+
+@pytest.mark.parametrize("receiver", range(3))
+@pytest.mark.parametrize("how", ["cut", "empty", "dealt by another", "from outside", "twice"])
+def test_keys_must_come_intact_and_once_from_each_site_of_the_epoch(how, receiver):
+    study = BareStudy(4)
     handshakes, hellos = start(study)
-    hellos[2] = resign(study, hellos[2], body=bytes(32) + parse(hellos[2]).body[32:])
+    first, second, third = (handshake.join(hellos[:3]) for handshake in handshakes[:3])
+    offered, problem = {
+        "cut": ([resign(study, first, body=parse(first).body[:-1]), second], "does not open"),
+        "empty": ([resign(study, first, body=b""), second], "does not open"),
+        "dealt by another": ([first, resign(study, first, sender="site-0-1")], "one entry"),
+        "from outside": ([first, second, resign(study, third, sender="site-0-3")], "not in the"),
+        "twice": ([first, second, second], "second"),
+    }[how]
+    with pytest.raises(PeerError, match=problem):
+        handshakes[receiver].confirm([*offered, third])
+
+
+@pytest.mark.parametrize(
+    ("at", "weak"), [(0, bytes(32)), (32, b"\xff" * 32)], ids=["X25519", "KEM"]
+)
+def test_weak_exchange_key_names_its_site(study, at, weak):
+    handshakes, hellos = start(study)
+    body = bytes(parse(hellos[2]).body)
+    hellos[2] = resign(study, hellos[2], body=body[:at] + weak + body[at + 32 :])
     with pytest.raises(PeerError, match=r"site-0-2.*weak"):
         handshakes[0].join(hellos)
+
+
+def test_weak_exchange_key_of_an_earlier_site_names_it_too(study):
+    handshakes, hellos = start(study)
+    weak = handshakes[1]._state.public = bytes(32) + handshakes[1]._state.public[32:]
+    hellos[1] = resign(study, hellos[1], body=weak + parse(hellos[1]).body[len(weak) :])
+    keys = [handshake.join(hellos[1:]) for handshake in handshakes[1:]]
+    with pytest.raises(PeerError, match=r"site-0-1.*weak"):
+        handshakes[2].confirm(keys)
+
+
+@pytest.mark.parametrize("sizes", [(1,), (3,), (3, 3), (40, 3)])
+def test_no_step_sends_a_site_more_than_the_bound(sizes):
+    cohorts = [[f"{c}-{i}".ljust(63, "x") for i in range(size)] for c, size in enumerate(sizes)]
+    study = BareStudy(1)
+    study.identities = {site: Identity.generate() for cohort in cohorts for site in cohort}
+    study.roster = Roster({site: i.public for site, i in study.identities.items()}, cohorts)
+    handshakes, keys = join(study)
+    steps = [h.hello for h in handshakes], keys, [h.confirm(keys) for h in handshakes]
+    most = max(sum(map(len, step)) for step in steps)
+    assert most <= handshake_bytes(sum(sizes)) < most + 200_000
+
+
+def test_dealer_of_the_largest_study_fits_its_keys_in_one_message():
+    handshakes, hellos = start(BareStudy(3, *[1] * (LARGEST_STUDY - 3)))
+    assert len(handshakes[0].join(hellos)) <= MAX_MESSAGE_BYTES
 
 
 def test_no_hellos_or_two_from_one_site_are_refused(study):

@@ -1,6 +1,6 @@
 """An aggregator that drops, delays, duplicates, reorders, replays and alters messages."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 import pytest
@@ -10,12 +10,22 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from secure_fl.crypto import pads
 from secure_fl.crypto.secret_key import SecretKey
-from secure_fl.lab.benchmarks.crypto_study import BareStudy, layout_of, random_update
+from secure_fl.lab.benchmarks.crypto_study import BareStudy
 from secure_fl.protocol.errors import LocalError, PeerError, ProtocolError, SumRejected
+from secure_fl.protocol.sums import Quantity, Turn
 from secure_fl.protocol.wire import parse
-from tests.protocol.kit import flip, forge_sum, is_exact_mean, relabel, shift_sum
+from tests.protocol.kit import (
+    flip,
+    forge_sum,
+    is_exact,
+    random_values,
+    relabel,
+    shift_sum,
+    sum_of,
+    update_of,
+)
 
-LAYOUT = layout_of(9, 2)
+QUANTITIES = (*update_of(9, 2), Quantity("counts", 2, 100, exact=True))
 SIZES = (3, 2)
 # Taken modulo the length of a list, counting back from its newest entry.
 picks = st.integers(0, 30)
@@ -30,8 +40,7 @@ class Adversary(RuleBasedStateMachine):
     def __init__(self, outcomes):
         super().__init__()
         self.outcomes, self.study = outcomes, BareStudy(*SIZES)
-        self.pad_uses, self.decryptions = Counter(), 0
-        self.failures, self.halted = Counter(), set()
+        self.hidden_by_pad, self.decryptions, self.halted = defaultdict(set), 0, set()
         self.uploads, self.sums, self.truth, self.handshake_messages = [], [], {}, []
         self.patch = pytest.MonkeyPatch()
         self.watch()
@@ -42,7 +51,7 @@ class Adversary(RuleBasedStateMachine):
         uniform, decrypt = pads.uniform, SecretKey.decrypt
 
         def draw_pad(key, *rest):
-            self.pad_uses[self.uploader, key] += 1
+            self.hidden_by_pad[self.uploading[-1], key].add(self.uploading)
             return uniform(key, *rest)
 
         def count_decryption(*arguments):
@@ -57,7 +66,7 @@ class Adversary(RuleBasedStateMachine):
 
     def enter(self, aggregator, sessions):
         self.aggregator, self.sessions = aggregator, sessions
-        aggregator.begin(self.round)
+        aggregator.begin(Turn(self.round, 0))
         self.collect(self.round)
 
     def collect(self, round_):
@@ -66,11 +75,11 @@ class Adversary(RuleBasedStateMachine):
             self.ask(session, round_)
 
     def ask(self, session, round_):
-        update, self.uploader = random_update(LAYOUT, len(self.uploads)), session.name
+        """The site has one set of values for each sum, which no other sum has."""
+        self.uploading = session.epoch.id, round_, session.name
+        values = self.truth.setdefault(self.uploading, random_values(QUANTITIES, len(self.truth)))
         with suppress(LocalError):
-            (part,) = session.upload(round_, LAYOUT, update)
-            assert (session.epoch.id, round_, session.name) not in self.truth
-            self.truth[session.epoch.id, round_, session.name] = update
+            (part,) = session.contribute(sum_of(round_, session.cohort, QUANTITIES), values)
             self.uploads.append(part)
             self.fresh.append(part)
 
@@ -106,8 +115,7 @@ class Adversary(RuleBasedStateMachine):
                 with suppress(ProtocolError):
                     yield getattr(handshake, name)(argument)
 
-        dealt = list(filter(None, answers("join", relay(0, [h.hello for h in handshakes]))))
-        keys = relay(1, dealt or [b"none"])[0]
+        keys = relay(1, list(answers("join", relay(0, [h.hello for h in handshakes]))) or [b"none"])
         assert not list(answers("finish", relay(2, list(answers("confirm", keys)) or [b"none"])))
 
     @rule(order=st.permutations(range(5)), extra=st.lists(st.tuples(picks, bits), max_size=3))
@@ -123,7 +131,7 @@ class Adversary(RuleBasedStateMachine):
 
     @rule(site=picks, cohort=st.integers(0, 1), members=st.lists(picks, min_size=1, max_size=4))
     def forge(self, site, cohort, members):
-        header = {"epoch": self.aggregator.epoch.id, "round": self.round, "cohort": cohort}
+        header = {"epoch": self.aggregator.epoch.id, "turn": Turn(self.round, 0), "cohort": cohort}
         total = forge_sum([pick(self.uploads, index) for index in members], 3, **header)
         self.offer(pick(self.sessions, site), cohort, total)
 
@@ -134,33 +142,33 @@ class Adversary(RuleBasedStateMachine):
         total = pick(self.sums, index)
         cohort = parse(total).cohort
         if renamed:
-            total = relabel(total, epoch=self.aggregator.epoch.id, round=self.round)
+            total = relabel(total, epoch=self.aggregator.epoch.id, turn=Turn(self.round, 0))
         total = shift_sum(total, 3, [shift]) if shift else total
         self.offer(pick(self.sessions, site), cohort, total if bit is None else flip(total, bit))
 
     def offer(self, session, cohort, total, honest=False):
         before, place = self.decryptions, (session.epoch.id, session.name)
-        barred = place in self.halted or self.failures[session.name, cohort] >= 2
+        barred, members = place in self.halted, self.study.roster.cohorts[cohort]
+        truth = {site: self.truth.get((session.epoch.id, self.round, site)) for site in members}
+        own = truth.pop(session.name, None)
         try:
-            source = session.open_sum(self.round, LAYOUT, cohort, [total])
+            opened = session.open(sum_of(self.round, cohort, QUANTITIES), [total], own, whole=False)
         except SumRejected:
             assert not honest
             self.halted.add(place)
-            self.failures[session.name, cohort] += 1
             self.outcomes["rejected"] += 1
         except (PeerError, LocalError):
             assert self.decryptions == before
             self.outcomes["barred" if barred else "refused"] += 1
         else:
-            others = [s for s in self.study.roster.cohorts[cohort] if s != session.name]
-            updates = [self.truth[session.epoch.id, self.round, site] for site in others]
-            assert is_exact_mean(source, updates, SIZES[cohort], self.study.ranges)
+            found = opened.others if own else opened.whole
+            assert is_exact(found, truth.values(), SIZES[cohort], QUANTITIES)
             self.outcomes["merged"] += 1
         assert not (barred and self.decryptions > before)
 
     @invariant()
-    def no_pad_is_used_twice(self):
-        assert set(self.pad_uses.values()) == {1}
+    def no_pad_hides_two_sets_of_values(self):
+        assert set(map(len, self.hidden_by_pad.values())) == {1}
 
 
 def test_no_site_merges_a_wrong_sum_reuses_a_pad_or_decrypts_after_a_failed_tag():

@@ -4,50 +4,56 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from secure_fl.crypto import exchange
 from secure_fl.crypto.ciphertexts import CiphertextSum, squeeze, unsqueeze
-from secure_fl.crypto.derive import derive
 from secure_fl.crypto.identity import Identity, PublicKey
 from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.pads import Pads
 from secure_fl.crypto.schemes import SCHEMES
 from secure_fl.crypto.tags import BadTag, TagKey
-from secure_fl.protocol.decisions import Decision, read_decision
-from secure_fl.protocol.epoch import agree_epoch, run_digest
-from secure_fl.protocol.errors import MismatchError, PeerError
+from secure_fl.protocol import keys
+from secure_fl.protocol.codec import Codec
+from secure_fl.protocol.epoch import Terms, agree_epoch, run_digest
+from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.parts import Subject
-from secure_fl.protocol.position import Position
 from secure_fl.protocol.roster import Roster
-from secure_fl.protocol.session import Session
+from secure_fl.protocol.sums import Quantity, Sum, Turn
 from secure_fl.protocol.wire import (
     MAX_MESSAGE_BYTES,
+    VERSION,
     Kind,
     Message,
     describe,
     encode,
     parse,
     receive,
-    sign,
 )
 from tests.protocol import reference
 
-VECTORS = json.loads(reference.PATH.read_text())
-WIRE_1, WIRE = VECTORS["wire"], json.loads(reference.PATH_3.read_text())
-ROSTER = Roster({site: PublicKey.parse(key) for site, key in WIRE_1["keys"].items()}, ["abc"])
 unhex = bytes.fromhex
+VECTORS = json.loads(reference.PATH.read_text())
+HANDSHAKE, SUMS, MESSAGES = VECTORS["handshake"], VECTORS["sums"], VECTORS["messages"]
+HELLOS, KEYS, CONFIRMATIONS = (
+    [unhex(message) for message in HANDSHAKE[step]] for step in ("hellos", "keys", "confirmations")
+)
+EPOCH = unhex(HANDSHAKE["epoch"])
+ROSTER = Roster({site: PublicKey(key) for site, key in reference.PUBLIC.items()}, ["abc"])
+TERMS = Terms(reference.CONFIG, reference.INITIAL, run_digest(reference.RUN))
 
 
 def test_committed_vectors_are_the_independent_references():
-    assert reference.vectors() == VECTORS
-    assert reference.wire_3() == WIRE
+    assert reference.vectors(HANDSHAKE["encapsulations"]) == VECTORS
+    assert VECTORS["version"] == VERSION
     assert tuple(scheme.prime for scheme in SCHEMES) == reference.PRIMES
 
 
 @pytest.mark.parametrize("case", VECTORS["packing"], ids=lambda case: case["members"])
 def test_packing(case):
-    packing = Packing.for_cohort(case["members"])
+    packing = Packing.rounded(case["members"], 4.0)
     values = np.float32(case["values"])
-    assert packing.quantise(values, 4.0).T.ravel()[:7].tolist() == case["integers"]
-    assert packing.pack(values, 4.0).tolist() == case["slots"]
+    assert packing.quantise(values).T.ravel()[:7].tolist() == case["integers"]
+    assert packing.pack(values).tolist() == case["slots"]
     totals = packing.unpack(np.array(case["slots"]) * packing.members)
     assert (totals.T.ravel()[:7] / packing.members).tolist() == case["integers"]
 
@@ -76,67 +82,94 @@ def test_coefficients(case):
 
 def test_sum_of_three_carries_their_seeds():
     total = CiphertextSum(SCHEMES[0], 16)
-    for row in WIRE["rows"]["fresh"]:
+    for row in VECTORS["rows"]["fresh"]:
         total.add(unhex(row))
-    assert b"".join(total.pieces()).hex() == WIRE["rows"]["sum"]
+    assert b"".join(total.pieces()).hex() == VECTORS["rows"]["sum"]
 
 
-def epoch_of(hellos):
-    return agree_epoch(ROSTER, unhex(WIRE_1["config"]), [unhex(hello) for hello in hellos])
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a site's handshake, with the vectors' values in place of all that is random."""
+
+    def replace(module, name, **members):
+        monkeypatch.setattr(module, name, SimpleNamespace(**members))
+
+    def handshake(site):
+        def recorded(public):
+            (peer,) = (s for s in "abc" if public in HELLOS["abc".index(s)])
+            sent = unhex(HANDSHAKE["encapsulations"][site + peer])
+            secret = reference.LATTICE[peer].decapsulate(sent)
+            return SimpleNamespace(encapsulate=lambda: (secret, sent))
+
+        bfv_key = SimpleNamespace(to_bytes=lambda: reference.BFV_KEY)
+        replace(exchange, "X25519PrivateKey", generate=lambda: reference.CURVE[site])
+        replace(exchange, "MLKEM768PrivateKey", generate=lambda: reference.LATTICE[site])
+        replace(exchange, "MLKEM768PublicKey", from_public_bytes=recorded)
+        replace(keys, "secrets", token_bytes=lambda _: reference.SECRET)
+        replace(keys, "SecretKey", generate=lambda _: bfv_key, from_bytes=lambda _, data: data)
+        return Handshake(site, Identity(reference.KEYS[site]), ROSTER, TERMS)
+
+    return handshake
 
 
-def test_the_run_is_in_the_epoch_and_the_members_are_in_the_nonce():
-    epoch = epoch_of(WIRE["hellos"])
-    assert (epoch.id.hex(), epoch.terms.run) == (WIRE["epoch"], run_digest(WIRE["run"]))
-    for members, nonce in WIRE["nonces"].items():
-        assert Subject(epoch.id, 7, 0, tuple(members), b"l" * 32, 200_000).nonce(1).hex() == nonce
-    with pytest.raises(MismatchError, match="'c' has another run"):
-        epoch_of([*WIRE["hellos"][:2], WIRE["hello_of_another_run"]])
+@pytest.mark.parametrize(("index", "site"), list(enumerate("abc")))
+def test_handshake_sends_the_vectors_messages_and_derives_their_keys(start, index, site):
+    handshake = start(site)
+    assert handshake.hello == HELLOS[index]
+    assert handshake.join(HELLOS) == KEYS[index]
+    assert handshake.confirm(KEYS) == CONFIRMATIONS[index]
+    session = handshake.finish(CONFIRMATIONS)
+    held, pairs = session._keys, HANDSHAKE["pair_secrets"].items()
+    assert (session.epoch.id, held.tag_secret.hex()) == (EPOCH, HANDSHAKE["tag_key"])
+    assert held.pads._shared_secrets == {
+        p.replace(site, ""): unhex(s) for p, s in pairs if site in p
+    }
+    assert held.secret_keys == {SCHEMES[0]: reference.BFV_KEY}
+    assert session.receipt(Turn(6, 2), b"s" * 32).hex() == HANDSHAKE["receipt"]
 
 
-def test_positions_and_receipts():
-    epoch = epoch_of(WIRE["hellos"])
-    secret = derive(unhex(WIRE["secret"]), "receipt-key/v1", epoch.id)
-    keys = SimpleNamespace(epoch=epoch, receipt_secret=secret)
-    a, b = (
-        Session(
-            Identity(reference.KEYS[site]), SimpleNamespace(site=site, **vars(keys)), None, None
-        )
-        for site in "ab"
-    )
-    position = Position("waiting", 6, 1, 2, 4, 6, b.receipt(6, b"s" * 32))
-    assert position.receipt.hex() == WIRE["receipt"]
-    assert b.sign_position(7, position).hex() == WIRE["position"]
-    assert a.read_positions(7, [unhex(WIRE["position"])]) == {"b": position}
-    for round_, wrong in [(8, WIRE["position"]), *((7, w) for w in WIRE["invalid_positions"])]:
-        with pytest.raises(PeerError, match="position from site 'b'"):
-            a.read_positions(round_, [unhex(wrong)])
+@pytest.mark.parametrize(("problem", "hello"), HANDSHAKE["invalid_hellos_of_c"].items(), ids=len)
+def test_invalid_hellos(problem, hello):
+    with pytest.raises(PeerError, match=f"'c'.*{problem}"):
+        agree_epoch(ROSTER, reference.CONFIG, [*HELLOS[:2], unhex(hello)])
 
 
-def test_of_version_1_only_a_stored_signature_of_local_units_is_still_read():
-    assert (
-        receive(unhex(WIRE["local_units_of_version_1"]), ROSTER, Kind.MASK, epoch=None).round == 7
-    )
-    for message in (*WIRE_1["hellos"], WIRE_1["decision"], WIRE_1["sum"]):
-        with pytest.raises(PeerError, match="version 1 of the protocol"):
-            parse(unhex(message))
+@pytest.mark.parametrize(("problem", "message"), HANDSHAKE["invalid_keys_of_b"].items(), ids=len)
+def test_invalid_keys(start, problem, message):
+    handshake = start("c")
+    handshake.join(HELLOS)
+    with pytest.raises(PeerError, match=f"'b'.*{problem}"):
+        handshake.confirm([KEYS[0], unhex(message), KEYS[2]])
 
 
-def test_valid_messages():
-    epoch, decision = unhex(WIRE["epoch"]), unhex(WIRE["decision"])
-    assert (
-        sign(Message(Kind.DECISION, epoch, b"\1", "b", 7), Identity(reference.KEYS["b"]))
-        == decision
-    )
-    assert encode(Message(Kind.SUM, epoch, b"body", round=7, cohort=0)).hex() == WIRE["sum"]
-    assert read_decision(ROSTER, decision, epoch) == Decision("b", 7, {0: True})
+def test_layout_slots_and_nonces_of_a_sum():
+    quantities = tuple(Quantity(*fields) for fields in SUMS["quantities"])
+    sum_, codec = Sum(Turn(7, 2), 0, quantities, b"context"), Codec(quantities, 3)
+    values = {name: np.array(vector) for name, vector in SUMS["values"].items()}
+    assert sum_.layout.hex() == SUMS["layout"]
+    assert codec.pack(values, slice(0, codec.slots)).tolist() == SUMS["slots"]
+    for number, members, nonce in SUMS["nonces"]:
+        cohort = None if number == -1 else number
+        subject = Subject(EPOCH, sum_.turn, cohort, tuple(members), sum_.layout, 200_000)
+        assert subject.nonce(1).hex() == nonce
 
 
-@pytest.mark.parametrize("problem", WIRE["invalid"])
+def test_valid_messages(start):
+    handshake = start("b")
+    handshake.join(HELLOS)
+    handshake.confirm(KEYS)
+    session = handshake.finish(CONFIRMATIONS)
+    for kind, body in [(Kind.DECISION, b"\1"), (Kind.POSITION, b"body")]:
+        assert session.sign(kind, Turn(7, 2), body).hex() == MESSAGES[kind.word]
+        message = receive(unhex(MESSAGES[kind.word]), ROSTER, kind, epoch=EPOCH)
+        assert (message.sender, message.turn, message.body) == ("b", Turn(7, 2), body)
+    assert encode(Message(Kind.SUM, EPOCH, b"body", "", Turn(0, 2), 0)).hex() == MESSAGES["sum"]
+
+
+@pytest.mark.parametrize("problem", MESSAGES["invalid"])
 def test_invalid_messages(problem):
-    data = unhex(WIRE["invalid"][problem])
     with pytest.raises(PeerError, match=problem):
-        read_decision(ROSTER, data, epoch=data[5:37])
+        receive(unhex(MESSAGES["invalid"][problem]), ROSTER, Kind.DECISION, epoch=EPOCH)
 
 
 def test_oversized_message_is_refused():
@@ -145,11 +178,10 @@ def test_oversized_message_is_refused():
 
 
 def test_any_bytes_can_be_described_for_a_journal():
-    samples = unhex(WIRE["hellos"][0]), unhex(WIRE["sum"]), b""
-    assert [
-        (d.kind, d.sender, d.round, d.cohort, d.size, d.epoch) for d in map(describe, samples)
-    ] == [
-        ("hello", "a", None, None, 273, ""),
-        ("sum", None, 7, 0, 52, WIRE["epoch"]),
-        ("invalid", None, None, None, 0, ""),
+    facts = map(describe, [HELLOS[0], unhex(MESSAGES["sum"]), unhex(MESSAGES["decision"]), b""])
+    assert [(d.kind, d.sender, d.round, d.slot, d.cohort, d.size, d.epoch) for d in facts] == [
+        ("hello", "a", None, 0, None, 1459, ""),
+        ("sum", None, 0, 2, 0, 54, EPOCH.hex()),
+        ("decision", "b", 7, 2, None, 116, EPOCH.hex()),
+        ("invalid", None, None, 0, None, 0, ""),
     ]
