@@ -34,7 +34,7 @@ from secure_fl.protocol.session import Session
 from secure_fl.protocol.sums import Turn
 from secure_fl.storage import journal as journal_module
 from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from secure_fl.storage.policy import load_policy
+from secure_fl.storage.policy_file import load_policy
 
 _SUM, _VALUES = sum_of_weights(Turn(1, 0), 0, 7), {"weights": random_weights(7, seed=0)}
 _KEY_FRAME = 256

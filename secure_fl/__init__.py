@@ -15,6 +15,7 @@ _EXPORTS = {
         "coordinate",
         "deploy_local",
         "evaluate",
+        "finish",
         "init",
         "join",
         "keygen",

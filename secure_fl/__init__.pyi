@@ -6,6 +6,7 @@ from secure_fl.api import compare as compare
 from secure_fl.api import coordinate as coordinate
 from secure_fl.api import deploy_local as deploy_local
 from secure_fl.api import evaluate as evaluate
+from secure_fl.api import finish as finish
 from secure_fl.api import init as init
 from secure_fl.api import join as join
 from secure_fl.api import keygen as keygen

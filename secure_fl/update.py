@@ -1,4 +1,4 @@
-"""The values that pass between a site's learner and the protocol."""
+"""The values that pass between a site's learner and the rules that merge."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What an update holds. Sums are meaningful only between sites with equal layouts."""
-
-    weights: int
-    moments: int
-    digest: bytes
-    """SHA-256 over the names and shapes of the shared parameters, and the mask of local units."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -22,9 +22,9 @@ from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Listener, ignore
 from secure_fl.federation.transport import Transport
-from secure_fl.gate.opening import RealSites
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.simulate import simulate
+from secure_fl.site.opening import Sites
 from secure_fl.storage.summary import Summary
 
 
@@ -72,7 +72,7 @@ def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path
 
 
 def _real_host(out: Path) -> Host:
-    return Host(RealSites(), aggregator_in(out), own_process=True)
+    return Host(Sites(), aggregator_in(out))
 
 
 def _transport(

@@ -1,9 +1,14 @@
-"""One party as an actor on its organisation's own Ray, for `coordinate` and `join`."""
+"""Actors on an organisation's own Ray: the aggregator of `coordinate`, and the job of `join`."""
 
 import contextlib
 import json
 import os
+import select
+import socket
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,35 +18,71 @@ from secure_fl.actors.nodes import await_release, living_nodes, this_node
 from secure_fl.actors.placement import AGGREGATOR_PLACEMENT, WorkerSpec, place_beside_driver
 from secure_fl.actors.private import NodeSpec, object_store_bytes, private_ray
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.codes import Code
+from secure_fl.federation.codes import Code, Refusal
 from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Listener, Notice
-from secure_fl.federation.transport import AGGREGATOR, Parcel
+from secure_fl.federation.steps import Parcel
 from secure_fl.files.home import cache_variables
+from secure_fl.gate.job import Launcher
 
 
 @contextlib.contextmanager
-def actor_host(
-    config: StudyConfig, party: str, make_host: Callable[[], Hosting], listener: Listener
+def aggregator_actor(
+    config: StudyConfig, make_host: Callable[[], Hosting], listener: Listener
 ) -> Iterator[Hosting]:
+    with _own_ray(listener):
+        host = ActorHost(AGGREGATOR_PLACEMENT, make_host, {}, config.deadlines.stall)
+        with contextlib.closing(host):
+            yield host
+
+
+@contextlib.contextmanager
+def job_actors(config: StudyConfig, site: str, listener: Listener) -> Iterator[Launcher]:
+    """Gives a launcher that starts each of the site's jobs as an actor on this node."""
+    # Cached weights and images are where this process says, whatever Ray's daemons were told.
+    variables = {"HOME": os.fspath(Path.home()), **cache_variables()}
+    with _own_ray(listener):
+        spec = place_beside_driver(config, site, this_node(), living_nodes())
+        await_release([spec], listener)
+        yield partial(_job_actor, spec, variables, config.deadlines.start)
+
+
+@contextlib.contextmanager
+def _own_ray(listener: Listener) -> Iterator[None]:
     """Use the Ray that this job runs on, or that RAY_ADDRESS names. Else start a private one."""
     with contextlib.ExitStack() as stack:
-        # Cached weights and images are where this process says, whatever Ray's daemons were told.
-        variables = {"HOME": os.fspath(Path.home()), **cache_variables()}
         if is_connected() or os.environ.get("RAY_ADDRESS"):
             stack.enter_context(connect_to_cluster())
         else:
             listener(Notice("Starting a private Ray. To use a running one, set RAY_ADDRESS=auto."))
             cluster = private_ray([NodeSpec(object_store_bytes=object_store_bytes())])
             stack.enter_context(connect_privately(stack.enter_context(cluster)))
-        if party == AGGREGATOR:
-            spec = AGGREGATOR_PLACEMENT
-        else:
-            spec = place_beside_driver(config, party, this_node(), living_nodes())
-            await_release([spec], listener)
-        host = ActorHost(spec, make_host, variables, config.deadlines.stall)
-        yield stack.enter_context(contextlib.closing(host))
+        yield
+
+
+@contextlib.contextmanager
+def _job_actor(
+    spec: WorkerSpec, variables: dict[str, str], seconds: float
+) -> Iterator[socket.socket]:
+    """The actor connects to a socket, so that no update passes through Ray's object store."""
+    import ray
+
+    from secure_fl.actors.transport import start_actor
+    from secure_fl.actors.worker import JobWorker
+
+    with contextlib.ExitStack() as stack:
+        # Ray's own folder is one that this process and its actors are sure to share.
+        folder = tempfile.TemporaryDirectory(dir=ray.get_runtime_context().get_temp_dir())
+        address = f"{stack.enter_context(folder)}/job"
+        server = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        actor = start_actor(ray.remote(JobWorker), spec, variables)
+        stack.callback(ray.kill, actor)
+        serving, end = actor.serve.remote(address), time.monotonic() + seconds
+        while not select.select([server], [], [], 1.0)[0]:
+            if ray.wait([serving], timeout=0)[0] or time.monotonic() > end:
+                raise Refusal("died", "Ray did not start the job's actor.")
+        yield stack.enter_context(server.accept()[0])
 
 
 class ActorHost:

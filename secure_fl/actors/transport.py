@@ -113,24 +113,32 @@ class RayTransport:
                     self._pulses[worker].forget()
 
     def _start(self, placement: WorkerSpec) -> Any:
-        is_aggregator, strategy = AGGREGATOR in placement.parties, "DEFAULT"
-        actor_class = self._aggregator_class if is_aggregator else self._site_class
-        if placement.beside_driver:
-            here = ray.get_runtime_context().get_node_id()
-            strategy = NodeAffinitySchedulingStrategy(here, soft=False)
-        variables = {
-            **self._variables,
-            "OMP_NUM_THREADS": str(placement.threads),
-            # Without this, an actor that is granted no GPU sees them all.
-            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
-        }
-        return actor_class.options(
-            # Ray's own restart would lose the state unnoticed, and its retry run a call twice.
-            max_restarts=0,
-            max_task_retries=0,
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            resources=placement.resources,
-            scheduling_strategy=strategy,
-            runtime_env={"env_vars": variables},
-        ).remote(self._make_host, self._pulses[placement])
+        kind = self._aggregator_class if AGGREGATOR in placement.parties else self._site_class
+        return start_actor(
+            kind, placement, self._variables, self._make_host, self._pulses[placement]
+        )
+
+
+def start_actor(
+    kind: Any, placement: WorkerSpec, variables: Mapping[str, str], *arguments: Any
+) -> Any:
+    strategy = "DEFAULT"
+    if placement.beside_driver:
+        here = ray.get_runtime_context().get_node_id()
+        strategy = NodeAffinitySchedulingStrategy(here, soft=False)
+    variables = {
+        **variables,
+        "OMP_NUM_THREADS": str(placement.threads),
+        # Without this, an actor that is granted no GPU sees them all.
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    }
+    return kind.options(
+        # Ray's own restart would lose the state unnoticed, and its retry run a call twice.
+        max_restarts=0,
+        max_task_retries=0,
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        resources=placement.resources,
+        scheduling_strategy=strategy,
+        runtime_env={"env_vars": variables},
+    ).remote(*arguments)

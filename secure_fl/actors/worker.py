@@ -1,6 +1,7 @@
-"""The Ray actors. Each passes calls on to a `Host`, and knows nothing of the protocol."""
+"""The Ray actors. They know nothing of the protocol."""
 
 import os
+import socket
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,7 @@ StoredParcel = list[NDArray[np.uint8]]
 
 
 class Worker:
-    """Hosts the aggregator, one real site, or several simulated ones."""
+    """Hosts the aggregator, one real site's gate, or several simulated ones."""
 
     def __init__(self, make_host: Callable[[], Hosting], pulse: Pulse) -> None:
         pulse.publish()
@@ -42,3 +43,14 @@ class SiteWorker(Worker):
 
 class AggregatorWorker(Worker):
     """Shows as `ray::AggregatorWorker` in `ps`."""
+
+
+class JobWorker:
+    """A site's job under `join`. Its gate, with the keys, is the process that started it."""
+
+    def serve(self, address: str) -> None:
+        from secure_fl.jobs.process import serve
+
+        link = socket.socket(socket.AF_UNIX)
+        link.connect(address)
+        serve(link, downloads=False)

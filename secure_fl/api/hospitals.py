@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,22 +24,21 @@ from secure_fl.config.study import SiteName, StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.progress import Listener
-from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.storage.summary import Summary
 
 if TYPE_CHECKING:
-    from secure_fl.gate.enrolment import Enrolment
     from secure_fl.network.addresses import Destination
     from secure_fl.operations.approval import PolicyUpdate
     from secure_fl.operations.preflight import JoinCheck
     from secure_fl.operations.status import Status
+    from secure_fl.site.enrolment import Enrolment
 
 
 def keygen(name: str) -> str:
     """Give a site an identity and a starter policy, unless it has them; return its roster entry."""
     from secure_fl.storage.home import IDENTITY, create_identity, load_identity, site_home
-    from secure_fl.storage.policy import write_policy_template
+    from secure_fl.storage.policy_file import write_policy_template
 
     try:
         TypeAdapter(SiteName).validate_python(name)
@@ -97,7 +97,11 @@ def coordinate(
         as_path(out).absolute(),
         _log(progress),
     )
-    host = _on_engine(study, AGGREGATOR, partial(aggregator_host, folder), listener)
+    host: AbstractContextManager[Hosting] = contextlib.closing(aggregator_host(folder))
+    if study.engine == "ray":
+        from secure_fl.actors.single import aggregator_actor
+
+        host = aggregator_actor(study, partial(aggregator_host, folder), listener)
     port = open_port(listen, *(None if f is None else as_path(f) for f in (tls_cert, tls_key)))
     with port.socket:
         return serve_study(study, folder, port, host, resume=resume, quota=quota, listener=listener)
@@ -135,12 +139,23 @@ def join(
     progress: bool | Listener = True,
 ) -> Path:
     """Take part in one run as `site`, dialling out to `coordinator`; return the run's folder."""
-    from secure_fl.gate.join import serve_site, site_host
+    from secure_fl.site.join import child_jobs, serve_site
 
     study, listener = as_study(config, overrides, rehearse), _log(progress)
     enrolment, destination = _joining(study, site, coordinator, ca, new_run)
-    host = _on_engine(study, site, partial(site_host, enrolment), listener)
-    return serve_site(enrolment, destination, host, listener)
+    jobs = child_jobs(study, site)
+    if study.engine == "ray":
+        from secure_fl.actors.single import job_actors
+
+        jobs = job_actors(study, site, listener)
+    return serve_site(enrolment, destination, jobs, listener)
+
+
+def finish(folder: StrPath) -> dict[Path, int]:
+    """End a run at its last stored round, with no coordinator; return each model and its round."""
+    from secure_fl.site.finish import finish_run, run_folders
+
+    return {each / "model": finish_run(each) for each in run_folders(as_path(folder))}
 
 
 def status(folder: StrPath) -> "Status":
@@ -167,27 +182,12 @@ def deploy_local(
 def _joining(
     study: StudyConfig, site: str, coordinator: str, ca: StrPath | None, new_run: str | None
 ) -> "tuple[Enrolment, Destination]":
-    from secure_fl.gate.enrolment import Enrolment
     from secure_fl.network.addresses import Destination
     from secure_fl.network.keys import home_of
+    from secure_fl.site.enrolment import Enrolment
 
     destination = Destination(coordinator, None if ca is None else as_path(ca))
     return Enrolment(site, study, home_of(study, site), new_run).resuming(), destination
-
-
-@contextlib.contextmanager
-def _on_engine(
-    study: StudyConfig, party: str, make_host: Callable[..., Hosting], listener: Listener
-) -> Iterator[Hosting]:
-    """Host one party in this process, or in an actor on the organisation's own Ray."""
-    if study.engine == "in_process":
-        with contextlib.closing(make_host(own_process=False)) as host:
-            yield host
-        return
-    from secure_fl.actors.single import actor_host
-
-    with actor_host(study, party, partial(make_host, own_process=True), listener) as host:
-        yield host
 
 
 def _log(progress: bool | Listener) -> Listener:

@@ -9,7 +9,7 @@ from secure_fl.audit.evidence import Evidence
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.files.records import StorageError, Versioned, read_record, write_record
-from secure_fl.storage.run_state import GLOBAL_FOLDER
+from secure_fl.storage.site_state import GLOBAL_FOLDER
 
 FILE_NAME = "every-model.json"
 GLOBAL_ROW = "(global)"

@@ -19,16 +19,8 @@ from secure_fl.files.records import StorageError
 from secure_fl.privacy.ledger import LedgerError, LedgerRecord, read_ledger
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
 from secure_fl.storage.journal import HEAD, JOURNAL
-from secure_fl.storage.run_state import (
-    AGGREGATOR_FOLDER,
-    RUN,
-    SITE,
-    SITES,
-    RunState,
-    SiteState,
-    read_run_state,
-    read_site_state,
-)
+from secure_fl.storage.run_state import AGGREGATOR_FOLDER, RUN, SITES, RunState, read_run_state
+from secure_fl.storage.site_state import SITE, SiteState, read_site_state
 
 EXTRACTS = "extracts"
 

@@ -9,8 +9,8 @@ from secure_fl.audit.old_release import why_void
 from secure_fl.audit.result import Audit, Finding, HomeAudit, RefusedJobs, RunOfHome
 from secure_fl.audit.spending import rounds_trained, uses_dp
 from secure_fl.audit.words import count, listed
-from secure_fl.federation.codes import MEANINGS
 from secure_fl.federation.events import JobRefused
+from secure_fl.federation.meanings import MEANINGS
 
 # Fewer jobs that fail on the data are taken for honest mistakes.
 _PROBES = 3

@@ -8,7 +8,6 @@ from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
 from secure_fl.audit.members import member_changes
 from secure_fl.audit.words import listed
-from secure_fl.federation.dp_events import RoundLost
 from secure_fl.federation.events import (
     Amended,
     Capped,
@@ -25,6 +24,7 @@ from secure_fl.federation.events import (
     Refused,
     Restored,
     Rollback,
+    RoundLost,
     RoundMerged,
     Sums,
     SumsDiffered,

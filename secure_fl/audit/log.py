@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, cast
 
-# These two define the kinds that only sites write.
-from secure_fl.federation import data_events, dp_events  # noqa: F401
 from secure_fl.federation.events import Finished, Line, Pinned
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError

@@ -6,7 +6,7 @@ from secure_fl.audit.cautions import Cautions
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import FIRST_RELEASE, Log
 from secure_fl.audit.words import listed
-from secure_fl.config.conform import spell
+from secure_fl.config.base import spell
 from secure_fl.config.limits import beyond_limits
 from secure_fl.federation.events import Pinned
 from secure_fl.privacy.guarantee import voided

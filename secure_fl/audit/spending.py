@@ -6,8 +6,15 @@ from collections.abc import Iterator, Sequence
 from secure_fl.audit.evidence import SiteEvidence
 from secure_fl.audit.log import Log
 from secure_fl.audit.words import listed, rounds
-from secure_fl.federation.dp_events import DpPlan, Spent
-from secure_fl.federation.events import Capped, Rollback, RoundMerged, Sent, UpdateStored
+from secure_fl.federation.events import (
+    Capped,
+    DpPlan,
+    Rollback,
+    RoundMerged,
+    Sent,
+    Spent,
+    UpdateStored,
+)
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.ledger import Entry, LedgerRecord

@@ -4,9 +4,10 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.ciphertexts import row_bytes
 from secure_fl.crypto.derive import DIGEST_BYTES
 from secure_fl.crypto.identity import SIGNATURE_BYTES
-from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.schemes import scheme_for
+from secure_fl.protocol.codec import Codec
 from secure_fl.protocol.parts import Subject
+from secure_fl.protocol.sums import Quantity, Turn
 from secure_fl.protocol.wire import NO_EPOCH, Kind, Message, encode
 
 SEALED_KEYS_BYTES = 250_000
@@ -28,9 +29,9 @@ def download_bytes(config: StudyConfig, weights: int, moments: int) -> int:
 
 
 def _message_bytes(sender: str, members: int, weights: int, moments: int) -> int:
-    packing, scheme = Packing.for_cohort(members), scheme_for(members)
-    slots = packing.slots_for(weights) + packing.slots_for(moments)
-    subject = Subject(NO_EPOCH, 1, 0, (), bytes(DIGEST_BYTES), slots)
+    quantities = Quantity("weights", weights, 1.0), Quantity("moments", moments, 1.0)
+    scheme, slots = scheme_for(members), Codec(quantities, members).slots
+    subject = Subject(NO_EPOCH, Turn(1, 0), 0, (), bytes(DIGEST_BYTES), slots)
     first, last = subject.place(0), subject.place(subject.parts - 1)
     empty = first._replace(parts=1).body([])
     envelope = len(encode(Message(Kind.UPLOAD, NO_EPOCH, empty, sender)))

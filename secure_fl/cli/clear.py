@@ -40,7 +40,11 @@ def _run(args: argparse.Namespace) -> int:
     from secure_fl.storage.strike_book import clear_strikes
 
     for cohort, strikes in clear_strikes(args.site).items():
-        what = "the vote" if cohort == "*" else f"the cohort {cohort.replace('+', ', ')}"
+        what = (
+            "the sums over all sites"
+            if cohort == "*"
+            else f"the cohort {cohort.replace('+', ', ')}"
+        )
         print(f"Cleared {strikes} against {what}.")
     print("The site has no strikes, and may train three more rounds without a sum.")
     return 0

@@ -26,6 +26,7 @@ COMMANDS: tuple[str, ...] = (
     "deploy_local",
     "run",
     "suspend",
+    "finish",
     "clear",
     "audit",
     "predict",

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from secure_fl.data.caveats import SENTENCES, SUMMARY_KEY
+from secure_fl.caveats import SENTENCES, SUMMARY_KEY
 from secure_fl.errors import InputError, RunStopped
 from secure_fl.federation.lines import Lines, count, describe_start, duration, mean
 from secure_fl.federation.progress import (

@@ -6,7 +6,7 @@ from pydantic import Field, WrapValidator, model_validator
 
 from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Section
 from secure_fl.config.code import Factories, Factory
-from secure_fl.merge.rules import RULES
+from secure_fl.merge.table import RULES
 
 if TYPE_CHECKING:
     MergeName = str

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from secure_fl.config.base import Key, spell
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
-from secure_fl.config.conform import Key, spell
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.learning import TrainingConfig
 from secure_fl.config.model import BACKBONES

@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from secure_fl.config.conform import Converter, Key
+from secure_fl.config.base import Key
+from secure_fl.config.conform import Converter
 from secure_fl.config.exported import read_exported
 from secure_fl.config.limits import beyond_limits
 from secure_fl.config.reader import list_mistakes, read_tree

@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from secure_fl.config.conform import Converter, spell
+from secure_fl.config.base import spell
+from secure_fl.config.conform import Converter
 from secure_fl.config.text import decode
 from secure_fl.config.yaml import MAX_BYTES, Malformed, Node, parse
 from secure_fl.errors import InputError

@@ -20,7 +20,7 @@ from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.roles import check_global_model, check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
-from secure_fl.merge.rules import MergeRule, rule_named
+from secure_fl.merge.table import MergeRule, rule_named
 
 SiteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
 

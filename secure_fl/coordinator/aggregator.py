@@ -8,16 +8,18 @@ from itertools import chain
 from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation import events, steps
+from secure_fl.federation import aggregator_steps as steps
+from secure_fl.federation import events
+from secure_fl.federation.aggregator_steps import AggregatorReply
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.messages import AggregatorReply
 from secure_fl.federation.pinning import LOCK_PATIENCE, pin, record_epoch, roster_of
 from secure_fl.federation.recorder import Recorder
-from secure_fl.federation.transport import Parcel
-from secure_fl.files.records import Versioned, read_record, write_record
+from secure_fl.federation.steps import Parcel
 from secure_fl.liveness import note_progress
 from secure_fl.protocol.aggregator import Aggregator
+from secure_fl.protocol.decisions import read_decision
 from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.position import START
 from secure_fl.storage.home import IDENTITY, create_identity, load_identity
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import AGGREGATOR_FOLDER
@@ -26,12 +28,6 @@ REJECTIONS_IN_A_ROW = 3
 
 _Result = tuple[AggregatorReply, Parcel]
 _OK = AggregatorReply()
-
-
-class _Signatures(Versioned):
-    """Every site's signature of the local units, kept for sites that have yet to adopt them."""
-
-    messages: tuple[str, ...]
 
 
 def aggregator_in(
@@ -45,9 +41,9 @@ class AggregatorParty:
     def __init__(self, request: steps.OpenAggregator, folder: Path, deployment: str | None) -> None:
         self._config = StudyConfig.model_validate(request.config)
         self._roster = roster_of(self._config, request.roster)
-        self._signatures = folder / "mask.json"
+        self._turn = START
         self._current: Aggregator | None = None
-        self._sums: Mapping[int, Sequence[bytes]] = {}
+        self._sums: Mapping[int | None, Sequence[bytes]] = {}
         self._rejections: Counter[int] = Counter()
         folder.mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -77,24 +73,20 @@ class AggregatorParty:
                 return self._open_epoch(tuple(messages))
             case steps.Relay():
                 return _OK, tuple(messages)
-            case steps.StartRound():
-                return self._start_round(step.round)
+            case steps.StartTurn():
+                self._sums, self._turn = {}, step.turn
+                self._aggregator.begin(step.turn)
             case steps.Add():
-                return self._add(step.round, messages)
-            case steps.CloseRound():
-                return self._close_round(step.round)
+                self._add(messages)
+            case steps.CloseTurn():
+                return self._close_turn()
             case steps.GiveSum():
                 return _OK, tuple(self._sums[step.cohort])
             case steps.RecordDecisions():
-                return self._decisions(step.round, messages)
-            case steps.GiveVoteSum():
-                return self._vote_sum()
-            case steps.KeepSignatures():
-                return self._keep_signatures(step.round, messages)
-            case steps.GiveSignatures():
-                return self._give_signatures()
+                return self._decisions(messages)
             case steps.EndRun():
-                return self._end(step.round)
+                self.journal.record(events.Finished(round=step.round))
+        return _OK, ()
 
     @property
     def _aggregator(self) -> Aggregator:
@@ -107,43 +99,43 @@ class AggregatorParty:
         record_epoch(self.journal, self._current.epoch)
         return _OK, hellos
 
-    def _start_round(self, round_: int) -> _Result:
-        self._sums = {}
-        self._aggregator.begin(round_)
-        return _OK, ()
-
-    def _add(self, round_: int, parts: Iterable[bytes]) -> _Result:
+    def _add(self, parts: Iterable[bytes]) -> None:
         for part in parts:
             try:
                 self._aggregator.add(part)
             except PeerError as error:
-                self._record_refusal(round_, error)
+                self._record_refusal(error)
             note_progress()
-        return _OK, ()
 
-    def _close_round(self, round_: int) -> _Result:
-        self._sums = self._aggregator.sums()
-        summed = tuple(sorted(self._sums))
-        absent = [site for site in self._roster.sites if site not in self._aggregator.epoch.sites]
-        skipped = tuple(c for c in range(len(self._config.summed_cohorts)) if c not in summed)
-        members = {cohort: self._aggregator.epoch.members(cohort) for cohort in summed}
-        missing = (*absent, *self._aggregator.missing())
-        self.journal.record(
-            events.Sums(
-                round=round_, summed=summed, skipped=skipped, missing=missing, members=members
+    def _close_turn(self) -> _Result:
+        self._sums, epoch = self._aggregator.sums(), self._aggregator.epoch
+        if self._turn.slot == 0 and self._config.merge_rule.uploads:
+            summed = tuple(cohort for cohort in self._sums if cohort is not None)
+            absent = [site for site in self._roster.sites if site not in epoch.sites]
+            line = events.Sums(
+                round=self._turn.round,
+                summed=summed,
+                skipped=tuple(
+                    c for c in range(len(self._config.summed_cohorts)) if c not in summed
+                ),
+                missing=(
+                    *absent,
+                    *(s for s in self._aggregator.missing() if self._config.site(s).trains),
+                ),
+                members={cohort: epoch.members(cohort) for cohort in summed},
             )
-        )
-        return AggregatorReply(cohorts=summed), ()
+            self.journal.record(line)
+        return AggregatorReply(cohorts=tuple(self._sums)), ()
 
-    def _decisions(self, round_: int, messages: Iterable[bytes]) -> _Result:
-        decisions: dict[str, dict[int, bool]] = {}
+    def _decisions(self, messages: Iterable[bytes]) -> _Result:
+        round_, decisions = self._turn.round, dict[str, dict[int, bool]]()
         for message in messages:
             try:
-                decision = self._aggregator.decision(message)
+                decision = read_decision(self._roster, message, self._aggregator.epoch.id)
             except PeerError as error:
-                self._record_refusal(round_, error)
+                self._record_refusal(error)
             else:
-                decisions[decision.site] = dict(decision.accepted)
+                decisions |= {decision.site: decision.accepted} if decision.round == round_ else {}
         self.journal.record(events.Decisions(round=round_, accepted=decisions))
         rejected = self._keep_being_rejected(list(decisions.values()))
         for cohort in rejected:
@@ -159,21 +151,6 @@ class AggregatorParty:
             self._rejections[cohort] = self._rejections[cohort] + 1 if rejected else 0
         return tuple(c for c in judged if self._rejections[c] == REJECTIONS_IN_A_ROW)
 
-    def _vote_sum(self) -> _Result:
-        parts = self._aggregator.vote_sum()
-        return AggregatorReply(complete=parts is not None), tuple(parts or ())
-
-    def _keep_signatures(self, round_: int, messages: Iterable[bytes]) -> _Result:
-        write_record(self._signatures, _Signatures(messages=tuple(m.hex() for m in messages)))
-        self.journal.record(events.LocalUnitsSigned(round=round_))
-        return _OK, ()
-
-    def _give_signatures(self) -> _Result:
-        return _OK, tuple(map(bytes.fromhex, read_record(self._signatures, _Signatures).messages))
-
-    def _end(self, round_: int) -> _Result:
-        self.journal.record(events.Finished(round=round_))
-        return _OK, ()
-
-    def _record_refusal(self, round_: int, error: PeerError) -> None:
-        self.journal.record(events.Refused(round=round_, site=error.site, reason=str(error)))
+    def _record_refusal(self, error: PeerError) -> None:
+        line = events.Refused(round=self._turn.round, site=error.site, reason=str(error))
+        self.journal.record(line)

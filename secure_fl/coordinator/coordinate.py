@@ -22,12 +22,12 @@ from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.progress import Event, Listener, Notice, Paused, Resumed, RoundStarted
+from secure_fl.federation.steps import LOADING
 from secure_fl.liveness import Clock
 from secure_fl.network.bodies import Offer, Reason
 from secure_fl.network.keys import study_keys
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.network.live import CoordinatorLive, publishing
-from secure_fl.network.words import LOADING
 from secure_fl.privacy.budget import spending_notice
 from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.summary import Summary
@@ -40,8 +40,8 @@ _TROUBLES: dict[Reason, str] = {
 }
 
 
-def aggregator_host(out: Path, own_process: bool) -> Host:
-    return Host(aggregator=aggregator_in(out, deployment="coordinate"), own_process=own_process)
+def aggregator_host(out: Path) -> Host:
+    return Host(aggregator=aggregator_in(out, deployment="coordinate"))
 
 
 def serve_study(
@@ -91,7 +91,7 @@ def serve_study(
             engine=start,
             listener=watch,
             clock=clock,
-            patient=True,
+            waits_for_sites=True,
         )
         if watch.board:
             _say_farewell(watch.board, clock)

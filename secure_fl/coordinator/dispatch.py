@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from secure_fl.federation.messages import Reply
-from secure_fl.federation.steps import Request
 from secure_fl.federation.transport import AGGREGATOR, CallId, Handle, Transport
+from secure_fl.files.records import Versioned
 from secure_fl.liveness import Clock
 
 _LONGEST_WAIT = 60.0
@@ -52,7 +52,12 @@ class Dispatcher:
         self._flights: dict[Hashable, _Flight] = {}
 
     def submit(
-        self, party: str, request: Request, parcels: Sequence[Handle], seconds: float, kind: type[R]
+        self,
+        party: str,
+        request: Versioned,
+        parcels: Sequence[Handle],
+        seconds: float,
+        kind: type[R],
     ) -> Ticket[R]:
         """Queue a call. Its `seconds` count from when it begins, and anew from each progress.
 

@@ -1,20 +1,26 @@
 """The driver's words for what a site's code or reply means."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
-from secure_fl.federation.codes import LOST, MEANINGS
+from secure_fl.federation.codes import LOST
+from secure_fl.federation.global_model import newest_global
 from secure_fl.federation.lines import count
+from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.messages import FailedTag, Reply
 from secure_fl.federation.site_log import LOG, PROBLEM
-from secure_fl.protocol.position import Readiness
+from secure_fl.protocol.errors import PeerError
+from secure_fl.protocol.position import Readiness, read_position
+from secure_fl.protocol.wire import parse
 from secure_fl.storage.run_state import SITES, RunState
 
 _CLEAR = "Its operator can look into that, and then run `secure-fl clear`."
 
 HELD_BACK: dict[Readiness, str] = {
-    "passed": "is past this round",
+    "passed": "is past this round, which the other sites have yet to reach.",
     "lost": "cannot send this round's update",
     "regrouped": "has sent this round's update for other members",
     "members": "does not accept these members: they are too few, or have changed too often. Its "
@@ -22,6 +28,9 @@ HELD_BACK: dict[Readiness, str] = {
     "waiting": f"has gone too long without a sum, and waits. {_CLEAR}",
     "stopped": f"was sent wrong sums of its own cohort, and sums with it no more. {_CLEAR}",
 }
+UNSURE = (
+    "has not seen that the study is over. Its operator can end its run with `secure-fl finish`."
+)
 
 
 def site_error(state: RunState, out: Path, site: str, reply: Reply) -> SecureFLError:
@@ -40,7 +49,7 @@ def site_error(state: RunState, out: Path, site: str, reply: Reply) -> SecureFLE
 
 
 def describe_failed_tag(site: str, failure: FailedTag) -> str:
-    what = "the votes" if failure.cohort is None else f"cohort {failure.cohort}"
+    what = "all sites" if failure.cohort is None else f"cohort {failure.cohort}"
     then = "It will not decrypt that sum again." if failure.banned else "A new epoch follows."
     return (
         f"At {site}, the sum of {what} failed its tag, so the aggregator or a site in that "
@@ -53,3 +62,18 @@ def describe_loss(site: str, lost: int, rounds: int) -> str:
         f"{site} has lost the privacy budget of {lost} of the {count(rounds, 'round')}: it was "
         "charged, and its training failed. Such a round is not trained or charged again."
     )
+
+
+def describe_global(config: StudyConfig, endings: Mapping[str, str]) -> str:
+    positions = {}
+    for site, ending in endings.items():
+        with contextlib.suppress(PeerError):
+            positions[site] = read_position(parse(bytes.fromhex(ending)))
+    if (newest := newest_global(config, positions.values())) is None:
+        return "There is no global model: in no round did most sites accept any sum."
+    cohorts = ", ".join(map(str, newest.cohorts))
+    text = f"The global model is the mean of cohort {cohorts} in round {newest.round}."
+    lacking = [
+        s for s, each in positions.items() if each.endorsed != (newest.round, *newest.cohorts)
+    ]
+    return text + f" {', '.join(lacking)} missed that round, and exported none." * bool(lacking)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.amendment import check_extension, check_resumable, resumed
+from secure_fl.federation.amendment import check_extension, check_resumable
+from secure_fl.federation.resumed import resumed
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import (
     AGGREGATOR_FOLDER,
@@ -33,14 +34,14 @@ def settings_for(out: Path, config: StudyConfig, *, resume: bool) -> StudyConfig
 
 @contextlib.contextmanager
 def claim(
-    out: Path, config: StudyConfig, *, simulated: bool, resume: bool, patient: bool = False
+    out: Path, config: StudyConfig, *, simulated: bool, resume: bool, waits_for_sites: bool = False
 ) -> Iterator[RunState]:
     """Lock `out`, and yield the stored state. After an amendment that has the old configuration.
 
-    A `patient` driver is restarted by a supervisor, so it may be told to resume an empty folder.
-    Its sites bind themselves to the first run that they open, so a start keeps its id.
+    A driver that `waits_for_sites` is restarted by a supervisor, so it may be told to resume an
+    empty folder. Sites are bound to the first run that they open, so a start keeps its id.
     """
-    if resume and not patient and not (out / RUN).exists():
+    if resume and not waits_for_sites and not (out / RUN).exists():
         raise InputError(f"{out}: there is no run to resume. Check --out, or leave out --resume.")
     with contextlib.ExitStack() as stack:
         try:
@@ -54,7 +55,7 @@ def claim(
         if resume and stored and stored.status != "starting":
             _check_resume(out, stored, config, simulated)
             yield stored
-        elif patient and stored and _is_same_start(stored, config):
+        elif waits_for_sites and stored and _is_same_start(stored, config):
             yield stored
         else:
             _make_room(out, stored)

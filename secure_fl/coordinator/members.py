@@ -11,11 +11,14 @@ _ROUNDS_OF_REST = 3
 def choose_members(
     cohort: Sequence[str], able: Collection[str], said: Mapping[str, Attendance]
 ) -> tuple[str, ...]:
-    """Choose members from `able` that each of them accepts. Empty if no sum is possible."""
+    """Choose members from `able` that each of them accepts. Empty if no sum is possible.
+
+    `said` lists last the site that has come furthest.
+    """
     members = tuple(site for site in cohort if site in able and site in said)
     if not members:
         return ()
-    last = max((said[site] for site in members), key=lambda each: each.round).members
+    last = next(said[site] for site in reversed([*said]) if site in members).members
     if min(said[site].changes_left for site in members) < 1:
         members = last if set(last) <= set(members) else ()
     return members if all(len(members) >= said[site].fewest for site in members) else ()

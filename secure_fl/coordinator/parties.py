@@ -10,12 +10,16 @@ from secure_fl.coordinator.explanations import describe_failed_tag, describe_los
 from secure_fl.coordinator.members import Rests, choose_members
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import RunError
+from secure_fl.federation.aggregator_steps import AggregatorReply, AggregatorStep, OpenAggregator
 from secure_fl.federation.amendment import without_paths
-from secure_fl.federation.codes import LOST, MEANINGS, Code
-from secure_fl.federation.messages import AggregatorReply, Reply, SiteReply
+from secure_fl.federation.codes import LOST, Code
+from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.messages import Reply, SiteReply
+from secure_fl.federation.programme import Programme
 from secure_fl.federation.progress import Listener, Notice, SiteProgress
-from secure_fl.federation.steps import AggregatorStep, OpenAggregator, OpenSite, SiteStep
+from secure_fl.federation.steps import OpenSite, SiteStep
 from secure_fl.federation.transport import AGGREGATOR, Handle
+from secure_fl.protocol.sums import Turn
 from secure_fl.storage.run_state import RunState
 
 PAUSE_SECONDS = 30.0
@@ -32,8 +36,8 @@ class Setback(Exception):
 class Parties:
     """`state` is the last stored round, which is what a party that starts is told.
 
-    A `patient` driver sets its sites no deadline, since its transport knows whether they are alive,
-    and it waits for a site that refuses as for one that is away.
+    A driver that `waits_for_sites` sets them no deadline, since its transport knows whether they
+    are alive, and it waits for a site that refuses as for one that is away.
     """
 
     def __init__(
@@ -42,9 +46,9 @@ class Parties:
         out: Path,
         dispatcher: Dispatcher,
         listener: Listener,
-        patient: bool = False,
+        waits_for_sites: bool = False,
     ) -> None:
-        self.state, self._config, self.patient = state, state.config, patient
+        self.state, self._config, self.waits_for_sites = state, state.config, waits_for_sites
         self._out, self._dispatcher, self._listener = out, dispatcher, listener
         self._deadlines = state.config.deadlines
         self._present: set[str] = set()
@@ -58,7 +62,10 @@ class Parties:
         self.opened: dict[str, SiteReply] = {}
         self.latest: dict[str, SiteReply] = {}
         self.capped: set[str] = set()
-        self.retired: set[str] = set()
+        """The sites that have said at some point that their privacy budget is spent."""
+        self.programme = Programme(state.config)
+        self.turn = Turn(state.completed + 1, 0)
+        """The turn that the sites are about to play, as far as the driver knows."""
         self.fresh_losses: dict[str, str] = {}
         """For each site that has just lost a charged round, the cause and the cost."""
 
@@ -73,16 +80,18 @@ class Parties:
 
     @property
     def training(self) -> tuple[str, ...]:
-        return tuple(site for site in self.playing if site not in self.capped)
+        return tuple(site for site in self.playing if site not in self._done)
 
     @property
-    def budgets_spent(self) -> bool:
-        return all(site.name in self.capped for site in self._config.sites if site.trains)
+    def _done(self) -> set[str]:
+        """The sites that will train no further."""
+        at = ((site, reply.position) for site, reply in self.latest.items())
+        return {s for s, p in at if p.onward in ("capped", "finished") and p.turn < self.turn}
 
     @property
     def sums_are_over(self) -> bool:
         """Whether no sum is to be expected, even with every site there."""
-        done = self.capped | self.retired
+        done = self._done
         return not self._config.merge_rule.uploads or all(
             len(set(cohort) - done) < self._fewest(cohort) for cohort in self._config.summed_cohorts
         )
@@ -90,16 +99,21 @@ class Parties:
     def members(self, sites: Collection[str] | None = None) -> dict[int, tuple[str, ...]]:
         """The members of each sum that `sites` can give. By default, the sites present."""
         able = set(self._present if sites is None else sites) - self.suspended
-        able -= self.capped | self.retired
+        able -= self._done
         chosen = (self._members(cohort, able) for cohort in self._config.summed_cohorts)
         return {index: members for index, members in enumerate(chosen) if members}
 
+    def groups(self, turn: Turn) -> dict[int | None, tuple[str, ...]]:
+        """The members of each sum that the sites of the epoch can give in this turn."""
+        if not self.programme.kind(turn).everyone:
+            return dict(self.members(self.playing).items())
+        return {None: self.playing} if len(self.playing) == len(self._config.sites) else {}
+
     def wanted(self) -> tuple[str, ...]:
         """The sites that belong in the epoch. One whose cohort gives no sum opens the others'."""
-        cohorts = self._config.summed_cohorts
-        left_out = {
-            s for c, chosen in self.members().items() for s in cohorts[c] if s not in chosen
-        }
+        cohorts, kind = self._config.summed_cohorts, self.programme.kind(self.turn)
+        chosen = {} if kind.everyone and not kind.settles else self.members()
+        left_out = {s for c, members in chosen.items() for s in cohorts[c] if s not in members}
         return tuple(site for site in self.present if site not in left_out | self.suspended)
 
     def missing(self) -> tuple[str, ...]:
@@ -131,11 +145,16 @@ class Parties:
         begun = [site for site in self._config.site_names if self._begin_opening(site)]
         patience = self._deadlines.message if begun else 0.0
         if everyone or not self.members():
-            patience = PAUSE_SECONDS if self.patient else math.inf
+            patience = PAUSE_SECONDS if self.waits_for_sites else math.inf
         for ticket in self._dispatcher.as_done(self._opening.values(), patience):
             site, reply = ticket.party, ticket.reply
             del self._opening[site]
-            if strict and not self.patient and reply.code != "ok" and reply.code not in LOST:
+            if (
+                strict
+                and not self.waits_for_sites
+                and reply.code != "ok"
+                and reply.code not in LOST
+            ):
                 raise site_error(self.state, self._out, site, reply)
             if self._hear(ticket):
                 self._present.add(site)
@@ -168,7 +187,7 @@ class Parties:
 
         `parcels` are the same for all, or given by site.
         """
-        seconds = math.inf if self.patient else seconds or self._deadlines.message
+        seconds = math.inf if self.waits_for_sites else seconds or self._deadlines.message
         given = parcels if isinstance(parcels, Mapping) else dict.fromkeys(sites, parcels)
         tickets = [
             self._dispatcher.submit(site, step, given.get(site, ()), seconds, SiteReply)
@@ -207,8 +226,9 @@ class Parties:
     def _members(self, cohort: tuple[str, ...], able: set[str]) -> tuple[str, ...]:
         if self._config.absence == "wait":
             return cohort if able >= set(cohort) else ()
-        replies = ((site, self.latest.get(site)) for site in cohort)
-        said = {site: reply.attendance for site, reply in replies if reply and reply.attendance}
+        # Those that have come furthest know best who the members last were.
+        replies = sorted(self.latest.items(), key=lambda each: each[1].position.turn)
+        said = {s: reply.attendance for s, reply in replies if s in cohort and reply.attendance}
         left = min((each.changes_left for each in said.values()), default=0)
         round_ = self.state.completed + 1
         fresh = {site for site in able if not self._rests.resting(site, round_, left)}
@@ -232,11 +252,10 @@ class Parties:
     def _begin_opening(self, site: str) -> bool:
         if site in self._present or site in self._opening:
             return False
-        state, seconds = self.state, math.inf if self.patient else self._deadlines.start
+        state, seconds = self.state, math.inf if self.waits_for_sites else self._deadlines.start
         request = OpenSite(
             run=state.run,
             config=without_paths(self._config),
-            completed=state.completed,
             held=state.held.get(site, 0),
         )
         self._opening[site] = self._dispatcher.submit(site, request, (), seconds, SiteReply)
@@ -258,9 +277,7 @@ class Parties:
                 self.fresh_losses[site] = f"{self._absences.get(site, '')} {cost}".strip()
         if reply.failed_tag:
             self._listener(Notice(describe_failed_tag(site, reply.failed_tag)))
-        if reply.readiness == "retired":
-            self.retired.add(site)
-        if reply.readiness == "capped" and site not in self.capped:
+        if reply.position.onward == "capped" and site not in self.capped:
             self.capped.add(site)
             self._listener(SiteProgress(site, "capped"))
             self._listener(Notice(f"{site} has spent its privacy budget, and uploads no more."))
@@ -268,7 +285,7 @@ class Parties:
 
     def _lose(self, site: str, reply: Reply) -> None:
         error = site_error(self.state, self._out, site, reply)
-        fatal = reply.code == "mismatch" if self.patient else reply.code in _FATAL
+        fatal = reply.code == "mismatch" if self.waits_for_sites else reply.code in _FATAL
         # Simulated sites share the driver's disk.
         if fatal or (reply.code == "disk_full" and self.state.simulated):
             raise error

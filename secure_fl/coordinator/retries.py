@@ -36,7 +36,7 @@ class Retries:
     def keep_trying(self, what: str, attempt: Callable[[bool], _T]) -> _T:
         """Call `attempt`, which is told whether it is a repeat, until it succeeds.
 
-        Raises `RunStopped` after a few failures. A patient driver instead waits for its sites.
+        Raises `RunStopped` after a few failures. A driver that `waits_for_sites` pauses instead.
         """
         parties, tries, failures, warned = self._parties, 0, 0, False
         while True:
@@ -44,12 +44,15 @@ class Retries:
             try:
                 return attempt(tries > 1)
             except SitesHoldBack as held:
-                if not parties.patient:
+                if not parties.waits_for_sites:
                     raise self._stopped(f"{what.lower()} can have no sum. {held}") from None
                 self.pause(held.sites, str(held))
                 continue
             except Setback as setback:
-                cause, waits = str(setback), parties.patient and isinstance(setback, SitesMissing)
+                cause, waits = (
+                    str(setback),
+                    parties.waits_for_sites and isinstance(setback, SitesMissing),
+                )
             # A step is never taken twice in one epoch, so that no pad is used twice.
             parties.epoch = ()
             if waits:

@@ -1,42 +1,45 @@
-"""The one round loop. It moves handles between parties, and never looks inside a parcel."""
+"""The one loop over a study's turns. It relays and has sums added, and never opens a parcel.
+
+The sites work out each turn from one another's positions. The driver works out the same turn, only
+to know which sums to wait for.
+"""
 
 import contextlib
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from secure_fl.coordinator import epochs
 from secure_fl.coordinator.explanations import HELD_BACK
 from secure_fl.coordinator.parties import Parties, Setback
-from secure_fl.coordinator.retries import ATTEMPTS, Retries, SitesHoldBack, SitesMissing
+from secure_fl.coordinator.retries import Retries, SitesHoldBack, SitesMissing
 from secure_fl.errors import RunStopped
+from secure_fl.federation import aggregator_steps as hub
 from secure_fl.federation import steps
 from secure_fl.federation.messages import Metrics, SiteReply
+from secure_fl.federation.programme import UPDATE
 from secure_fl.federation.progress import Listener, Notice, RoundStarted, SiteProgress, SiteRound
 from secure_fl.federation.transport import Handle
-from secure_fl.protocol.position import Readiness
+from secure_fl.protocol.position import Position, Readiness
+from secure_fl.protocol.sums import Turn
 
-_THIS_ROUND_ONLY: frozenset[Readiness] = frozenset({"passed", "lost", "regrouped"})
-"""A site that says one of these will never upload in this round, but may in the next."""
-_UNTIL_FURTHER_NOTICE: frozenset[Readiness] = frozenset({"members", "waiting", "stopped"})
-
-_Decisions = Mapping[str, Mapping[int, bool]]
+_THIS_TURN_ONLY: frozenset[Readiness] = frozenset({"lost", "regrouped"})
+"""A site that says one of these will never contribute to this turn, but may to the next."""
+_UNTIL_FURTHER_NOTICE: frozenset[Readiness] = frozenset({"members", "waiting", "stopped", "passed"})
 
 
 @dataclass(frozen=True)
 class Played:
-    """A round that is over. `sites` are those that trained and stored it, and may be none."""
+    """A turn that is over. `sites` are those that trained in it and stored it, and may be none."""
 
-    sites: Mapping[str, SiteRound]
-    skipped: tuple[int, ...]
-    local_units_agreed: bool
+    turn: Turn
+    sites: Mapping[str, SiteRound] = field(default_factory=dict)
+    summed: Collection[int | None] = ()
 
 
 class Rounds:
-    def __init__(self, parties: Parties, listener: Listener) -> None:
-        self._parties, self._listener = parties, listener
-        self._config = parties.state.config
-        self._retries = Retries(parties, listener)
+    def __init__(self, parties: Parties, retries: Retries, listener: Listener) -> None:
+        self._parties, self._retries, self._listener = parties, retries, listener
+        self._config, self._programme = parties.state.config, parties.programme
         self._readiness: dict[str, Readiness] = {}
 
     def start(self) -> None:
@@ -44,40 +47,9 @@ class Rounds:
         self._retries.keep_trying("The start", self._start)
         self._retries.go_on()
 
-    def play(self, round_: int) -> Played | None:
-        """Play one round, repeating it if need be. Returns None if no site can afford it."""
-        return self._retries.keep_trying(f"Round {round_}", lambda again: self._play(round_, again))
-
-    def finish(self, earlier: Collection[str]) -> Iterator[str]:
-        """Have each site not in `earlier` test and export its model. Yields those that do."""
-        done = set(earlier)
-        parties, seconds = self._parties, self._config.deadlines.round
-        for _ in range(1 if parties.patient else ATTEMPTS):
-            if len(done) < len(self._config.sites):
-                parties.open_sites(everyone=True)
-                sites = [site for site in parties.present if site not in done]
-                step = steps.Finish(round=parties.state.completed, endorsed=parties.state.endorsed)
-                for ticket in parties.ask_sites(step, sites, seconds=seconds):
-                    done.add(ticket.party)
-                    self._listener(SiteProgress(ticket.party, "finished"))
-                    yield ticket.party
-
-    def newest_global(self) -> steps.Endorsed | None:
-        """The newest global model that two sites hold. One site's word for it may be false."""
-        state = self._parties.state
-        claims = Counter(reply.endorsed for reply in self._parties.latest.values())
-        needed = min(2, sum(site.trains for site in self._config.sites))
-        held = [state.endorsed, *(claim for claim, sites in claims.items() if sites >= needed)]
-        # The result is stored, so a claim to a round yet to come would stay for ever.
-        possible = (each for each in held if each and each.round <= state.completed + 1)
-        return max(possible, key=lambda each: (each.round, claims[each]), default=None)
-
-    def pause(self, missing: Sequence[str]) -> None:
-        self._retries.pause(tuple(missing), self._parties.absences())
-
-    def end(self) -> None:
-        self._retries.go_on()
-        self._retries.keep_trying("The end", self._end)
+    def play(self) -> Played | None:
+        """Play the next turn, repeating it if need be. Returns None once the study has no more."""
+        return self._retries.keep_trying(f"Round {self._parties.state.completed + 1}", self._play)
 
     def _start(self, again: bool) -> None:
         parties, new = self._parties, self._parties.state.status == "starting"
@@ -91,173 +63,180 @@ class Rounds:
         if len(parties.present) < needed:
             raise SitesMissing("not every site is there")
 
-    def _end(self, again: bool) -> None:
-        self._parties.open_aggregator()
-        self._parties.ask_aggregator(steps.EndRun(round=self._parties.state.completed))
-
-    def _play(self, round_: int, again: bool) -> Played | None:
+    def _play(self, again: bool) -> Played | None:
         parties = self._parties
         parties.read_suspensions()
         parties.open_sites()
-        positions = self._prepare(round_)
-        if parties.budgets_spent:
+        signed, turn = self._prepare()
+        if given_up := self._given_up_before(turn):
+            return self._pass_over(given_up)
+        if turn is None:
             return None
-        trains = self._can_be_played(round_)
+        kind = self._programme.kind(turn)
+        if not (kind.settles or self._can_be_played(turn)):
+            return self._pass_over(turn)
         self._retries.go_on()
-        self._listener(RoundStarted(round_))
-        parties.ask_aggregator(steps.StartRound(round=round_))
-        members = [set(cohort) & set(parties.epoch) for cohort in self._config.summed_cohorts]
-        if trains:
-            self._train(round_, again, positions)
-        sums = self._sums(round_)
-        if trains and not (sums or parties.sums_are_over):
+        if kind is UPDATE:
+            self._listener(RoundStarted(turn.round))
+        sums = self._sums(turn, signed)
+        needs_sum = not kind.settles and not (kind is UPDATE and parties.sums_are_over)
+        if needs_sum and not sums:
             raise self._no_sum()
-        merged, decisions = self._merge(round_, sums)
-        # A round counts once all the members of some sum have stored it.
-        stored = any(merged.keys() >= members[c] for c in sums) if sums else bool(merged)
-        if trains and not stored:
+        groups = parties.groups(turn)
+        merged, decisions = self._deliver(turn, sums)
+        # A turn counts once all the members of some sum have stored it.
+        stored = any(merged.keys() >= set(groups[c]) for c in sums if c in groups)
+        if not (stored if needs_sum else merged or kind.settles):
             raise self._no_sum()
+        if kind is not UPDATE:
+            return Played(turn)
         if self._config.global_model and sums:
-            self._endorse(round_, decisions, again)
-        return self._conclude(round_, sums, merged, decisions)
+            self._endorse(turn, decisions, again)
+        return Played(turn, self._reports(merged, decisions), sums.keys())
 
-    def _endorse(self, round_: int, decisions: Sequence[Handle], again: bool) -> None:
-        """Give every site the round's decisions, from which each makes the global model."""
-        parties, seconds = self._parties, self._config.deadlines.round
-        relayed = parties.ask_aggregator(steps.Relay(to=parties.training), decisions).take()
-        list(parties.ask_sites(steps.Endorse(round=round_), parties.training, [relayed], seconds))
-        if round_ == self._config.rounds and parties.playing != parties.epoch and not again:
-            # No later round can make up for it, and a repeated round trains nothing again.
-            raise SitesMissing("a site was lost before it had the global model")
-
-    def _prepare(self, round_: int) -> dict[str, Handle]:
+    def _prepare(self) -> tuple[list[Handle], Turn | None]:
         """Open an epoch if need be, and collect each site's signed position."""
-        parties, second_chance = self._parties, True
+        parties, second_chance, closed = self._parties, True, False
         while True:
             epochs.open_epoch(parties)
             before = parties.playing, parties.wanted()
-            epochs.adopt_local_units(parties, round_)
-            tickets = list(parties.ask_sites(steps.StatePosition(round=round_), parties.playing))
-            if before == (parties.playing, parties.wanted()):
-                self._readiness = {ticket.party: ticket.reply.readiness for ticket in tickets}
-                return {ticket.party: ticket.take() for ticket in tickets}
-            if second_chance:
-                # This is where a site that has restarted since the last round is first missed.
-                second_chance = False
-                parties.open_sites()
+            tickets = list(parties.ask_sites(steps.StatePosition(), parties.playing))
+            positions = self._positions()
+            turn = self._programme.next_turn(positions)
+            parties.turn = turn or parties.turn
+            if before != (parties.playing, parties.wanted()):
+                if second_chance:
+                    # This is where a site that has restarted since the last turn is first missed.
+                    second_chance = False
+                    parties.open_sites()
+            elif turn and turn <= parties.state.stored and (late := self._holding(turn)):
+                if closed:
+                    raise Setback(f"{late[0]} does not leave round {turn.round}")
+                # The others have gone on, so a site that missed this turn's sums does without.
+                closed = bool(self._deliver(turn, {}))
+            else:
+                self._readiness = {site: _readiness(each, turn) for site, each in positions.items()}
+                return [ticket.take() for ticket in tickets], turn
 
-    def _can_be_played(self, round_: int) -> bool:
-        """False if the round must be passed over. Raises if it can be neither played nor passed."""
+    def _positions(self) -> dict[str, Position]:
+        return {site: self._parties.latest[site].position for site in self._parties.playing}
+
+    def _holding(self, turn: Turn) -> list[str]:
+        at = self._positions().items()
+        return [site for site, each in at if (each.turn, each.phase) == (turn, "holding")]
+
+    def _given_up_before(self, turn: Turn | None) -> Turn | None:
+        """A round that the sites have already left behind, because they all lost it."""
+        parties, front = self._parties, self._programme.front(self._positions())
+        lost = [s for s, at in self._positions().items() if (at.turn, at.again) == (front, "lost")]
+        merged = any(parties.latest[site].round >= front.round for site in parties.playing)
+        if merged or front == turn or front <= parties.state.stored or not lost:
+            return None
+        self._readiness = dict.fromkeys(lost, "lost")
+        return front
+
+    def _can_be_played(self, turn: Turn) -> bool:
+        """False if the turn must be passed over. Raises if it can be neither played nor passed."""
         parties, said = self._parties, self._readiness
-        epochs.require_a_cohort(parties, parties.playing)
-        if parties.sums_are_over:
-            groups = [{said[site]} & _THIS_ROUND_ONLY for site in parties.training]
+        if self._programme.kind(turn) is UPDATE and parties.sums_are_over:
+            groups = [{said[site]} & _THIS_TURN_ONLY for site in parties.training]
         else:
-            chosen = parties.members(parties.playing).values()
-            groups = [{said[site] for site in members} - {"ready"} for members in chosen]
+            groups = [
+                {said[site] for site in each} - {"ready"} for each in parties.groups(turn).values()
+            ]
         if not all(groups):
             return True
-        if not any(group <= _THIS_ROUND_ONLY for group in groups):
+        if not any(group <= _THIS_TURN_ONLY for group in groups):
             raise self._no_sum()
-        if parties.fresh_losses and not parties.patient:
-            raise RunStopped(
-                f"round {round_} failed. {' '.join(parties.fresh_losses.values())} Fix the cause, "
-                "so that no more budget is lost, and go on with --resume."
-            )
-        reasons = [f"{s} {HELD_BACK[said[s]]}" for s in said if said[s] in _THIS_ROUND_ONLY]
-        self._listener(Notice(f"Round {round_} gives no sum, since {', and '.join(reasons)}."))
         return False
 
-    def _train(self, round_: int, again: bool, positions: Mapping[str, Handle]) -> None:
-        """Have the sites train, and add each upload as it comes."""
-        parties, seconds = self._parties, self._config.deadlines.round
-        step, relayed = steps.Train(round=round_, repeat=again), self._relay(positions)
-        additions = []
-        for ticket in parties.ask_sites(step, parties.training, relayed, seconds):
+    def _pass_over(self, turn: Turn) -> Played:
+        parties, said = self._parties, self._readiness
+        if parties.fresh_losses and not parties.waits_for_sites:
+            raise RunStopped(
+                f"round {turn.round} failed. {' '.join(parties.fresh_losses.values())} Fix the "
+                "cause, so that no more budget is lost, and go on with --resume."
+            )
+        reasons = [f"{s} {HELD_BACK[said[s]]}" for s in said if said[s] in _THIS_TURN_ONLY]
+        self._retries.go_on()
+        self._listener(Notice(f"Round {turn.round} gives no sum, since {', and '.join(reasons)}."))
+        parties.ask_aggregator(hub.StartTurn(turn=turn))
+        parties.ask_aggregator(hub.CloseTurn())
+        return Played(turn, self._reports(*self._deliver(turn, {})))
+
+    def _sums(self, turn: Turn, positions: Sequence[Handle]) -> dict[int | None, Handle]:
+        """Relay the positions, and have each upload added as it comes."""
+        parties, seconds, additions = self._parties, self._config.deadlines.round, []
+        parties.ask_aggregator(hub.StartTurn(turn=turn))
+        sites = parties.training if self._programme.kind(turn) is UPDATE else parties.playing
+        relayed = parties.ask_aggregator(hub.Relay(to=sites), positions).take()
+        for ticket in parties.ask_sites(steps.Contribute(), sites, [relayed], seconds):
             site, self._readiness[ticket.party] = ticket.party, ticket.reply.readiness
             if ticket.reply.readiness == "ready":
                 self._listener(SiteProgress(site, "uploaded"))
-                if self._config.merge_rule.uploads:
-                    add = steps.Add(round=round_)
-                    additions.append(parties.tell_aggregator(add, [ticket.take()]))
+                additions.append(parties.tell_aggregator(hub.Add(), [ticket.take()]))
         parties.settle(additions)
-
-    def _relay(self, positions: Mapping[str, Handle]) -> dict[str, list[Handle]]:
-        """Pass the positions of each cohort's sites through the aggregator, for its journal."""
-        parties, tickets = self._parties, {}
-        for cohort in self._config.summed_cohorts if self._config.merge_rule.uploads else ():
-            if to := tuple(site for site in cohort if site in parties.training):
-                signed = [positions[site] for site in cohort if site in positions]
-                tickets[to] = parties.tell_aggregator(steps.Relay(to=to), signed)
-        parties.settle(list(tickets.values()))
-        return {site: [ticket.parcel] for to, ticket in tickets.items() for site in to}
-
-    def _sums(self, round_: int) -> dict[int, Handle]:
-        parties = self._parties
-        if not self._config.merge_rule.uploads:
-            return {}
-        summed = parties.ask_aggregator(steps.CloseRound(round=round_)).reply.cohorts
-        asks = [steps.GiveSum(round=round_, cohort=c, to=parties.training) for c in summed]
-        tickets = [parties.tell_aggregator(ask) for ask in asks]
+        summed = parties.ask_aggregator(hub.CloseTurn()).reply.cohorts
+        to = tuple(self._at(turn))
+        tickets = [parties.tell_aggregator(hub.GiveSum(cohort=c, to=to)) for c in summed]
         parties.settle(tickets)
         return {cohort: ticket.take() for cohort, ticket in zip(summed, tickets, strict=True)}
 
+    def _at(self, turn: Turn) -> list[str]:
+        """The sites that have a contribution to this turn."""
+        at = self._positions().items()
+        return [s for s, p in at if p.turn == turn and p.phase != "begun" and p.again != "lost"]
+
+    def _deliver(
+        self, turn: Turn, sums: Mapping[int | None, Handle]
+    ) -> tuple[dict[str, SiteReply], list[Handle]]:
+        """Give the sites the sums. Returns the replies and decisions of those that took them."""
+        parties, seconds = self._parties, self._config.deadlines.round
+        step, merged, decisions = steps.TakeSums(cohorts=tuple(sums)), {}, []
+        for ticket in parties.ask_sites(step, self._at(turn), list(sums.values()), seconds):
+            merged[ticket.party] = ticket.reply
+            decisions.append(ticket.take())
+            parties.merged(ticket.party)
+            self._listener(SiteProgress(ticket.party, "merged"))
+        return merged, decisions
+
+    def _endorse(self, turn: Turn, decisions: Sequence[Handle], again: bool) -> None:
+        """Give every site the round's decisions, from which each makes the global model."""
+        parties, seconds, sites = self._parties, self._config.deadlines.round, self._at(turn)
+        relayed = parties.ask_aggregator(hub.Relay(to=tuple(sites)), decisions).take()
+        list(parties.ask_sites(steps.Endorse(), sites, [relayed], seconds))
+        if turn.round == self._config.rounds and parties.playing != parties.epoch and not again:
+            # No later round can make up for it, and a repeated round trains nothing again.
+            raise SitesMissing("a site was lost before it had the global model")
+
     def _no_sum(self) -> Exception:
-        """The exception that says why the round gave no sum."""
+        """The exception that says why the turn gave no sum."""
         said, parties = self._readiness, self._parties
         held = {s: HELD_BACK[said[s]] for s in parties.playing if said[s] in _UNTIL_FURTHER_NOTICE}
         if held and parties.playing == parties.epoch:
             return SitesHoldBack(held)
         return SitesMissing(epochs.NO_COHORT)
 
-    def _merge(
-        self, round_: int, sums: Mapping[int, Handle]
-    ) -> tuple[dict[str, SiteReply], list[Handle]]:
-        """Have the sites merge. Returns the replies and decisions of those that did."""
-        parties, seconds = self._parties, self._config.deadlines.round
-        step, parcels = steps.MergeSums(round=round_, cohorts=tuple(sums)), list(sums.values())
-        merged, decisions = {}, []
-        for ticket in parties.ask_sites(step, parties.training, parcels, seconds):
-            if ticket.reply.round == round_:
-                merged[ticket.party] = ticket.reply
-                decisions.append(ticket.take())
-                parties.merged(ticket.party)
-                self._listener(SiteProgress(ticket.party, "merged"))
-        return merged, decisions
-
-    def _conclude(
-        self,
-        round_: int,
-        summed: Collection[int],
-        merged: Mapping[str, SiteReply],
-        decisions: Sequence[Handle],
-    ) -> Played:
-        parties = self._parties
-        accepted: _Decisions = {}
-        agreed = parties.state.mask_agreed
+    def _reports(
+        self, merged: Mapping[str, SiteReply], decisions: Sequence[Handle]
+    ) -> dict[str, SiteRound]:
+        recorded = hub.AggregatorReply()
         # The sites have stored the round, so losing the aggregator now must not undo it.
         with contextlib.suppress(Setback):
-            accepted = self._record_decisions(round_, decisions)
-            agreed = epochs.vote(parties, round_, merged) or agreed
-        parties.fresh_losses.clear()
-        cohorts = range(len(self._config.summed_cohorts) if self._config.merge_rule.uploads else 0)
-        sites = {site: self._report(site, merged[site], accepted) for site in merged}
-        return Played(sites, tuple(c for c in cohorts if c not in summed), agreed)
-
-    def _record_decisions(self, round_: int, decisions: Sequence[Handle]) -> _Decisions:
-        reply = self._parties.ask_aggregator(steps.RecordDecisions(round=round_), decisions).reply
-        for cohort in reply.cohorts:
-            members = ", ".join(self._config.cohort_members[cohort])
+            recorded = self._parties.ask_aggregator(hub.RecordDecisions(), decisions).reply
+        for cohort in recorded.cohorts:
+            members = ", ".join(self._config.cohort_members[cohort or 0])
             self._listener(
                 Notice(
                     f"Cohort {cohort} ({members}) keeps being rejected. Its images may differ from "
                     "the others', or a site in it may be faulty, which spoils the cohort's sum."
                 )
             )
-        return reply.decisions
+        self._parties.fresh_losses.clear()
+        return {s: self._report(s, merged[s], recorded.decisions.get(s, {})) for s in merged}
 
-    def _report(self, site: str, merged: SiteReply, accepted: _Decisions) -> SiteRound:
-        bits, metrics = accepted.get(site, {}), merged.metrics or Metrics()
+    def _report(self, site: str, merged: SiteReply, bits: Mapping[int, bool]) -> SiteRound:
+        metrics = merged.metrics or Metrics()
         if metrics.rollback:
             cause = metrics.rollback.replace("_", " ")
             self._listener(Notice(f"{site} undid its training in round {merged.round} ({cause})."))
@@ -269,3 +248,9 @@ class Rounds:
             validation_score=metrics.validation_score,
             epsilon=metrics.epsilon,
         )
+
+
+def _readiness(position: Position, turn: Turn | None) -> Readiness:
+    if turn is None or position.turn < turn:
+        return position.onward
+    return position.again if position.turn == turn else "passed"

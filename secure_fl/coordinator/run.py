@@ -1,6 +1,7 @@
 """A whole study, from its output folder to its summary."""
 
 import contextlib
+import itertools
 import signal
 import threading
 import time
@@ -10,17 +11,30 @@ from typing import Any
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.dispatch import Dispatcher
+from secure_fl.coordinator.explanations import UNSURE, describe_global
 from secure_fl.coordinator.folder import claim, settings_for
 from secure_fl.coordinator.parties import Parties
+from secure_fl.coordinator.retries import ATTEMPTS, Retries
 from secure_fl.coordinator.rounds import Rounds
 from secure_fl.errors import ConfigError, RunError, RunStopped
+from secure_fl.federation.aggregator_steps import EndRun
 from secure_fl.federation.amendment import Amendment, roster_change
-from secure_fl.federation.codes import is_disk_full
+from secure_fl.federation.failures import is_disk_full
 from secure_fl.federation.messages import Metrics, SiteReply
-from secure_fl.federation.progress import Listener, Notice, RoundFinished, Started, ignore
+from secure_fl.federation.programme import UPDATE
+from secure_fl.federation.progress import (
+    Listener,
+    Notice,
+    RoundFinished,
+    SiteProgress,
+    Started,
+    ignore,
+)
 from secure_fl.federation.simulation_only import simulation_settings
+from secure_fl.federation.steps import Finish
 from secure_fl.federation.transport import Transport
 from secure_fl.liveness import Clock
+from secure_fl.protocol.sums import Turn
 from secure_fl.storage.run_state import RunState, write_run_state
 from secure_fl.storage.summary import SUMMARY, SiteSummary, Summary, read_summary, write_summary
 
@@ -57,17 +71,19 @@ def conduct(
     engine: Engine,
     listener: Listener,
     clock: Clock = time.monotonic,
-    patient: bool = False,
+    waits_for_sites: bool = False,
 ) -> Summary:
     """Run a study. `engine` is called only once `out` is known to be usable, and is locked.
 
-    A `patient` study sets its sites no deadline: the transport answers `away` for one that is gone.
+    With `waits_for_sites` no site has a deadline: the transport answers `away` if it is gone.
     When no sum is possible it pauses, by `Transport.wait` with no calls, and goes on by itself.
     """
     config = settings_for(out, config, resume=resume)
     with (
         _reporting_a_full_disk(out),
-        claim(out, config, simulated=simulated, resume=resume, patient=patient) as stored,
+        claim(
+            out, config, simulated=simulated, resume=resume, waits_for_sites=waits_for_sites
+        ) as stored,
     ):
         if stored.status == "finished" and config.rounds == stored.config.rounds:
             listener(Notice("This run had already finished."))
@@ -76,35 +92,34 @@ def conduct(
         listener(Started(config.cohort_members, config.rounds, stored.completed))
         if amendment := roster_change(stored.config, config):
             listener(Notice(_describe(amendment)))
-        state = stored.model_copy(update={"config": config})
+        endings = stored.endings if config.rounds == stored.config.rounds else {}
+        state = stored.model_copy(update={"config": config, "endings": endings})
         with _interruptible():
             transport = engine()
         # Entered afresh, since an engine may have installed a handler of its own.
         with contextlib.closing(transport), _interruptible():
-            parties = Parties(state, out, Dispatcher(transport, clock), listener, patient)
+            parties = Parties(state, out, Dispatcher(transport, clock), listener, waits_for_sites)
             return _Study(parties, out, listener, lambda: stored.seconds + clock() - began).run()
 
 
 class _Study:
     def __init__(self, parties: Parties, out: Path, listener: Listener, elapsed: Clock) -> None:
         self._parties, self._out, self._listener, self._elapsed = parties, out, listener, elapsed
-        self._config = parties.state.config
-        self._rounds = Rounds(parties, listener)
+        self._config, self._retries = parties.state.config, Retries(parties, listener)
+        self._rounds = Rounds(parties, self._retries, listener)
 
     @property
     def _state(self) -> RunState:
         return self._parties.state
 
     def run(self) -> Summary:
-        finished = self._finished_earlier()
-        if finished and self._state.completed < self._config.rounds:
-            # The study had ended early, and the sites that could say why may have left.
-            self._parties.capped.update(site.name for site in self._config.sites if site.trains)
+        parties, finished = self._parties, self._finished_earlier()
         if len(finished) < len(self._config.sites):
             self._rounds.start()
         self._commit(status="running")
-        while self._state.completed < self._config.rounds and not self._parties.budgets_spent:
-            self._play(self._state.completed + 1)
+        while not self._state.endings and self._state.stored < parties.programme.turns[-1]:
+            if not self._play():
+                break
         if not any(site.trains and site.name in self._state.held for site in self._config.sites):
             raise RunError(
                 "no round was trained, so there is no model: the sites' privacy budgets were "
@@ -119,63 +134,82 @@ class _Study:
                 behind = f"that of round {result.rounds}" if result.rounds else "untrained"
                 self._listener(Notice(f"{site} missed the end: its model is {behind}."))
         if self._config.global_model:
-            self._listener(Notice(self._describe_global()))
+            self._listener(Notice(describe_global(self._config, self._state.endings)))
         return summary
 
-    def _describe_global(self) -> str:
-        newest, latest = self._state.endorsed, self._parties.latest
-        if newest is None:
-            return "There is no global model: in no round did most sites accept any sum."
-        cohorts = ", ".join(map(str, newest.cohorts))
-        text = f"The global model is the mean of cohort {cohorts} in round {newest.round}."
-        lacking = [site for site, reply in latest.items() if reply.endorsed != newest]
-        return (
-            f"{text} {', '.join(lacking)} missed that round, and exported none."
-            if lacking
-            else text
-        )
+    def _play(self) -> bool:
+        """Play a turn, and store it. Returns False if the sites had none left to play."""
+        parties, began = self._parties, self._elapsed()
+        played, programme = self._rounds.play(), parties.programme
+        replies = {site: parties.latest[site] for site in parties.playing}
+        positions = {site: reply.position for site, reply in replies.items()}
+        turn = played.turn if played else programme.front(positions)
+        completed, slot = max(self._state.stored, turn)
+        held = self._state.held | {
+            site: reply.round for site, reply in replies.items() if reply.round
+        }
+        agreed = self._state.mask_agreed or bool(programme.outcome(positions))
+        self._commit(completed=completed, slot=slot, held=held, mask_agreed=agreed)
+        parties.turn = Turn(turn.round + 1, 0)
+        if played and programme.kind(turn) is UPDATE:
+            cohorts = range(len(self._config.summed_cohorts) * self._config.merge_rule.uploads)
+            skipped = tuple(cohort for cohort in cohorts if cohort not in played.summed)
+            self._listener(
+                RoundFinished(turn.round, self._elapsed() - began, skipped, played.sites)
+            )
+        return played is not None
 
     def _finish(self, finished: dict[str, SiteSummary]) -> Summary:
-        """Collect every site's model. The summary is written even if some site is absent."""
-        while True:
-            for site in self._rounds.finish(finished):
-                finished[site] = self._site_summary(site, finished=True)
-                if self._parties.patient:
-                    write_summary(self._out, self._summarise(finished))
-            summary = self._summarise(finished)
-            write_summary(self._out, summary)
-            absent = [site for site in self._config.site_names if site not in finished]
-            if not (absent and self._parties.patient):
+        """Collect every site's result. The summary is written even if some site is absent."""
+        parties = self._parties
+        for attempt in itertools.count(1):
+            if len(finished) < len(self._config.sites):
+                parties.open_sites(everyone=True)
+                # A site may need its peers' endings: if it is behind, and for the global model.
+                self._collect(finished, is_last=not self._config.global_model)
+                self._collect(finished, is_last=True)
+            write_summary(self._out, summary := self._summarise(finished))
+            absent = tuple(site for site in self._config.site_names if site not in finished)
+            unsure = [f"Site {site} {UNSURE}" for site in absent if site in parties.present]
+            why = " ".join([parties.absences(), *unsure]).strip()
+            if not absent or (attempt == ATTEMPTS and not parties.waits_for_sites):
                 break
-            self._rounds.pause(absent)
-        self._rounds.end()
+            if parties.waits_for_sites:
+                self._retries.pause(absent, why)
+        self._retries.go_on()
+        self._retries.keep_trying("The end", self._end)
         if absent:
             raise RunStopped(
                 f"{', '.join(absent)} exported no model; the other sites have theirs. "
-                f"{self._parties.absences()} Fix that, and finish with --resume."
+                f"{why} Fix that, and finish with --resume."
             )
         return summary
 
+    def _collect(self, finished: dict[str, SiteSummary], is_last: bool) -> None:
+        parties, step = self._parties, Finish(endings=tuple(self._state.endings.values()))
+        sites = [site for site in parties.present if site not in finished]
+        for ticket in parties.ask_sites(step, sites, seconds=self._config.deadlines.round):
+            if ending := ticket.reply.ending:
+                self._commit(endings=self._state.endings | {ticket.party: ending})
+            if ending and is_last:
+                finished[ticket.party] = self._site_summary(ticket.party, finished=True)
+                self._listener(SiteProgress(ticket.party, "finished"))
+                if parties.waits_for_sites:
+                    write_summary(self._out, self._summarise(finished))
+
+    def _end(self, again: bool) -> None:
+        self._parties.open_aggregator()
+        self._parties.ask_aggregator(EndRun(round=self._state.completed))
+
     def _finished_earlier(self) -> dict[str, SiteSummary]:
         """The sites that exported before a restart. They may have left, and are not awaited."""
-        if not (self._parties.patient and (self._out / SUMMARY).exists()):
+        if not (self._parties.waits_for_sites and (self._out / SUMMARY).exists()):
             return {}
         summary, config = read_summary(self._out), self._config
         if (summary.rounds, summary.rounds_completed) != (config.rounds, self._state.completed):
             return {}
         results = ((site, summary.sites.get(site)) for site in config.site_names)
         return {site: result for site, result in results if result and result.status != "absent"}
-
-    def _play(self, round_: int) -> None:
-        began = self._elapsed()
-        played = self._rounds.play(round_)
-        if played is None:
-            return
-        held = self._state.held | dict.fromkeys(played.sites, round_)
-        agreed, endorsed = played.local_units_agreed, self._rounds.newest_global()
-        self._commit(completed=round_, held=held, mask_agreed=agreed, endorsed=endorsed)
-        seconds = self._elapsed() - began
-        self._listener(RoundFinished(round_, seconds, played.skipped, played.sites))
 
     def _commit(self, **changes: Any) -> None:
         state = self._state.model_copy(update={**changes, "seconds": self._elapsed()})
@@ -210,7 +244,7 @@ class _Study:
             shared_parameters=last.shared_parameters or opened.shared_parameters,
             device=opened.device,
             epsilon=metrics.epsilon,
-            metrics=metrics.test,
+            metrics=metrics.scores(),
         )
 
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from secure_fl.federation.transport import Parcel
+from secure_fl.federation.steps import Parcel
 from secure_fl.network.bodies import PartList, RequestRefused
 from secure_fl.network.limits import PART_BYTES
 from secure_fl.network.parts import list_parts, part_size

@@ -9,10 +9,9 @@ from secure_fl.coordinator.spool import Spool, SpooledParcel
 from secure_fl.coordinator.switchboard import SiteCall, Switchboard
 from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.messages import Reply, encode_reply
-from secure_fl.federation.steps import SITE_REQUESTS, OpenSite
+from secure_fl.federation.steps import SITE_REQUESTS, OpenSite, describe_step
 from secure_fl.federation.transport import AGGREGATOR, Answer, CallId, Handle
 from secure_fl.liveness import Clock
-from secure_fl.network.words import describe_step
 
 _TICK_SECONDS = 0.5
 

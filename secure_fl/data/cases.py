@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from secure_fl.data.caveats import SENTENCES, Caveat
+from secure_fl.caveats import SENTENCES, Caveat
 from secure_fl.data.formats.scan import Unusable
 
 Side = Literal["train", "val", "test"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fl.data.caveats import Caveat
+from secure_fl.caveats import Caveat
 from secure_fl.data.formats.scan import Uneven
 
 IGNORED = 255

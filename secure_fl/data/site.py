@@ -3,10 +3,10 @@
 from collections import defaultdict
 from pathlib import Path
 
+from secure_fl.caveats import ABOUT_PIXELS
 from secure_fl.config.rehearsal import for_generated_images
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import SIDES, Side
-from secure_fl.data.caveats import ABOUT_PIXELS
 from secure_fl.data.layouts.split import keep, read_kept
 from secure_fl.data.samples import SiteData, Split
 from secure_fl.data.survey import Survey, survey_site

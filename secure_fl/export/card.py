@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from secure_fl import __version__
+from secure_fl.caveats import SENTENCES
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.data.caveats import SENTENCES
 from secure_fl.data.formats.scan import by
 from secure_fl.data.prepare.intensity import PERCENTILES
 from secure_fl.data.samples import SiteData

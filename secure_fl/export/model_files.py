@@ -24,7 +24,7 @@ from secure_fl.files.records import Versioned, parse_record
 from secure_fl.models.build import describe_network, restore_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
-from secure_fl.storage.run_state import GLOBAL_FOLDER
+from secure_fl.storage.site_state import GLOBAL_FOLDER
 
 DicomOutput = Literal["seg", "capture"]
 

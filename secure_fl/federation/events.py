@@ -9,10 +9,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from secure_fl.caveats import Caveat
 from secure_fl.config.base import Positive
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import SiteName, StudyConfig
-from secure_fl.storage.run_state import RunId
+from secure_fl.privacy.ledger import Mark
+from secure_fl.storage.site_state import RunId
 
 Members = tuple[SiteName, ...]
 Natural = Annotated[int, Field(ge=0, lt=2**53)]
@@ -112,7 +114,7 @@ class Amended(Line):
 
 
 class Opened(Line):
-    """The party started, or started again, and was told that `completed` rounds are stored."""
+    """The party started, or started again, and had stored `completed` rounds."""
 
     event = "opened"
     completed: Natural
@@ -129,6 +131,7 @@ class Transfer(Line):
     sender: SiteName | None = None
     epoch: str = ""
     round: Natural | None = None
+    slot: Natural = 0
     cohort: int | None = None
 
     @property
@@ -171,11 +174,9 @@ class Failed(Line):
 
 class Finished(InRound):
     event = "finished"
-    planned: Natural | None = None
-    """At a site whose run has been extended, the `rounds` that it finished under."""
 
 
-# Written by a site. Those about differential privacy are in `dp_events`.
+# Written by a site.
 
 
 class Shared(Line):
@@ -221,7 +222,7 @@ class HeldBack(InRound):
 
     event = "held_back"
     reason: str
-    """A `Readiness`: passed, lost, regrouped, members, waiting, stopped or retired."""
+    """A `Readiness`."""
 
 
 class SumsDiffered(InRound):
@@ -295,6 +296,46 @@ class Capped(InRound):
     event = "capped"
 
 
+class DpPlan(Line):
+    """The site's plan of releases. Fields of the plan that are not named here are kept too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    event = "dp_plan"
+    epsilon: Positive
+    delta: Delta
+    rounds: Natural
+    sample_rate: float
+    steps: Natural
+    images_per_patient: Natural
+    clip_norm: Positive
+
+
+class RoundLost(InRound):
+    """The round was charged, and its training never ended. It is not trained again."""
+
+    event = "round_lost"
+
+
+class Spent(Line):
+    """The ledger's epsilon and hash, when the site opens and after each round that it trains."""
+
+    event = "dp"
+    round: Natural | None = None
+    epsilon: float
+    delta: Delta
+    mark: Mark
+
+
+class DataWarning(Line):
+    """The site trains or tests in spite of a warning. `caveats.SENTENCES` explains each code."""
+
+    event = "data_warning"
+    code: Caveat
+    count: Natural | None = None
+    """How many images were removed, added or changed. Left out under DP."""
+
+
 # Written by the aggregator.
 
 
@@ -315,7 +356,3 @@ class Decisions(InRound):
 class KeepsBeingRejected(InRound):
     event = "keeps_rejected"
     cohort: int
-
-
-class LocalUnitsSigned(InRound):
-    event = "mask_signed"

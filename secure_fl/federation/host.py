@@ -6,34 +6,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from secure_fl.errors import DataError, InputError, SecureFLError
-from secure_fl.federation.codes import Code, Refusal, is_disk_full, is_out_of_memory
-from secure_fl.federation.events import Failed, Received, Sent, Shared
-from secure_fl.federation.messages import AggregatorReply, Reply, SiteReply, encode_reply
-from secure_fl.federation.recorder import Recorder
-from secure_fl.federation.site_log import diverted, diverted_descriptors, note_failure
-from secure_fl.federation.steps import (
+from secure_fl.errors import SecureFLError
+from secure_fl.federation.aggregator_steps import (
     AGGREGATOR_REQUESTS,
-    SITE_REQUESTS,
+    AggregatorReply,
     Delivery,
     OpenAggregator,
-    OpenSite,
 )
-from secure_fl.federation.transport import AGGREGATOR, Parcel
-from secure_fl.files.records import StorageError
-from secure_fl.protocol.errors import MismatchError, ProtocolError
+from secure_fl.federation.codes import JobFailed, Refusal
+from secure_fl.federation.events import Failed, Received, Sent, Shared
+from secure_fl.federation.failures import code_of
+from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.messages import Metrics, Reply, SiteReply, encode_reply
+from secure_fl.federation.recorder import Recorder
+from secure_fl.federation.site_log import note_failure
+from secure_fl.federation.steps import SITE_REQUESTS, OpenSite, Parcel
+from secure_fl.federation.transport import AGGREGATOR
+from secure_fl.protocol.errors import MismatchError
 from secure_fl.protocol.roster import SITE_NAME
 from secure_fl.protocol.wire import describe
-from secure_fl.storage.lock import FolderInUse
-
-_CODES: tuple[tuple[type[Exception], Code], ...] = (
-    (MismatchError, "mismatch"),
-    (ProtocolError, "protocol"),
-    (StorageError, "damaged"),
-    (FolderInUse, "in_use"),
-    (DataError, "data"),
-    (InputError, "config"),
-)
 
 
 class Party(Protocol):
@@ -59,18 +50,14 @@ class SiteOpener(Protocol):
 
 
 class Host:
-    """Keeps the parties of one worker. It refuses a role for which it was given no opener.
-
-    `own_process` says that it does not share the driver's process.
-    """
+    """Keeps the parties of one worker. It refuses a role for which it was given no opener."""
 
     def __init__(
         self,
         sites: SiteOpener | None = None,
         aggregator: Callable[[OpenAggregator], Party] | None = None,
-        own_process: bool = False,
     ) -> None:
-        self._sites, self._aggregator, self._own_process = sites, aggregator, own_process
+        self._sites, self._aggregator = sites, aggregator
         self._parties: dict[str, Party] = {}
 
     def call(self, party: str, request: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
@@ -78,18 +65,13 @@ class Host:
         if party != AGGREGATOR and not SITE_NAME.fullmatch(party):
             # The name becomes a folder, so nothing may be done with it, not even logging.
             return encode_reply(Reply(code="protocol")), ()
-        home = self._sites.home(party) if self._sites and party != AGGREGATOR else None
-        with contextlib.ExitStack() as stack:
-            if home:
-                stack.enter_context(diverted(home))
-                if self._own_process:
-                    stack.enter_context(diverted_descriptors(home))
-            try:
-                return self._call(party, request, parcels)
-            except Exception as error:
-                if home:
-                    note_failure(home, error)
-                return self._fail(party, error), ()
+        try:
+            return self._call(party, request, parcels)
+        except Exception as error:
+            return self.fail(party, error), ()
+
+    def party(self, name: str) -> Party | None:
+        return self._parties.get(name)
 
     def drop(self, party: str) -> None:
         if closing := self._parties.pop(party, None):
@@ -102,8 +84,7 @@ class Host:
     def _call(self, name: str, raw: bytes, parcels: Sequence[Parcel]) -> tuple[bytes, Parcel]:
         request = (AGGREGATOR_REQUESTS if name == AGGREGATOR else SITE_REQUESTS).validate_json(raw)
         if opening := isinstance(request, OpenSite | OpenAggregator):
-            self.drop(name)
-            self._parties[name] = self._open(name, request)
+            self.open(name, request)
         if (party := self._parties.get(name)) is None:
             return encode_reply(Reply(code="not_open")), ()
         journal = party.journal
@@ -116,14 +97,22 @@ class Host:
             journal.record(Sent(**_described(message), to=to))
         return _depart(journal, reply), parcel
 
-    def _open(self, name: str, request: object) -> Party:
+    def open(self, name: str, request: object) -> Party:
+        self.drop(name)
         if isinstance(request, OpenAggregator) and self._aggregator:
-            return self._aggregator(request)
-        if isinstance(request, OpenSite) and self._sites:
-            return self._sites.open(name, request)
-        raise Refusal("protocol")
+            self._parties[name] = self._aggregator(request)
+        elif isinstance(request, OpenSite) and self._sites:
+            self._parties[name] = self._sites.open(name, request)
+        else:
+            raise Refusal("protocol")
+        return self._parties[name]
 
-    def _fail(self, name: str, error: Exception) -> bytes:
+    def fail(self, name: str, error: Exception) -> bytes:
+        """Close the party, and return its reply."""
+        if isinstance(error, Refusal) and not str(error):
+            error.args = (MEANINGS[error.code].text,)
+        if self._sites and name != AGGREGATOR and not isinstance(error, JobFailed):
+            note_failure(self._sites.home(name), error)
         code = code_of(error)
         about = error.site if isinstance(error, MismatchError) else None
         reply = Reply(code=code, about=about)
@@ -141,28 +130,22 @@ class Host:
         return raw
 
 
-def code_of(error: Exception) -> Code:
-    """Return the error's code, which is all that may be said of it outside the site."""
-    if is_disk_full(error):
-        return "disk_full"
-    if is_out_of_memory(error):
-        return "memory"
-    if isinstance(error, Refusal):
-        return error.code
-    return next((code for kind, code in _CODES if isinstance(error, kind)), "failed")
-
-
 def _depart(journal: Recorder, reply: Reply) -> bytes:
     """Encode the reply, once it and all that goes with it are on disk in the journal."""
     if isinstance(reply, SiteReply):
         if reply.metrics:
-            journal.record(Shared(**reply.metrics.model_dump(exclude_defaults=True)))
+            journal.record(_shared(reply.metrics))
         sent, received = journal.traffic["sent"], journal.traffic["received"]
         reply = reply.model_copy(update={"bytes_sent": sent, "bytes_received": received})
     raw = encode_reply(reply)
     journal.record(Sent(type="reply", **_size_and_hash(raw), code=reply.code))
     journal.sync()
     return raw
+
+
+def _shared(metrics: Metrics) -> Shared:
+    figures = metrics.model_dump(exclude_defaults=True, exclude={"test", "test_global"})
+    return Shared.model_validate(figures | ({"test": metrics.scores()} if metrics.scores() else {}))
 
 
 def _size_and_hash(raw: bytes) -> dict[str, Any]:

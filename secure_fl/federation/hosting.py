@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from secure_fl.federation.transport import Parcel
+from secure_fl.federation.steps import Parcel
 
 
 class Hosting(Protocol):

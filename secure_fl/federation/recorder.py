@@ -28,6 +28,12 @@ class Recorder:
     def record(self, line: Line) -> None:
         self._journal.record(line.event, **line.stored())
 
+    def record_new(self, line: Line) -> bool:
+        """Record the line unless it repeats the last of its kind. Returns whether it was new."""
+        if is_new := self._journal.latest.get(line.event) != line.stored():
+            self.record(line)
+        return is_new
+
     def last(self, kind: type[_L]) -> _L | None:
         """The latest event of this kind, also from before a restart."""
         fields = self._journal.latest.get(kind.event)

@@ -18,10 +18,8 @@ def record_refusal(home: Path, identity: Identity, refusal: JobRefused) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     with lock_folder(folder, LOCK_PATIENCE):
         journal = Recorder(folder, identity)
-        last = journal.last(JobRefused)
-        if not last or last.stored() != refusal.stored():
-            journal.record(refusal)
-            journal.sync()
+        journal.record_new(refusal)
+        journal.sync()
 
 
 def read_refusals(home: Path) -> list[JobRefused]:

@@ -1,209 +1,83 @@
-"""The driver's requests: one type for each step. Protocol messages travel beside them."""
+"""What the coordinator can ask of a site. No step names a round: the site works that out itself."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, NonNegativeInt, TypeAdapter
 
-from secure_fl.federation.events import Natural
+from secure_fl.federation.messages import Ending
 from secure_fl.files.records import Versioned
-from secure_fl.storage.run_state import Endorsed as Endorsed
-from secure_fl.storage.run_state import RunId
+from secure_fl.storage.site_state import RunId
 
-
-class ForRound(Versioned):
-    round: int
+Parcel = Sequence[bytes]
+"""Protocol messages, which travel beside a step. Each may be read from disk when it is used."""
 
 
 class OpenSite(Versioned):
-    """Load data and model, and take up the run after its last stored round."""
+    """Load data and model, and go on from the site's own record of the run."""
 
     step: Literal["open_site"] = "open_site"
     run: RunId
     config: dict[str, Any]
     """The configuration, with no site's data path."""
-    completed: Natural
-    held: Natural
-    """The last round that the driver saw this site finish. A site that is behind it is damaged."""
+    held: NonNegativeInt = 0
+    """The last round that the driver saw this site merge. A site that is behind it is damaged."""
 
 
-class SayHello(Versioned):
-    """Start a handshake, and send a hello with a fresh key."""
+class ShakeHands(Versioned):
+    """One of the four steps that open an epoch. Each comes with all answers to the one before."""
 
-    step: Literal["hello"] = "hello"
-
-
-class JoinEpoch(Versioned):
-    """Read everyone's hello. The dealer sends the sealed keys."""
-
-    step: Literal["join"] = "join"
+    step: Literal["hello", "join", "confirm", "begin"]
 
 
-class ConfirmKeys(Versioned):
-    """Open the dealer's keys, and send their signed fingerprint."""
-
-    step: Literal["confirm"] = "confirm"
-
-
-class BeginEpoch(Versioned):
-    """Check everyone's confirmation, which ends the handshake."""
-
-    step: Literal["begin"] = "begin"
-
-
-class StatePosition(ForRound):
-    """Say whether it can take part in the round, and sign that for its cohort."""
+class StatePosition(Versioned):
+    """Sign where the site is, and whether it can go on."""
 
     step: Literal["position"] = "position"
 
 
-class Train(ForRound):
-    """Read its mates' positions, train unless the update is stored, and send that encrypted."""
+class Contribute(Versioned):
+    """Read everyone's position, play the turn that follows from them, and send the upload."""
 
-    step: Literal["train"] = "train"
-    repeat: bool = False
-    """Whether this round has been tried before."""
+    step: Literal["contribute"] = "contribute"
 
 
-class MergeSums(ForRound):
-    """Open, screen and merge the sums, and send the decision."""
+class TakeSums(Versioned):
+    """Open and use the sums of the site's turn, of which there may be none. Send the decision."""
 
     step: Literal["merge"] = "merge"
-    cohorts: tuple[int, ...] = ()
+    cohorts: tuple[int | None, ...] = ()
     """The cohort of each parcel."""
 
 
-class Vote(ForRound):
-    """Send an encrypted vote on which units stay local."""
-
-    step: Literal["vote"] = "vote"
-
-
-class SignLocalUnits(ForRound):
-    """Open the totals of the vote, and sign the local units that they give."""
-
-    step: Literal["sign"] = "sign"
-
-
-class AdoptLocalUnits(ForRound):
-    """Check that every site signed the same local units, and stop uploading them."""
-
-    step: Literal["adopt"] = "adopt"
-
-
-class Endorse(ForRound):
+class Endorse(Versioned):
     """Read every site's decision, and store the global model that they give."""
 
     step: Literal["endorse"] = "endorse"
 
 
-class Finish(ForRound):
-    """Test and export the model."""
+class Finish(Versioned):
+    """Export the model, if the site's own record or its peers' endings say that the run is over."""
 
     step: Literal["finish"] = "finish"
-    endorsed: Endorsed | None = None
-    """The global model that sites are to export. A site that holds another exports none."""
+    endings: tuple[Ending, ...] = ()
 
 
-class OpenAggregator(Versioned):
-    step: Literal["open_aggregator"] = "open_aggregator"
-    run: RunId
-    config: dict[str, Any]
-    completed: Natural
-    roster: dict[str, str]
-
-
-class Delivery(Versioned):
-    """A step in which the aggregator returns messages for sites."""
-
-    to: tuple[str, ...]
-    """The sites that will be given them, for the aggregator's journal."""
-
-
-class OpenEpoch(Delivery):
-    """Read the hellos, and pass them on."""
-
-    step: Literal["epoch"] = "epoch"
-
-
-class Relay(Delivery):
-    step: Literal["relay"] = "relay"
-
-
-class StartRound(ForRound):
-    step: Literal["start_round"] = "start_round"
-
-
-class Add(ForRound):
-    """Add the parts of uploads or votes to their sums."""
-
-    step: Literal["add"] = "add"
-
-
-class CloseRound(ForRound):
-    """Take no more uploads, and say which cohorts have a sum."""
-
-    step: Literal["close_round"] = "close_round"
-
-
-class GiveSum(ForRound, Delivery):
-    step: Literal["sum"] = "sum"
-    cohort: int
-
-
-class RecordDecisions(ForRound):
-    step: Literal["decisions"] = "decisions"
-
-
-class GiveVoteSum(ForRound, Delivery):
-    step: Literal["vote_sum"] = "vote_sum"
-
-
-class KeepSignatures(ForRound):
-    """Store every site's signature of the local units."""
-
-    step: Literal["keep_signatures"] = "keep_signatures"
-
-
-class GiveSignatures(ForRound, Delivery):
-    step: Literal["signatures"] = "signatures"
-
-
-class EndRun(ForRound):
-    step: Literal["end"] = "end"
-
-
-SiteStep = (
-    SayHello
-    | JoinEpoch
-    | ConfirmKeys
-    | BeginEpoch
-    | StatePosition
-    | Train
-    | MergeSums
-    | Vote
-    | SignLocalUnits
-    | AdoptLocalUnits
-    | Endorse
-    | Finish
-)
-AggregatorStep = (
-    OpenEpoch
-    | Relay
-    | StartRound
-    | Add
-    | CloseRound
-    | GiveSum
-    | RecordDecisions
-    | GiveVoteSum
-    | KeepSignatures
-    | GiveSignatures
-    | EndRun
-)
-Request = OpenSite | SiteStep | OpenAggregator | AggregatorStep
-
-SITE_REQUESTS: TypeAdapter[Request] = TypeAdapter(
+SiteStep = ShakeHands | StatePosition | Contribute | TakeSums | Endorse | Finish
+SITE_REQUESTS: TypeAdapter[OpenSite | SiteStep] = TypeAdapter(
     Annotated[OpenSite | SiteStep, Field(discriminator="step")]
 )
-AGGREGATOR_REQUESTS: TypeAdapter[Request] = TypeAdapter(
-    Annotated[OpenAggregator | AggregatorStep, Field(discriminator="step")]
-)
+
+LOADING = "loading its data and model"
+_TASKS = {
+    "open_site": LOADING,
+    "position": "starting a round",
+    "contribute": "training",
+    "merge": "merging",
+    "endorse": "storing the global model",
+    "finish": "testing and exporting its model",
+}
+
+
+def describe_step(step: OpenSite | SiteStep) -> str:
+    return _TASKS.get(step.step, "agreeing on keys")

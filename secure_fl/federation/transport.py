@@ -15,9 +15,6 @@ from typing import Protocol
 AGGREGATOR = "(aggregator)"
 """The aggregator's name as a party. No site can be called this."""
 
-Parcel = Sequence[bytes]
-"""Protocol messages, as a host gives and takes them. Each may be read from disk when it is used."""
-
 Handle = object
 """An engine's reference to a parcel. The parcel is freed with the last reference."""
 

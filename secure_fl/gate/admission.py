@@ -1,44 +1,27 @@
 """A site's check of a job against its own policy, made before it reads any data."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from secure_fl.config.limits import require_limits
 from secure_fl.config.rehearsal import approved_as, generated_data
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
-from secure_fl.errors import ConfigError, InputError, SecureFLError
+from secure_fl.errors import ConfigError
 from secure_fl.federation.codes import Code, Refusal
-from secure_fl.federation.events import JobRefused
-from secure_fl.federation.host import code_of
-from secure_fl.federation.refusals import record_refusal
 from secure_fl.federation.simulation_only import simulation_settings
-from secure_fl.federation.site_log import note
-from secure_fl.federation.steps import OpenSite
-from secure_fl.storage.home import REHEARSALS, RUNS, load_identity
 from secure_fl.storage.pins import not_allowed
-from secure_fl.storage.policy import Policy, PolicyError, load_policy
-from secure_fl.storage.run_state import run_hashes
+from secure_fl.storage.policy import Policy
+from secure_fl.storage.site_state import run_hashes
 
 
 def admit(
-    name: str, config: StudyConfig, home: Path, simulated: bool, run: str = ""
-) -> tuple[Identity, Policy]:
-    """The site's identity and policy, or a `Refusal` that names the first term broken.
+    config: StudyConfig, identity: Identity, policy: Policy, folder: Path | None, simulated: bool
+) -> Policy:
+    """Raise a `Refusal` that names the first term broken.
 
-    If `run` was approved under an earlier release's hash, the policy returned lists today's too.
+    If the run in `folder` was approved under an earlier hash, the result lists today's as well.
     """
-    try:
-        identity = load_identity(home)
-    except InputError as error:
-        raise Refusal("identity", str(error)) from None
-    try:
-        policy = load_policy(home)
-    except PolicyError as error:
-        raise Refusal("policy_file", str(error)) from None
-    if policy.site != name:
-        raise Refusal("policy_file", f"{home}: the policy is {policy.site}'s, not {name}'s.")
+    name = policy.site
     if policy.roster[name] != str(identity.public):
         raise Refusal("wrong_key")
     if name not in config.site_names:
@@ -52,33 +35,12 @@ def admit(
     except ConfigError as error:
         raise Refusal("config", str(error)) from None
     listed = policy.configurations
-    earlier = run_hashes(run_folder(home, config, run), config) if run else set()
+    earlier = run_hashes(folder, config) if folder else set()
     if approved_as(config).isdisjoint(listed) and not earlier.isdisjoint(listed):
         policy = policy.model_copy(update={"configurations": (*listed, config.digest().hex())})
     if broken := broken_terms(name, config, policy):
         raise Refusal(broken[0])
-    return identity, policy
-
-
-def run_folder(home: Path, config: StudyConfig, run: str) -> Path:
-    return home / (REHEARSALS if config.rehearsal else RUNS) / run
-
-
-@contextlib.contextmanager
-def journalling_refusal(name: str, request: OpenSite, home: Path) -> Iterator[None]:
-    """Journal the job and the code, but never the text, if the site does not open."""
-    try:
-        yield
-    except Exception as error:
-        digest = None
-        with contextlib.suppress(ValueError):
-            digest = StudyConfig.model_validate(request.config).digest().hex()
-        try:
-            refusal = JobRefused(party=name, run=request.run, digest=digest, code=code_of(error))
-            record_refusal(home, load_identity(home), refusal)
-        except (OSError, SecureFLError) as cause:
-            note(home, f"A refused job could not be journalled: {cause}")
-        raise
+    return policy
 
 
 def with_own_paths(config: StudyConfig, policy: Policy) -> StudyConfig:

@@ -1,23 +1,22 @@
 """A site's check of its privacy budget, made before it reads any data."""
 
 import contextlib
-import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.dp_events import Spent
+from secure_fl.files.records import StorageError
+from secure_fl.gate.record import RECORD, read_run_record
+from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.budget import CapShare, cap_share
 from secure_fl.privacy.ledger import LEDGER_FILE, LedgerError, LedgerRecord, Mark, read_ledger
+from secure_fl.privacy.plan import Earlier, possible_plans
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
-from secure_fl.storage.journal import JOURNAL, LONGEST_LINE
 from secure_fl.storage.policy import Policy
+from secure_fl.storage.site_state import RunPlace
 
 
-def check_budget(
-    config: StudyConfig, policy: Policy, home: Path, run: str = "", completed: int = 0
-) -> CapShare | None:
+def check_budget(config: StudyConfig, policy: Policy, home: Path, run: str = "") -> CapShare | None:
     """Raise `Refusal` if the ledger is lost, or the rest of the cap cannot pay for the study.
 
     Returns the study's share of the cap; None without DP, or if the run has been charged already.
@@ -35,47 +34,49 @@ def check_budget(
     if ledger and ledger.releases(run):
         return None
     spent = ledger.releases() if ledger else ()
-    share = cap_share(config, policy.site, policy.epsilon_cap, spent, completed + 1)
+    share = cap_share(config, policy.site, policy.epsilon_cap, spent)
     if share and not share.affordable:
         raise Refusal("policy_budget", f"{share.sentence} Nothing was spent.")
     return share
 
 
+def check_further_rounds(config: StudyConfig, policy: Policy, place: RunPlace, after: int) -> None:
+    """Raise `Refusal` unless the cap can pay for a run's rounds after this one."""
+    dp = config.dp_at(policy.site)
+    if not (dp and (ledger := intact_ledger(place.home))):
+        return
+    plans = possible_plans(config, policy.site, Earlier.of(ledger, place.run, after))
+    delta, cap = min(dp.delta, policy.delta_cap), policy.epsilon_cap or dp.epsilon
+    total = max(epsilon([*ledger.releases(), *p.releases_from(after + 1)], delta) for p in plans)
+    if total > cap:
+        raise Refusal(
+            "policy_budget",
+            f"The further rounds would take epsilon to {total:.2f}, past the lifetime cap of "
+            f"{cap:g}. Nothing was spent.",
+        )
+
+
 def intact_ledger(home: Path) -> LedgerRecord | None:
-    """Read the ledger. Raises `Refusal` unless it holds every charge that any run journalled."""
-    # Journals are written after the ledger, so read them first: another run may be charging.
-    marks = dict(_journalled_marks(home))
+    """Read the ledger. Raises `Refusal` unless it holds every charge that any run has recorded."""
+    # Records are written after the ledger, so read them first: another run may be charging.
+    marks = {}
+    for path in sorted((home / RUNS).glob(f"*/{RECORD}")):
+        with contextlib.suppress(StorageError):
+            marks[path] = read_run_record(path.parent).ledger
     try:
         ledger = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
     except LedgerError as error:
         raise Refusal("ledger", str(error)) from None
-    for journal, mark in marks.items():
-        if not (ledger and ledger.extends(mark)):
-            raise Refusal(
-                "ledger",
-                f"{home / LEDGER_FOLDER / LEDGER_FILE} is lost or too old: it lacks charges that "
-                f"{journal} records. Restore the latest copy. The site cannot train without "
-                "knowing what it has spent.",
-            )
+    for path, mark in marks.items():
+        require_mark(ledger, mark, home, path)
     return ledger
 
 
-def _journalled_marks(home: Path) -> Iterator[tuple[Path, Mark]]:
-    """Yield each run's marks of a ledger that held charges, in order.
-
-    Signatures are not checked. A mark can only stop the site, and one damaged line of an old
-    journal must not hide the marks in its other lines.
-    """
-    event = f'"event":"{Spent.event}"'.encode()
-    for path in sorted((home / RUNS).glob(f"*/{JOURNAL}")):
-        try:
-            with path.open("rb") as file:
-                lines = [x for x in iter(lambda: file.readline(LONGEST_LINE), b"") if event in x]
-        except OSError as error:
-            raise Refusal(
-                "ledger", f"{path}: {error.strerror}. The ledger cannot be checked without it."
-            ) from None
-        for line in lines:
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                if (mark := Mark.model_validate(json.loads(line)["mark"])).entries:
-                    yield path, mark
+def require_mark(ledger: LedgerRecord | None, mark: Mark | None, home: Path, source: Path) -> None:
+    if mark and mark.entries and not (ledger and ledger.extends(mark)):
+        raise Refusal(
+            "ledger",
+            f"{home / LEDGER_FOLDER / LEDGER_FILE} is lost or too old: it lacks charges that "
+            f"{source} records. Restore the latest copy. The site cannot train without knowing "
+            "what it has spent.",
+        )

@@ -5,15 +5,13 @@ import re
 import time
 from http.cookiejar import DefaultCookiePolicy
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 import requests
 import urllib3
 from pydantic import BaseModel, ValidationError
 
 from secure_fl.crypto.identity import Identity
-from secure_fl.gate import diagnosis
-from secure_fl.gate.diagnosis import LinkError
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination, require_authorities
 from secure_fl.network.bodies import (
@@ -40,13 +38,20 @@ _REASONS: dict[str, Reason] = {reason: reason for reason in get_args(Reason)}
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
+class Failure(Exception):
+    """A request has failed: by an error, by an HTTP status, or because its response was wrong."""
+
+    def __init__(self, cause: Exception | int | Literal["altered", "endless"]) -> None:
+        self.cause = cause
+
+
 class _SessionWithoutRedirects(requests.Session):
     def get_redirect_target(self, resp: requests.Response) -> None:
         """Even with `allow_redirects=False`, requests would read a redirect's whole body."""
 
 
 class Client:
-    """Each method makes one request, and raises `LinkError` or `RequestRefused` if that fails."""
+    """Each method makes one request, and raises `Failure` or `RequestRefused` if that fails."""
 
     def __init__(self, destination: Destination, site: str, identity: Identity) -> None:
         self.destination, self._site, self._identity = destination, site, identity
@@ -96,7 +101,7 @@ class Client:
     def download(self, name: str, size: int) -> bytes:
         part = self._request("GET", bodies.PARTS + name)
         if len(part) != size or name_of(part) != name:
-            raise diagnosis.altered()
+            raise Failure("altered")
         return part
 
     def _request(self, method: str, path: str, body: bytes = b"", sha256: str = "") -> bytes:
@@ -130,13 +135,13 @@ class Client:
                 self._note_headers(response)
                 return _read(response, deadline)
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            raise diagnosis.of_error(error, self.destination, self.proxy) from None
+            raise Failure(error) from None
 
     def _note_headers(self, response: requests.Response) -> None:
         nonce = response.headers.get(NONCE_HEADER, "")
         reason = _REASONS.get(response.headers.get(REFUSAL_HEADER, ""))
         if not re.fullmatch("[0-9a-f]{32}", nonce) or not (reason or response.status_code == 200):
-            raise diagnosis.of_status(response.status_code, self.destination, self.proxy)
+            raise Failure(response.status_code)
         self._nonce = nonce
         if reason:
             raise RequestRefused(reason)
@@ -146,11 +151,7 @@ def _read(response: requests.Response, deadline: float) -> bytes:
     chunks, room = [], limits.RESPONSE_BYTES
     while chunk := response.raw.read1(limits.PART_BYTES, decode_content=False):
         if (room := room - len(chunk)) < 0 or time.monotonic() > deadline:
-            raise LinkError(
-                "transfer",
-                f"a response was larger than {limits.RESPONSE_BYTES >> 20} MiB or took more than "
-                f"{limits.REQUEST_SECONDS:.0f} s. Check the link, and the coordinator's URL.",
-            )
+            raise Failure("endless")
         chunks.append(chunk)
     return b"".join(chunks)
 
@@ -159,4 +160,4 @@ def _parse(kind: type[_Body], body: bytes) -> _Body:
     try:
         return kind.model_validate_json(body)
     except ValidationError:
-        raise diagnosis.altered() from None
+        raise Failure("altered") from None

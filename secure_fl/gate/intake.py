@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.crypto.packing import Packing
 from secure_fl.federation.messages import SiteReply
 from secure_fl.liveness import Clock
 from secure_fl.network import limits
 from secure_fl.network.bodies import PartList
+from secure_fl.protocol.codec import Codec
+from secure_fl.protocol.handshake import handshake_bytes
 from secure_fl.protocol.parts import LARGEST_PART
+from secure_fl.protocol.sums import Quantity
 
 _BYTES_A_SLOT = 16
 """A sum holds two coefficients of at most 60 bits for each slot."""
 _VALUES_A_PARAMETER = 3
 """A parameter and, at most, the two moments of a unit that has no other."""
 _SPARE_BYTES = 2**20
-"""For the handshake, and for the padding of a small sum."""
+"""For the sites' positions, and for the padding of a small sum."""
 
 
 class Intake:
@@ -38,9 +40,10 @@ class Intake:
 
     def fits(self, parcels: Sequence[PartList]) -> bool:
         """Whether these can be a handshake, or one sum for each cohort."""
-        values = _VALUES_A_PARAMETER * self._parameters
-        slots = [Packing.for_cohort(len(cohort)).slots_for(values) for cohort in self._cohorts]
-        most_bytes = sum(_BYTES_A_SLOT * each + _SPARE_BYTES for each in slots)
+        values = Quantity("", _VALUES_A_PARAMETER * self._parameters, 1.0)
+        slots = [Codec([values], len(cohort)).slots for cohort in self._cohorts]
+        sum_bytes = sum(_BYTES_A_SLOT * each + _SPARE_BYTES for each in slots)
+        most_bytes = max(sum_bytes, handshake_bytes(self._sites))
         most_messages = self._sites + sum(each // LARGEST_PART + 2 for each in slots)
         return (
             len(parcels) <= most_messages

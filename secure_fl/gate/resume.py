@@ -1,106 +1,75 @@
-"""Taking up a run at a site: pinning its terms, and finding or making the site's own record."""
+"""Beginning a run at a site, or going on with it: under the same settings, or with more rounds."""
 
 import secrets
-from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
-from secure_fl.federation import events
-from secure_fl.federation.amendment import check_resumable, with_batch_size
+from secure_fl.federation.amendment import check_extension, check_resumable, with_batch_size
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.pinning import pin
-from secure_fl.federation.recorder import Recorder, typed
-from secure_fl.federation.steps import OpenSite
-from secure_fl.gate.extension import extension
-from secure_fl.storage.checkpoints import Checkpoints
-from secure_fl.storage.journal import read_journal
+from secure_fl.federation.programme import Programme
+from secure_fl.gate import rules
+from secure_fl.gate.budget import check_further_rounds
+from secure_fl.gate.record import RECORD, Extension, RecordFile, RunRecord, read_run_record
+from secure_fl.gate.state import Extended, Role
+from secure_fl.protocol.position import START
+from secure_fl.storage.journal import HEAD
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.run_state import RunPlace, write_site_state
-from secure_fl.storage.site_record import RECORD, SiteRecord, read_site_record, write_site_record
+from secure_fl.storage.site_state import SITE, RunPlace, read_site_state
 from secure_fl.storage.strike_book import StrikeBook
 
 
-def take_up_run(
-    config: StudyConfig,
-    policy: Policy,
-    request: OpenSite,
-    place: RunPlace,
-    journal: Recorder,
-    simulated: bool,
-    deployment: str | None,
-) -> SiteRecord:
-    """Check the request against the journal, pin its terms, and return the site's record."""
-    before = journal.last(events.Pinned)
-    begun = read_site_record(place.folder).round if (place.folder / RECORD).exists() else 0
-    extended = extension(config, policy, place.home, place.folder, journal, begun)
-    _require_same_run(None if extended else config, request, place, journal, begun)
-    if (place.folder / RECORD).exists() or (before and before.wire > 1):
-        record = read_site_record(place.folder)
+def open_record(
+    config: StudyConfig, policy: Policy, place: RunPlace, simulated: bool
+) -> RecordFile:
+    """Return the run's record. Raises `Refusal` unless the run may go on under `config`."""
+    folder, book = place.folder, StrikeBook(place.home)
+    if not any((folder / name).exists() for name in (RECORD, HEAD, SITE)):
+        file = RecordFile(folder, RunRecord(first_batch=config.training.batch_size))
+        salt = 0 if simulated else secrets.randbits(63)
+        file.update(salt=salt, first_listed=policy.configurations, cleared=book.read().cleared)
     else:
-        record = SiteRecord(
-            salt=0 if simulated else secrets.randbits(63),
-            cleared=StrikeBook(place.home).read().cleared,
-        )
-        if before:
-            record = _upgraded(record, before, config, place.folder, request.completed)
-        write_site_record(place.folder, record)
-    if extended:
-        journal.record(extended)
-    terms = policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
-    details = {"policy": terms, "simulated": simulated, "deployment": deployment}
-    pin(journal, policy.site, place.run, config, policy.roster, **details)
-    write_site_state(place, policy.site, config)
-    return record
-
-
-def _require_same_run(
-    config: StudyConfig | None, request: OpenSite, place: RunPlace, journal: Recorder, begun: int
-) -> None:
-    """Whatever the driver says, a run goes on only under the settings that it began with.
-
-    `config` is None if it has been accepted already, as an extension.
-    """
-    before, finished = journal.last(events.Pinned), journal.last(events.Finished)
-    if not before:
-        if request.held or begun:
-            raise Refusal("damaged", f"{place.folder} lacks this run's journal. Restore it.")
-        return
-    try:
-        if config:
-            check_resumable(_as_begun(before.config, config, place.folder), config)
-    except ConfigError as error:
-        raise Refusal("changed", str(error)) from None
-    if finished and request.completed < finished.round:
-        raise Refusal("finished")
-    book = StrikeBook(place.home)
-    struck = journal.last(events.TagFailed) or journal.last(events.SumsDiffered)
-    if not (book.read().failures or book.path.exists()) and struck:
+        file = RecordFile(folder, read_run_record(folder))
+    record, digest = file.record, config.digest().hex()
+    if record.state.turn > START and not (folder / HEAD).exists():
+        raise Refusal("damaged", f"{folder} lacks this run's journal. Restore it.")
+    if record.struck and not book.path.exists():
         raise Refusal("damaged", f"{book.path} is lost. Restore it, or run `secure-fl clear`.")
+    changes = {}
+    if record.state.turn > START or (folder / SITE).exists():
+        try:
+            changes = _amended(read_site_state(folder).config, config, policy, place, record)
+        except ConfigError as error:
+            raise Refusal("changed", str(error)) from None
+    file.update(hashes=tuple(dict.fromkeys((*record.hashes, digest))), **changes)
+    return file
 
 
-def _as_begun(pinned: StudyConfig, wanted: StudyConfig, folder: Path) -> StudyConfig:
-    """Let the batch grow back to its first size: a peer may have refused the smaller one."""
-    if wanted.training.batch_size <= pinned.training.batch_size:
-        return pinned
-    pins = (line for line in map(typed, read_journal(folder)) if isinstance(line, events.Pinned))
-    return with_batch_size(pinned, next(pins).config.training.batch_size)
-
-
-def _upgraded(
-    fresh: SiteRecord, before: events.Pinned, config: StudyConfig, folder: Path, completed: int
-) -> SiteRecord:
-    """The record of a run that release 0.1.0 began. That release stored no update.
-
-    A round in which it uploaded cannot be sent again, and is passed over. Only a simulation
-    without DP trains the very same update twice, so only that repeats the round.
-    """
-    checkpoints = Checkpoints(folder)
-    private = any(map(config.dp_at, config.site_names))
-    if before.simulated and not private and before.cohorts == config.cohort_members:
-        checkpoints.drop_after(completed)
-        last = completed
-    else:
-        lines = map(typed, read_journal(folder))
-        sent = (m.round or 0 for m in lines if isinstance(m, events.Sent) and m.type == "upload")
-        last = max([0, *sent, *checkpoints.rounds()])
-    return fresh.model_copy(update={"round": last, "reached": last, "unrepeatable": last})
+def _amended(
+    begun: StudyConfig, config: StudyConfig, policy: Policy, place: RunPlace, record: RunRecord
+) -> dict[str, object]:
+    """What changes in the record. Only the site's own operator can allow more rounds."""
+    state, before = record.state, begun.rounds if record.state.finished else None
+    if record.extension and not state.finished and state.turn.round <= record.extension.after:
+        # Until the site trains again, one extension may replace another that a peer has refused.
+        before = record.extension.rounds_before
+    if before is None or config.rounds <= before or config.digest() == begun.digest():
+        # The batch may grow back to its first size, since a peer may have refused the smaller one.
+        check_resumable(with_batch_size(begun, record.first_batch), config)
+        return {}
+    check_extension(begun, config)
+    longer = config.digest().hex()
+    if longer not in policy.configurations:
+        raise Refusal("policy_configurations")
+    shorter = set(record.hashes) - {longer}
+    if longer in record.first_listed and not shorter.isdisjoint(policy.configurations):
+        raise Refusal(
+            "policy_configurations",
+            "The policy listed both lengths of this study when the run began, which is no consent "
+            f"to extend it. To agree, take {', '.join(sorted(shorter))} out of `configurations`.",
+        )
+    check_further_rounds(config, policy, place, state.turn.round)
+    return {
+        "state": rules.step(Role.of(Programme(config), policy), state, Extended())[0],
+        "extension": Extension(after=state.turn.round, rounds_before=before),
+        "results": None,
+    }

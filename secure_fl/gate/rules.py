@@ -1,274 +1,262 @@
-"""When a site trains, and for whom it uploads. It goes by its own record and its mates' signatures.
+"""When a site works, and what it sends to whom: one pure function, `step`, over one `State`.
 
-docs/protocol.md gives the reason for each rule. Nothing here reads data or a model.
+It has no clock, disk or randomness, so tests/gate/test_search.py can try every order of events.
+docs/protocol.md gives the reason for each rule.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
-from secure_fl.config.schedule import rate_share
-from secure_fl.config.study import StudyConfig
-from secure_fl.protocol.position import Position, Readiness
-from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_record import Mate, SiteRecord, write_site_record
+from secure_fl.federation.programme import UPDATE
+from secure_fl.gate import state as st
+from secure_fl.gate.state import Action, Event, Members, Role, Situation, State
+from secure_fl.protocol.position import Phase, Position, Readiness, split_round
+from secure_fl.protocol.sums import Turn
 
-MOST_ALONE = 3
-"""Rounds that a site trains without a verified sum, before it waits."""
-_WITNESSES = 2
-"""Mates whose word a site needs, where it has so many. One may be in league with the driver."""
-_MOST_CHANGES = 2**32 - 1
+Outcome = tuple[State, list[Action]]
+
+
+def step(role: Role, state: State, event: Event) -> Outcome:
+    """Decide what the site does next. The caller stores the state, and then acts in order."""
+    round_, trains = state.turn.round, role.programme.kind(state.turn) is UPDATE
+    match event:
+        case st.Restarted():
+            return _restarted(role, state, event), []
+        case st.Extended():
+            return replace(state, finished=False, phase="closed"), []
+        case st.Heard(now, others):
+            return _heard(role, state, now, others)
+        case st.Made(digest) if is_second_contribution(state, digest):
+            return state, [st.Refuse()]
+        case st.Made(digest) if state.phase == "begun":
+            return replace(state, phase="holding", contribution=digest), []
+        case st.Summed(own) if (
+            own and state.sum_round == round_ and own != state.sum_hash and trains
+        ):
+            return replace(state, sum_round=0, sum_hash=""), [st.StrikeOff(round_)]
+        case st.Summed(own, others) if trains:
+            state = replace(state, sum_round=round_, sum_hash=own, lead=()) if own else state
+            return replace(state, alone=()) if others else state, []
+        case st.Merged(merged, outcome):
+            outcome = state.outcome if state.settled else outcome or state.outcome
+            return replace(state, merged=max(state.merged, merged), outcome=outcome), []
+        case st.Closed() if state.phase == "holding":
+            return replace(state, phase="closed"), []
+        case st.Cleared():
+            return replace(state, alone=(), lead=()), []
+        case st.Ending() if is_over(role, state, event):
+            phase = state.phase if state.merged == round_ else "closed"
+            return replace(state, finished=True, phase=phase), []
+    return state, []
+
+
+def position(role: Role, state: State, now: Situation) -> Position:
+    """The position to sign. It assumes that the mates will confirm the last sum."""
+    state = replace(state, alone=_after(state.alone, state.sum_round))
+    again = Case(role, state, now, state.turn, {})
+    onward = Case(role, state, now, Turn(state.turn.round + 1, 0), {})
+    return Position(
+        turn=state.turn,
+        phase=state.phase,
+        again=_first(again, STOPS_WORK) or _first(again, STOPS_SENDING) or "ready",
+        onward=_first(onward, STOPS_WORK) or _first(onward, STOPS_SENDING) or "ready",
+        lead=role.programme.weight(*state.lead),
+        changes=min(onward.changes, 2**32 - 1),
+        most_changes=role.most_changes,
+        sum_round=state.sum_round,
+        receipt=now.receipt,
+        outcome=now.outcome,
+        settled=state.settled,
+    )
 
 
 @dataclass(frozen=True)
-class Situation:
-    """A round that the site is asked about."""
+class Case:
+    """A turn that the site might play, and all that it knows."""
 
-    round: int
-    members: tuple[str, ...]
-    """Whose uploads its cohort's sum would cover in this epoch."""
-    stored: int
-    """The round of the update that the site holds; 0 if none."""
-    capped: bool
-    banned: bool
-    """Whether it has struck off its own cohort."""
-    other_sums: bool
-    """Whether this epoch can give it the sum of another cohort."""
+    role: Role
+    state: State
+    now: Situation
+    turn: Turn
+    others: Mapping[str, Position]
 
     @property
-    def holds_update(self) -> bool:
-        return self.stored == self.round
-
-
-@dataclass(frozen=True)
-class Permit:
-    readiness: Readiness
-    trains: bool = False
-    """Whether to train, or to take up the round's stored update."""
-    members: tuple[str, ...] = ()
-    """Empty if nothing may be uploaded."""
-
-
-class Rules:
-    """Every change to the record is on disk before the method returns."""
-
-    def __init__(self, config: StudyConfig, policy: Policy, folder: Path, record: SiteRecord):
-        self._name, self._folder, self.record = policy.site, folder, record
-        self._config = config
-        self._cohort = config.cohort_of(self._name)
-        self._own_limit = min(policy.member_changes, _MOST_CHANGES)
-        hiding = 1 if config.allow_peer_visibility else SMALLEST_HIDING_COHORT
-        self.fewest = min(len(self._cohort), max(policy.smallest_cohort, hiding))
-        if config.absence == "wait":
-            self.fewest = len(self._cohort)
-        self.uploads = config.merge_rule.uploads and config.site(self._name).trains
-        self._expects_sums = self.uploads and sum(map(len, config.summed_cohorts)) > 1
-        if record.cohort != self._cohort:
-            # An amendment is the operator's own doing, so it is not counted as a change.
-            mates = {name: mate for name, mate in record.mates.items() if name in self._cohort}
-            self.remember(cohort=self._cohort, last_members=self._cohort, mates=mates)
+    def trains(self) -> bool:
+        return self.role.programme.kind(self.turn) is UPDATE
 
     @property
-    def changes_left(self) -> int:
-        return max(0, self._limit - self.record.changes)
+    def everyone(self) -> bool:
+        return self.role.programme.kind(self.turn).everyone
 
-    def position(self, now: Situation, receipt: bytes) -> Position:
-        """The position to sign. It assumes that the mates will confirm the last sum."""
-        record = self.record
-        alone = _others(record.alone, now.round, after=record.sum_round)
-        return Position(
-            readiness=self._cannot_train(now, alone) or self._cannot_upload(now) or "ready",
-            reached=record.reached,
-            lead=_others(record.lead, now.round, after=record.sum_round),
-            changes=min(self._changes(now), _MOST_CHANGES),
-            most_changes=self._own_limit,
-            sum_round=record.sum_round,
-            receipt=receipt,
-        )
+    @property
+    def again(self) -> bool:
+        return self.turn == self.state.turn
 
-    def hear(self, own: Position, mates: Mapping[str, Position], members: int) -> None:
-        """Take in the mates' positions. The cohort's last sum counts once they confirm it.
+    @property
+    def members(self) -> Members:
+        return self.role.programme.sites if self.everyone else self.now.members
 
-        Any one site's keys can forge a sum, so a valid tag alone does not show that they trained.
-        """
-        record, last = self.record, (own.sum_round, own.receipt)
-        confirming = sum((mate.sum_round, mate.receipt) == last for mate in mates.values())
-        confirmed = confirming >= min(_WITNESSES, max(members, self.fewest) - 1)
-        since = own.sum_round if confirmed else 0
-        heard = {
-            name: Mate(
-                most_changes=mate.most_changes,
-                uploads=mate.readiness not in ("capped", "retired"),
-            )
-            for name, mate in mates.items()
-        }
-        self.remember(
-            alone=_after(record.alone, since),
-            lead=_after(record.lead, since),
-            mates=record.mates | heard,
-        )
+    @property
+    def mates(self) -> list[Position]:
+        return [self.others[site] for site in self.members if site in self.others]
 
-    def permit(self, now: Situation, mates: Mapping[str, Position]) -> Permit:
-        """Decide on a round. If it is to be trained or sent, that is on disk first."""
-        alone = _others(self.record.alone, now.round)
-        if why := self._cannot_train(now, alone):
-            return Permit(why)
-        changes = max([self._changes(now), *(mate.changes for mate in mates.values())])
-        why = self._cannot_upload(now, changes)
-        if not why and self._far_ahead(now, mates):
-            why = "waiting"
-        everyone = all(
-            name == self._name or (name in mates and mates[name].readiness == "ready")
-            for name in now.members
-        )
-        members = now.members if self.uploads and everyone and not why else ()
-        if not now.holds_update and self._expects_sums:
-            too_far = self._skips_too_far(now, mates)
-            # Without an upload it stops a round early, and so can still join the next sum.
-            worthwhile = members or (now.other_sums and alone < MOST_ALONE - 1)
-            if not self._free and (why == "waiting" or too_far or not worthwhile):
-                return Permit(why or "waiting")
-            if too_far or alone >= MOST_ALONE:
-                self.remember(retired=True)
-                why, members = "retired", ()
-        self._begin(now, members, changes)
-        return Permit(why or "ready", True, members)
+    @property
+    def changes(self) -> int:
+        own = self.state.changes + (self.members != self.state.last_members)
+        return max([own, *(mate.changes for mate in self.mates)])
 
-    def opened_own_sum(self, round_: int, sum_hash: bytes) -> bool:
-        """Remember the sum. Returns False if the site has opened another in the same round."""
-        record = self.record
-        if record.sum_round == round_ and record.sum_hash != sum_hash.hex():
-            return False
-        self.remember(sum_round=round_, sum_hash=sum_hash.hex())
-        return True
+    @property
+    def alone(self) -> int:
+        """The earlier rounds that the site has begun since the last sum that counts."""
+        return len(_before(self.state.alone, self.turn.round)) if self.trains else 0
 
-    def opened_other_sum(self, round_: int) -> None:
-        record = self.record
-        self.remember(alone=_after(record.alone, round_), reached=max(record.reached, round_))
 
-    def forget_sum(self) -> None:
-        self.remember(sum_round=0, sum_hash="")
+def _too_many_changes(case: Case) -> bool:
+    """The lowest limit in the cohort holds. An absent site's counts, since it pays for them."""
+    return not case.everyone and case.changes > max(case.role.limit(case.state), case.state.changes)
 
-    def lose(self, round_: int) -> None:
-        """Give up a round that was charged, and never stored."""
-        record = self.record
-        if round_ not in record.lost:
-            self.remember(lost=(*record.lost, round_), round=max(record.round, round_))
 
-    def may_vote(self, round_: int, voters: tuple[str, ...]) -> bool:
-        """A round's vote, like its update, goes into a sum over one set of sites only."""
-        record = self.record
-        if round_ < record.vote_round or (round_ == record.vote_round and voters != record.voters):
-            return False
-        self.remember(vote_round=round_, voters=voters)
-        return True
+def _far_ahead(case: Case) -> bool:
+    """Whether its update would dwarf its mates', after rounds on other cohorts' sums alone."""
+    mates, programme = case.mates, case.role.programme
+    if not (case.trains and mates) or _unmatched(case):
+        return False
+    unshared = _after(case.state.lead, max(mate.sum_round for mate in mates))
+    allowed = programme.most_alone * programme.weight(case.turn.round)
+    own = programme.weight(*_before(unshared, case.turn.round))
+    return own > max(mate.lead for mate in mates) + allowed + 1e-9
 
-    def clear(self, cleared: str) -> None:
-        """Forget the rounds without a sum, since the operator has run `secure-fl clear`."""
-        self.remember(alone=(), lead=(), cleared=cleared, cleared_in=self.record.round)
 
-    def remember(self, **changes: Any) -> None:
-        if (record := self.record.model_copy(update=changes)) != self.record:
-            write_site_record(self._folder, record)
-            self.record = record
+def _regrouped(case: Case) -> bool:
+    may_have_sent = case.again and bool(case.state.contribution and case.state.members)
+    return may_have_sent and case.state.members != case.members
 
-    def _cannot_train(self, now: Situation, alone: int) -> Readiness | None:
-        record = self.record
-        if now.round < record.round:
-            return "passed"
-        if now.holds_update:
-            return None
-        if now.round in record.lost or now.round <= record.unrepeatable:
-            return "lost"
-        if now.capped:
-            return "capped"
-        lost_in_a_row = len(_after(record.lost, max(now.stored, record.cleared_in or 0)))
-        if lost_in_a_row >= MOST_ALONE or (alone >= MOST_ALONE and not self._free):
-            return "waiting"
+
+def _unmatched(case: Case) -> bool:
+    ready = sum(mate.is_ready(case.turn, case.trains) for mate in case.mates)
+    return ready < len(case.members) - 1
+
+
+Rules = dict[str, tuple[Readiness, Callable[[Case], bool]]]
+
+STOPS_WORK: Rules = {
+    "finished is final": ("finished", lambda c: c.state.finished and not c.again),
+    "never go back": ("passed", lambda c: c.turn < c.state.turn),
+    "a closed turn stays closed": (
+        "lost",
+        lambda c: c.again and c.state.phase == "closed" and not c.state.contribution,
+    ),
+    "within the budget": ("capped", lambda c: c.trains and c.now.capped and _needs_charge(c)),
+}
+STOPS_SENDING: Rules = {
+    "no sum with a struck-off cohort": ("stopped", lambda c: c.now.banned and not c.everyone),
+    "enough members": ("members", lambda c: len(c.members) < c.role.fewest),
+    "few changes of members": ("members", _too_many_changes),
+    "one set of members": ("regrouped", _regrouped),
+    "no long stretch alone": ("waiting", lambda c: c.alone >= c.role.programme.most_alone),
+}
+NEEDS_MATES: Rules = {
+    "every member is ready": ("unmatched", _unmatched),
+    "not far ahead": ("waiting", _far_ahead),
+}
+
+
+def is_second_contribution(state: State, digest: str) -> bool:
+    return state.contribution not in ("", digest)
+
+
+def is_confirmed(case: Case) -> bool:
+    """Whether the last sum counts. Any one site's keys can forge a sum, so two must sign for it."""
+    last = case.state.sum_round, case.now.receipt
+    confirming = sum((mate.sum_round, mate.receipt) == last for mate in case.mates)
+    return confirming >= min(2, max(len(case.members), case.role.fewest) - 1)
+
+
+def is_worth_working(case: Case, why: Readiness) -> bool:
+    """Whether to train a round whose update cannot be sent."""
+    role, gone = case.role, ("capped", "finished")
+    left = [s for s in role.cohort if s not in case.others or case.others[s].onward not in gone]
+    # It stops a round short of the limit, so that it can still join the next sum.
+    merges = case.now.other_sums and case.alone < role.programme.most_alone - 1
+    return case.trains and (len(left) < role.fewest or (merges and why != "waiting"))
+
+
+def is_over(role: Role, state: State, ending: st.Ending) -> bool:
+    """Whether the study has nothing more for this site, whatever the coordinator says."""
+    own = Position(state.turn, "begun" if state.phase == "begun" else "closed")
+    last = role.programme.next_turn({**ending.others, role.site: own}) is None
+    return last or ending.capped or ending.by_operator
+
+
+def _needs_charge(case: Case) -> bool:
+    return case.trains and case.role.private and case.turn.round > case.now.charged
+
+
+def _restarted(role: Role, state: State, event: st.Restarted) -> State:
+    if state.cohort != role.cohort:
+        # An amendment is the operator's own doing, so it is not counted as a change.
+        state = replace(state, cohort=role.cohort, last_members=role.cohort)
+    if (round_ := event.charged) > event.stored and round_ not in state.lost:
+        # Training it again would need a second charge, and could show what made it fail.
+        state = replace(state, lost=(*state.lost, round_), lead=_before(state.lead, round_))
+        if (turn := Turn(round_, 0)) >= state.turn:
+            return _moved(state, turn, "closed")
+    return state
+
+
+def _heard(role: Role, state: State, now: Situation, others: Mapping[str, Position]) -> Outcome:
+    own, programme = position(role, state, now), role.programme
+    positions = {**others, role.site: own}
+    if split := split_round(positions[site] for site in now.members if site in positions):
+        # Forgotten, or the same two hashes would stop the cohort again once it has been cleared.
+        return replace(state, sum_round=0, sum_hash=""), [st.StrikeOff(split)]
+    if (turn := programme.next_turn(positions)) is None:
+        return state, []
+    if is_confirmed(Case(role, state, now, Turn(turn.round, 0), others)):
+        state = replace(state, alone=_after(state.alone, state.sum_round))
+    limits = dict(state.limits) | {s: others[s].most_changes for s in role.cohort if s in others}
+    case = Case(role, replace(state, limits=tuple(sorted(limits.items()))), now, turn, others)
+    if why := _first(case, STOPS_WORK):
+        return case.state, [st.HoldBack(turn, why)]
+    why = _first(case, STOPS_SENDING) or _first(case, NEEDS_MATES)
+    if why and not (case.again or is_worth_working(case, why)):
+        return case.state, [st.HoldBack(turn, why)]
+    settles = bool(own.outcome) and programme.outcome(positions) == own.outcome
+    return _play(case, why, settles)
+
+
+def _play(case: Case, why: Readiness | None, settles: bool) -> Outcome:
+    """Begin the turn, or play it again. With a reason `why`, nothing is sent."""
+    role, state, turn = case.role, case.state, case.turn
+    actions: list[Action] = []
+    if not case.again:
+        actions += [st.GiveUp(state.turn)] * (state.phase == "holding")
+        state = _moved(state, turn, "begun")
+        state = replace(state, settled=state.settled or settles)
+        if case.trains and role.expects_sums:
+            state = replace(state, alone=(*state.alone, turn.round), lead=(*state.lead, turn.round))
+    actions += [st.Charge(turn.round)] * _needs_charge(case) + [st.Make(turn)]
+    if why or not role.contributes(turn):
+        state = state if state.contribution else replace(state, members=())
+        return state, [*actions, st.HoldBack(turn, why)] if why else actions
+    if not case.everyone:
+        state = replace(state, last_members=case.members, changes=case.changes)
+    return replace(state, members=case.members), [*actions, st.Send(turn, case.members)]
+
+
+def _first(case: Case, rules: Rules) -> Readiness | None:
+    if rules is not STOPS_WORK and not case.role.contributes(case.turn):
         return None
-
-    def _cannot_upload(self, now: Situation, changes: int = 0) -> Readiness | None:
-        record, changes = self.record, max(changes, self._changes(now))
-        if not self.uploads:
-            return None
-        if record.retired:
-            return "retired"
-        if now.banned:
-            return "stopped"
-        if len(now.members) < self.fewest or changes > max(self._limit, record.changes):
-            return "members"
-        if now.holds_update and record.members not in ((), now.members):
-            return "regrouped"
-        return None
-
-    def _begin(self, now: Situation, members: tuple[str, ...], changes: int) -> None:
-        record = self.record
-        begun: dict[str, Any] = {}
-        if not now.holds_update:
-            begun = {"round": now.round, "members": (), "reached": max(record.reached, now.round)}
-        if not now.holds_update and self._expects_sums:
-            begun["alone"] = tuple(sorted({*record.alone, now.round}))
-            begun["lead"] = tuple(sorted({*record.lead, now.round}))
-        if members:
-            begun |= {"members": members, "last_members": members, "changes": changes}
-        self.remember(**begun)
-
-    @property
-    def _free(self) -> bool:
-        """Whether it may train on alone, because it can never upload again."""
-        done = [name for name, mate in self.record.mates.items() if not mate.uploads]
-        too_few = len(self._cohort) - len(done) < self.fewest
-        return not self._expects_sums or self.record.retired or too_few
-
-    @property
-    def _limit(self) -> int:
-        """The cohort's lowest limit on changes. An absent site's counts, since it pays for them."""
-        return min([self._own_limit, *(mate.most_changes for mate in self.record.mates.values())])
-
-    def _changes(self, now: Situation) -> int:
-        return self.record.changes + (now.members != self.record.last_members)
-
-    def _far_ahead(self, now: Situation, mates: Mapping[str, Position]) -> bool:
-        """Whether its update would dwarf theirs, after rounds on other cohorts' sums alone."""
-        if not mates or len(mates) < len(now.members) - 1:
-            return False
-        theirs = min(max(mate.lead for mate in mates.values()), now.round - 1)
-        if _others(self.record.lead, now.round) > MOST_ALONE + theirs:
-            return True
-        # A few early rounds outweigh many late ones. The mates' may have been the latest possible.
-        allowed = [*range(now.round - theirs, now.round), *[now.round] * MOST_ALONE]
-        return self._weight(self._unshared(now, mates)) > self._weight(allowed)
-
-    def _unshared(self, now: Situation, mates: Mapping[str, Position]) -> list[int]:
-        """The earlier rounds that it has trained since any mate last had a sum with it."""
-        record, summed = self.record, {mate.sum_round for mate in mates.values()}
-        if self._config.absence == "wait":
-            # Every true sum includes this site, so one that it never saw may be forged.
-            summed &= {record.sum_round}
-        since = max(summed, default=0)
-        return [r for r in _after(record.lead, since) if r != now.round and r not in record.lost]
-
-    def _weight(self, rounds: Iterable[int]) -> float:
-        """How far these rounds move a model, in rounds at the full learning rate."""
-        config = self._config
-        return sum(rate_share(config.training.schedule, each, config.rounds) for each in rounds)
-
-    def _skips_too_far(self, now: Situation, mates: Mapping[str, Position]) -> bool:
-        """Whether the round is too far ahead. At its low learning rate an update hides nobody."""
-        if self.record.cleared_in == self.record.round:
-            return False
-        theirs = sorted((mate.reached for mate in mates.values()), reverse=True)
-        needed = min(_WITNESSES, len(self._cohort) - 1)
-        vouched = theirs[needed - 1] if 0 < needed <= len(theirs) else 0
-        return now.round > max(self.record.reached, vouched) + MOST_ALONE + 1
+    return next((why for why, stops in rules.values() if stops(case)), None)
 
 
-def _after(rounds: tuple[int, ...], round_: int) -> tuple[int, ...]:
+def _moved(state: State, turn: Turn, phase: Phase) -> State:
+    return replace(state, turn=turn, phase=phase, contribution="", members=())
+
+
+def _after(rounds: Iterable[int], round_: int) -> tuple[int, ...]:
     return tuple(each for each in rounds if each > round_)
 
 
-def _others(rounds: tuple[int, ...], round_: int, after: int = 0) -> int:
-    """How many of `rounds` are later than `after`, apart from `round_` itself."""
-    return sum(each > after and each != round_ for each in rounds)
+def _before(rounds: Iterable[int], round_: int) -> tuple[int, ...]:
+    return tuple(each for each in rounds if each < round_)

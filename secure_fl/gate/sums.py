@@ -1,101 +1,71 @@
 """Opening sums at a site, and keeping count of those that it rejects."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
 
-from secure_fl.crypto.packing import Integers
 from secure_fl.federation import events
 from secure_fl.federation.messages import FailedTag
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
-from secure_fl.federation.transport import Parcel
+from secure_fl.federation.steps import Parcel
+from secure_fl.gate.record import RecordFile
 from secure_fl.protocol.errors import PeerError, SumRejected
-from secure_fl.protocol.session import Session
-from secure_fl.protocol.strikes import Strikes
-from secure_fl.storage.metrics import Verdict
-from secure_fl.storage.strike_book import StrikeBook, StrikeCounts
-from secure_fl.update import Layout, Source
-
-
-@dataclass
-class OpenedSums:
-    sources: list[Source] = field(default_factory=list)
-    rejected: list[Verdict] = field(default_factory=list)
-    """The cohorts that are rejected unseen, and why."""
+from secure_fl.protocol.session import Opened, Session
+from secure_fl.protocol.sums import Sum, Values
+from secure_fl.storage.strike_book import StrikeBook
 
 
 class SumReader:
-    """`strikes` is shared with the site's sessions, and is read afresh before each decryption."""
-
-    def __init__(self, home: Path, journal: Recorder) -> None:
-        self._home, self._journal, self._book = home, journal, StrikeBook(home)
-        self.strikes = Strikes()
+    def __init__(self, book: StrikeBook, file: RecordFile, journal: Recorder) -> None:
+        self.book, self._file, self._journal = book, file, journal
         self.failed_tag: FailedTag | None = None
-        """Of the step under way."""
+        """The tag failure in this request; the next request resets it."""
 
-    def refresh(self) -> str:
-        """Read the strikes again. Returns when the operator last cleared them."""
-        counts = self._book.read()
-        self.strikes.failures = dict(counts.failures)
-        return counts.cleared
+    def can_open(self, session: Session, cohort: int | None) -> bool:
+        usable = session.epoch.is_complete(cohort) and not session.halted
+        return usable and not self.book.read().bans(_struck(session, cohort))
 
-    def open_sums(
-        self, session: Session, round_: int, layout: Layout, sums: Sequence[tuple[int, Parcel]]
-    ) -> OpenedSums:
-        opened = OpenedSums()
-        for cohort, parts in sums:
-            reason = None
+    def open(
+        self, session: Session, sum_: Sum, parts: Parcel, own: Values | None, whole: bool
+    ) -> Opened | str | None:
+        """The verified sum, or why it is rejected, or None if it is left unopened."""
+        struck, round_ = _struck(session, sum_.cohort), sum_.turn.round
+        # Held throughout, so that runs side by side cannot each be sent a forgery of their own.
+        with self.book.locked() as counts:
+            if not self.can_open(session, sum_.cohort):
+                return "banned" if counts.bans(struck) else None
             try:
-                with self._counting():
-                    if session.can_open(cohort):
-                        source = session.open_sum(round_, layout, cohort, parts)
-                        opened.sources += [source] if source else []
-                    elif self.strikes.banned(session.epoch.roster.cohorts[cohort]):
-                        reason = "banned"
+                if own is None and session.name in session.epoch.members(sum_.cohort):
+                    raise PeerError(f"the aggregator sent a sum without {session.name!r} in it")
+                return session.open(sum_, parts, own, whole=whole)
+            except SumRejected as error:
+                # Stored before anything else happens, since timing alone can reveal it.
+                banned = self.book.strike(struck).bans(struck)
+                self._file.update(struck=True)
+                self.failed_tag = FailedTag(cohort=sum_.cohort, banned=banned)
+                self._journal.record(events.TagFailed(round=round_, **dict(self.failed_tag)))
+                note(self.book.home, str(error))
+                return "failed_tag"
             except PeerError as error:
-                reason = self.refuse(round_, error)
-            if reason:
-                opened.rejected.append(Verdict(cohort=cohort, accepted=False, reason=reason))
-        return opened
-
-    def open_votes(self, session: Session, round_: int, parts: Parcel) -> Integers | None:
-        try:
-            with self._counting():
-                return session.open_votes(round_, parts)
-        except PeerError as error:
-            self.refuse(round_, error)
-            return None
+                self.ignore(round_, error)
+                return "invalid_sum"
 
     def strike_off(self, cohort: Sequence[str], round_: int) -> None:
-        """Stop summing with the site's own cohort, whose members were given different sums."""
-        with self._counting():
-            self.strikes.ban(cohort)
+        with self.book.locked():
+            self.book.strike(cohort, ban=True)
+        self._file.update(struck=True)
         self._journal.record(events.SumsDiffered(round=round_))
         note(
-            self._home,
+            self.book.home,
             f"Round {round_}: the sites of this cohort were given different sums, or one of them "
             "says so falsely. This site sums with them no more, until `secure-fl clear` is run.",
         )
 
-    def refuse(self, round_: int, error: PeerError) -> str:
-        """Log and journal a wrong message, and return the reason for the site's metrics."""
-        note(self._home, str(error))
-        if not isinstance(error, SumRejected):
-            self._journal.record(events.Refused(round=round_, site=error.site, reason=str(error)))
-            return "invalid_sum"
-        self.failed_tag = FailedTag(cohort=error.cohort, banned=error.banned)
-        self._journal.record(events.TagFailed(round=round_, **self.failed_tag.model_dump()))
-        return "failed_tag"
+    def ignore(self, round_: int, error: PeerError) -> None:
+        """Log and journal a wrong message."""
+        note(self.book.home, str(error))
+        self._journal.record(events.Refused(round=round_, site=error.site, reason=str(error)))
 
-    @contextlib.contextmanager
-    def _counting(self) -> Iterator[None]:
-        """Store a new strike before anything else happens, since timing alone can reveal it."""
-        with self._book.locked() as before:
-            self.strikes.failures = dict(before.failures)
-            try:
-                yield
-            finally:
-                if (failures := dict(self.strikes.failures)) != before.failures:
-                    self._book.write(StrikeCounts(failures=failures, cleared=before.cleared))
+
+def _struck(session: Session, cohort: int | None) -> tuple[str, ...]:
+    """Whom a wrong sum counts against."""
+    return ("*",) if cohort is None else session.epoch.roster.cohorts[cohort]

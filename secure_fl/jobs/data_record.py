@@ -1,14 +1,14 @@
 """Recording a run's data warnings, and noticing data that has changed since the run began."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from secure_fl.data.caveats import Caveat
+from secure_fl.caveats import Caveat
+from secure_fl.data.layouts.split import FILE_NAME as SPLIT
 from secure_fl.data.samples import SiteData
-from secure_fl.federation.data_events import DataWarning
-from secure_fl.federation.recorder import Recorder
+from secure_fl.federation.codes import Refusal
 from secure_fl.federation.site_log import note
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import Versioned, read_record
@@ -45,7 +45,19 @@ def _describe(code: Caveat, names: list[str], contents: Mapping[str, str]) -> st
     )
 
 
-def recorded(data: SiteData, home: Path, folder: Path, journal: Recorder, dp: bool) -> SiteData:
+def require_split(home: Path) -> None:
+    """For a site whose ledger holds a charge, which must never make a new split."""
+    if not (home / SPLIT).exists():
+        raise Refusal(
+            "ledger",
+            f"{home / SPLIT} is lost. A new split could make training patients validation "
+            "patients, whom the ledger's epsilon does not cover. Restore it.",
+        )
+
+
+def recorded(
+    data: SiteData, home: Path, folder: Path, warn: Callable[[Caveat, int | None], None]
+) -> SiteData:
     """Add the caveats of the run's past, and record everything once the data is put to use.
 
     Until `keep_split` nothing is stored, since the site may yet refuse the study.
@@ -62,11 +74,11 @@ def recorded(data: SiteData, home: Path, folder: Path, journal: Recorder, dp: bo
             note(home, f"Warning: {text}")
         for code in data.caveats:
             if code not in known:
-                journal.record(DataWarning(code=code))
+                warn(code, None)
         for code, names in changes.items():
             contents = {**(before.images if before else {}), **data.contents}
             note(home, f"Warning: {_describe(code, names, contents)}")
-            journal.record(DataWarning(code=code, count=None if dp else len(names)))
+            warn(code, len(names))
         record = DataRecord(images=dict(data.contents), caveats=caveats)
         if record != before:
             write_atomically(path, record.model_dump_json(indent=1).encode(), mode=0o600)

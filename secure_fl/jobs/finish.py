@@ -14,12 +14,11 @@ from secure_fl.evaluation.scores import FILE_NAME, Evaluation
 from secure_fl.export.bundle import write_bundle
 from secure_fl.export.card import global_card, model_card
 from secure_fl.export.model_files import write_model
-from secure_fl.federation.steps import Endorsed
 from secure_fl.files.atomic import write_atomically
 from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
-from secure_fl.storage.run_state import GLOBAL_FOLDER, LEAKAGE_FILE
+from secure_fl.storage.site_state import GLOBAL_FOLDER, LEAKAGE_FILE, Endorsed
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters

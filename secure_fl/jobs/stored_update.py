@@ -13,7 +13,7 @@ from secure_fl.storage.checkpoints import (
     write_checkpoint,
 )
 from secure_fl.training.records import LearnerState, Trained
-from secure_fl.update import Layout, Update
+from secure_fl.update import Update
 
 UPDATE = "update.safetensors"
 _WEIGHTS, _MOMENTS = "(update)", "(moments)"
@@ -24,7 +24,6 @@ _FIRST_UPDATE_IN_CHECKPOINTS = 5
 @dataclass(frozen=True)
 class StoredUpdate:
     round: int
-    layout: Layout
     trained: Trained
 
 
@@ -48,7 +47,6 @@ def write_update(folder: Path, stored: StoredUpdate, state: LearnerState) -> Non
     arrays = {**state.arrays, _WEIGHTS: trained.update.weights, _MOMENTS: trained.update.moments}
     values = {
         "learner": state.values,
-        "layout": stored.layout.digest.hex(),
         "loss": trained.loss,
         "validation_loss": trained.validation_loss,
         "rollback": trained.rollback,
@@ -69,6 +67,5 @@ def read_update(folder: Path) -> tuple[StoredUpdate, LearnerState] | None:
     checkpoint = read_checkpoint(folder / UPDATE)
     arrays, values = dict(checkpoint.arrays), checkpoint.values
     update = Update(arrays.pop(_WEIGHTS), arrays.pop(_MOMENTS))
-    layout = Layout(len(update.weights), len(update.moments), bytes.fromhex(values["layout"]))
     trained = Trained(update, values["loss"], values["validation_loss"], values["rollback"])
-    return StoredUpdate(checkpoint.round, layout, trained), LearnerState(arrays, values["learner"])
+    return StoredUpdate(checkpoint.round, trained), LearnerState(arrays, values["learner"])

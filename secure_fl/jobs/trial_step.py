@@ -1,11 +1,9 @@
 """Real training steps on made-up images, by which `check` foresees failures and costs."""
 
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -15,13 +13,13 @@ from secure_fl.data.cases import Concerns
 from secure_fl.data.samples import SiteData, Split
 from secure_fl.data.site import load_site
 from secure_fl.errors import SecureFLError
-from secure_fl.federation.codes import is_out_of_memory
+from secure_fl.federation.failures import is_out_of_memory
 from secure_fl.jobs.device import choose_device
 from secure_fl.jobs.estimate import StepCost
 from secure_fl.memory import peak_memory
 from secure_fl.training.learner import Learner
 from secure_fl.training.optimiser import steps_a_round
-from secure_fl.training.private import open_privacy
+from secure_fl.training.private import trial_privacy
 from secure_fl.training.validate import MOST_IMAGES
 
 
@@ -78,9 +76,7 @@ def _take_step(
     data, config = _phantoms(study, site), _one_step(study, site)
     site = config.site(site.name)
     with ExitStack() as stack:
-        ledger = Path(stack.enter_context(tempfile.TemporaryDirectory()), "ledger")
-        if privacy := open_privacy(config, site, data, ledger, cap=None):
-            stack.callback(privacy.close)
+        privacy = trial_privacy(config, site, data, stack)
         learner = Learner(config, site, data, device=device, privacy=privacy)
         concerns.warnings += learner.warnings
         rollback = learner.train(1).rollback

@@ -28,10 +28,11 @@ from secure_fl.models.network import Features, Network
 from secure_fl.privacy.ledger import Ledger
 from secure_fl.privacy.plan import make_plan
 from secure_fl.privacy.randomness import uniform
+from secure_fl.privacy.spending import Budget
 from secure_fl.tasks.base import Task
 from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser
-from secure_fl.training.private import Cap, SitePrivacy
+from secure_fl.training.private import SitePrivacy
 from secure_fl.training.private_step import random_batch
 
 _FEWEST_CANARIES = 20
@@ -74,9 +75,11 @@ def _attack(config: StudyConfig, site: str, network: "_Probed", spike: float) ->
 
     optimiser.torch.register_step_pre_hook(watch)
     with TemporaryDirectory() as folder:
-        ledger, cap = Ledger(Path(folder), site), Cap(plan.epsilon, plan.delta)
+        ledger = Ledger(Path(folder), site)
         try:
-            privacy = SitePrivacy(config, plan, images.patients, ledger, cap, "canary")
+            privacy = SitePrivacy(
+                config, images.patients, Budget(plan, ledger, "canary", plan.epsilon, plan.delta)
+            )
             privacy.bind(network, network.loss)
             for round_ in range(1, plan.rounds + 1):
                 optimiser.begin(round_)

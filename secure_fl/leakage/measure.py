@@ -20,7 +20,7 @@ from secure_fl.leakage.membership import (
 )
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
-from secure_fl.storage.run_state import LEAKAGE_FILE
+from secure_fl.storage.site_state import LEAKAGE_FILE
 from secure_fl.tasks.base import Task
 from secure_fl.tasks.table import task_of
 from secure_fl.training.leakage_inputs import (

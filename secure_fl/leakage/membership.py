@@ -13,7 +13,7 @@ from secure_fl.config.base import Fraction, Section
 from secure_fl.errors import InputError
 from secure_fl.files.records import Versioned, read_record
 from secure_fl.files.versions import Format
-from secure_fl.storage.run_state import LEAKAGE_FILE
+from secure_fl.storage.site_state import LEAKAGE_FILE
 
 Floats = NDArray[np.float64]
 Verdict = Literal["leakage_found", "none_found", "too_few_patients"]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from secure_fl.merge.ownership import Ownership
 from secure_fl.merge.scores import Floats
@@ -36,14 +35,6 @@ def locality(score: Floats, sites: Sequence[int]) -> Floats:
     if plain == 1:
         return np.ones(len(score))
     return np.clip((unit_shares(score, sites)[:, 0] - plain) / (1 - plain), 0, 1)
-
-
-def local_units(votes: NDArray[np.int64], sites: int, share: float) -> NDArray[np.bool_]:
-    """Units that most sites call local; if more than `share` of all, those with most votes."""
-    leading = np.argsort(-votes, kind="stable")[: int(share * len(votes))]
-    local = np.zeros(len(votes), np.bool_)
-    local[leading] = 2 * votes[leading] > sites
-    return local
 
 
 def step_towards(own: Vector, target: Vector, size: float) -> Vector:

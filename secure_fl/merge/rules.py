@@ -1,17 +1,10 @@
-"""The merge rules. Each says what a site uploads, and how it combines the means that it accepts.
+"""How each rule in `merge.table` combines the means that a site accepts."""
 
-To add a rule, subclass `MergeRule` and enter it in `RULES`. The `merge` setting, `compare`, the
-round loop, the plan and the audit all follow from that table. Nothing here may import torch or
-the configuration, since the configuration and the coordinator import this.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secure_fl.errors import ConfigError
 from secure_fl.merge.means import average, locality, smooth
 from secure_fl.merge.ownership import Ownership
 from secure_fl.merge.scores import Floats, Moments, scores, specificity
@@ -56,84 +49,42 @@ class Target:
     """For each unit, how well it tells sites apart. A rule that votes must give it."""
 
 
-class MergeRule(ABC):
-    """What a site uploads, and how it combines. Rules hold no state."""
-
-    uploads = True
-    """Whether sites upload their shared weights."""
-    uploads_moments = False
-    """Whether the units' moments go with them."""
-    votes = False
-    """Whether sites vote on local units, which then leave the upload, as the moments do."""
-    tailors = False
-    """Whether `fca.tailoring` applies."""
-
-    def rounds_with_moments(self, rounds: int, warmup_rounds: int) -> int:
-        """Return how many rounds upload moments, which DP must pay for."""
-        if not self.uploads_moments:
-            return 0
-        return min(warmup_rounds, rounds) if self.votes else rounds
-
-    @abstractmethod
-    def combine(self, offer: Offer) -> Iterator[Target]:
-        """Yield one target, or several for validation to choose from, the most global first."""
-
-
-class NoMerge(MergeRule):
+def _alone(offer: Offer) -> Iterator[Target]:
     """Every site trains alone."""
-
-    uploads = False
-
-    def combine(self, offer: Offer) -> Iterator[Target]:
-        yield Target(offer.models[0], np.ones(len(offer.units)))
+    yield Target(offer.models[0], np.ones(len(offer.units)))
 
 
-class Average(MergeRule):
-    """The plain mean over sites."""
-
-    def combine(self, offer: Offer) -> Iterator[Target]:
-        yield Target(average(offer.models, offer.sites), np.zeros(len(offer.units)))
+def _average(offer: Offer) -> Iterator[Target]:
+    """The plain mean."""
+    yield Target(average(offer.models, offer.sites), np.zeros(len(offer.units)))
 
 
-class BinaryFca(Average):
+def _binary_fca(offer: Offer) -> Iterator[Target]:
     """The plain mean, until the sites have voted on which units each keeps to itself."""
-
-    uploads_moments = votes = True
-
-    def combine(self, offer: Offer) -> Iterator[Target]:
-        (target,) = super().combine(offer)
-        if len(offer.updates[0].moments):
-            found = specificity(offer.scores(offer.temperature or 1.0))
-            target = replace(target, specificity=found)
-        yield target
+    (target,) = _average(offer)
+    if len(offer.updates[0].moments):
+        found = specificity(offer.scores(offer.temperature or 1.0))
+        target = replace(target, specificity=found)
+    yield target
 
 
-class SmoothFca(MergeRule):
+def _smooth_fca(offer: Offer) -> Iterator[Target]:
     """Each unit is a mean weighted towards the sources whose activations resemble the site's."""
-
-    uploads_moments = tailors = True
-
-    def combine(self, offer: Offer) -> Iterator[Target]:
-        if offer.tailors_at_end:
-            local = locality(offer.scores(offer.temperature or 1.0), offer.sites)
-            yield Target(average(offer.models, offer.sites), local)
-            return
-        choose = offer.temperature is None and offer.validated
-        for temperature in _TEMPERATURES if choose else (offer.temperature or 1.0,):
-            score = offer.scores(temperature)
-            weights = smooth(offer.models, offer.sites, score, offer.units)
-            yield Target(weights, locality(score, offer.sites), temperature)
+    if offer.tailors_at_end:
+        local = locality(offer.scores(offer.temperature or 1.0), offer.sites)
+        yield Target(average(offer.models, offer.sites), local)
+        return
+    choose = offer.temperature is None and offer.validated
+    for temperature in _TEMPERATURES if choose else (offer.temperature or 1.0,):
+        score = offer.scores(temperature)
+        weights = smooth(offer.models, offer.sites, score, offer.units)
+        yield Target(weights, locality(score, offer.sites), temperature)
 
 
-RULES: dict[str, MergeRule] = {
-    "fca_smooth": SmoothFca(),
-    "fca_binary": BinaryFca(),
-    "average": Average(),
-    "none": NoMerge(),
+COMBINE: dict[str, Callable[[Offer], Iterator[Target]]] = {
+    "fca_smooth": _smooth_fca,
+    "fca_binary": _binary_fca,
+    "average": _average,
+    "none": _alone,
 }
-
-
-def rule_named(name: str) -> MergeRule:
-    if name not in RULES:
-        raise ConfigError(f"merge: {name!r} is not a merge rule. Choose one of {', '.join(RULES)}")
-    return RULES[name]
+"""Each yields one target, or several for validation to choose from, the most global first."""

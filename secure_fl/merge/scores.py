@@ -28,10 +28,6 @@ class Moments:
     missing: bool = False
     """A site behind these moments measured none, so they must be ignored."""
 
-    @staticmethod
-    def length(units: int) -> int:
-        return 2 * units + 2
-
     @classmethod
     def of(cls, per_patient: NDArray[np.float32]) -> Self:
         values = per_patient.astype(np.float64)

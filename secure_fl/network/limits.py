@@ -1,5 +1,9 @@
 """The limits of size, time, rate and connections. docs/network.md states each of them."""
 
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from secure_fl.liveness import Clock
 
 PART_BYTES = 2**20
@@ -31,6 +35,15 @@ HANDSHAKES_A_SECOND = 50
 CALLS_A_SECOND = 1
 CALLS_AT_ONCE = 200
 """A site takes this many calls in a row. Each round that it stores renews the allowance."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How a site tells the time and waits. Tests replace it."""
+
+    clock: Clock = time.monotonic
+    sleep: Callable[[float], None] = time.sleep
+    heartbeat_seconds: float = HEARTBEAT_SECONDS
 
 
 class Allowance:

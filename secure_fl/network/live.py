@@ -56,34 +56,24 @@ class SiteLive(LiveState):
 
 
 @contextlib.contextmanager
-def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Call `action` in another thread, every so many seconds, while the context is open."""
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(seconds):
-            action()
-
-    threading.Thread(target=repeat, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
-@contextlib.contextmanager
 def publishing(folder: Path, snapshot: Callable[[], LiveState]) -> Iterator[None]:
-    lock, stopped = threading.Lock(), False
+    lock, stopped = threading.Lock(), threading.Event()
 
     def publish() -> None:
         # A full disk is for the study to report.
         with lock, contextlib.suppress(OSError):
-            write_record(folder / STATUS, snapshot().model_copy(update={"stopped": stopped}))
+            write_record(
+                folder / STATUS, snapshot().model_copy(update={"stopped": stopped.is_set()})
+            )
+
+    def repeat() -> None:
+        while not stopped.wait(REFRESH_SECONDS):
+            publish()
 
     publish()
+    threading.Thread(target=repeat, daemon=True).start()
     try:
-        with repeating(publish, REFRESH_SECONDS):
-            yield
+        yield
     finally:
-        stopped = True
+        stopped.set()
         publish()

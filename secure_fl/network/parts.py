@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 
-from secure_fl.federation.transport import Parcel
+from secure_fl.federation.steps import Parcel
 from secure_fl.network.bodies import PartList
 from secure_fl.network.limits import PART_BYTES
 

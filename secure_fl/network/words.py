@@ -1,29 +1,11 @@
-"""The plain, timestamped log of `coordinate` and `join`, and the words that it uses."""
+"""The plain, timestamped log of `coordinate` and `join`."""
 
 import contextlib
 import sys
 from datetime import datetime
 
-from secure_fl.federation import steps
 from secure_fl.federation.lines import Lines
 from secure_fl.federation.progress import Listener
-
-LOADING = "loading its data and model"
-_TASKS: dict[type, str] = {
-    steps.OpenSite: LOADING,
-    steps.StatePosition: "starting round {round}",
-    steps.Train: "training round {round}",
-    steps.MergeSums: "merging round {round}",
-    steps.Vote: "voting on the local units",
-    steps.SignLocalUnits: "voting on the local units",
-    steps.AdoptLocalUnits: "adopting the local units",
-    steps.Endorse: "storing the global model",
-    steps.Finish: "testing and exporting its model",
-}
-
-
-def describe_step(step: steps.Request) -> str:
-    return _TASKS.get(type(step), "agreeing on keys").format(round=getattr(step, "round", 0))
 
 
 def plain_log() -> Listener:

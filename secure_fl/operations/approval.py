@@ -13,11 +13,12 @@ from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code
 from secure_fl.files.atomic import write_atomically
 from secure_fl.gate.admission import broken_terms
-from secure_fl.gate.enrolment import Enrolment
 from secure_fl.network.keys import home_of, study_keys
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.pins import PIN, not_allowed, pinned
-from secure_fl.storage.policy import POLICY, Policy, PolicyError, load_policy, read_policy_draft
+from secure_fl.storage.policy import POLICY, Policy, PolicyError
+from secure_fl.storage.policy_file import load_policy, read_policy_draft
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Literal
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
-from secure_fl.gate import diagnosis
 from secure_fl.gate.admission import with_own_paths
-from secure_fl.gate.client import Client
-from secure_fl.gate.diagnosis import LinkError
-from secure_fl.gate.enrolment import Enrolment, check_release
+from secure_fl.gate.client import Client, Failure
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import RequestRefused
 from secure_fl.network.limits import PART_BYTES
+from secure_fl.site import diagnosis
+from secure_fl.site.diagnosis import LinkError
+from secure_fl.site.enrolment import Enrolment, check_release
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.policy import POLICY
 
@@ -105,7 +105,7 @@ def _check_link(enrolment: Enrolment, client: Client) -> Iterator[JoinCheck]:
     """One signed request passes every hop, and its error says at which it stopped."""
     passed = _hop_notes(client)
     try:
-        with _as_link_error():
+        with _as_link_error(client):
             offer = client.offer()
     except LinkError as error:
         at = _HOPS.index(error.hop if error.hop in _HOPS else "connection")
@@ -132,16 +132,18 @@ def _hop_notes(client: Client) -> dict[str, str]:
 
 def _transfer(client: Client) -> str:
     sent, began = os.urandom(PART_BYTES), time.monotonic()
-    with _as_link_error():
+    with _as_link_error(client):
         if client.echo(sent) != sent:
             raise diagnosis.altered()
     return f"the largest request, 1 MiB, went there and back in {time.monotonic() - began:.2f} s"
 
 
 @contextlib.contextmanager
-def _as_link_error() -> Iterator[None]:
+def _as_link_error(client: Client) -> Iterator[None]:
     try:
         yield
+    except Failure as failure:
+        raise diagnosis.of_failure(failure, client) from None
     except RequestRefused as refusal:
         passing = LinkError("connection", f"the coordinator says `{refusal.reason}`. Try again.")
         raise diagnosis.of_refusal(refusal.reason) or passing from None

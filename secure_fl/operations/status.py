@@ -15,8 +15,9 @@ from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
 from secure_fl.storage.metrics import read_metrics
-from secure_fl.storage.policy import load_policy
-from secure_fl.storage.run_state import RUN, SITE, read_run_state, read_site_state
+from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.run_state import RUN, read_run_state
+from secure_fl.storage.site_state import SITE, read_site_state
 
 _Live = TypeVar("_Live", bound=LiveState)
 _BARS = "▁▂▃▄▅▆▇█"

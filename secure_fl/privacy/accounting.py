@@ -9,11 +9,13 @@ from pydantic import Field
 
 from secure_fl.config.base import Count, Section
 
+ReleaseKind = Literal["gradients", "moments"]
+
 
 class Release(Section):
     """`count` noised sums, each over a fresh Poisson sample of the training patients."""
 
-    kind: Literal["gradients", "moments"]
+    kind: ReleaseKind
     # No plan comes near these limits. They keep another site's ledger from overflowing an audit.
     noise_multiplier: Annotated[float, Field(ge=1e-30, le=1e30)]
     """The noise's standard deviation, over the most that one patient can move the sum."""

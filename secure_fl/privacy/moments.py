@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fl.privacy.randomness import add_noise
+from secure_fl.privacy.spending import MOMENTS_SENSITIVITY
+from secure_fl.privacy.step import AddNoise
 
 # The root mean square, over units, to which a patient's activations are clipped.
 _TYPICAL_ACTIVATION = 1.0
-# Two parts, each of norm at most 1.
-_SENSITIVITY = math.sqrt(2)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,12 +31,12 @@ def contributions(activations: NDArray[np.floating]) -> NDArray[np.float64]:
 
 
 def noised_moments(
-    activations: NDArray[np.floating], patients: int, noise_multiplier: float
+    activations: NDArray[np.floating], add_noise: AddNoise, noise_multiplier: float
 ) -> NoisedMoments:
-    """`activations` has one row a patient; `patients` is the public count."""
-    deviation = noise_multiplier * _SENSITIVITY
-    scale = _bound(activations.shape[1]) / patients
-    mean, square = np.split(add_noise(contributions(activations).sum(axis=0), deviation) * scale, 2)
+    """`activations` has one row a patient, and their number is treated as public."""
+    deviation = noise_multiplier * MOMENTS_SENSITIVITY
+    scale = _bound(activations.shape[1]) / len(activations)
+    mean, square = np.split(add_noise(contributions(activations).sum(axis=0)) * scale, 2)
     error = deviation * scale
     # A variance that noise drove to zero would make chance differences look decisive.
     variance = np.maximum(square * _TYPICAL_ACTIVATION - mean**2, error * _TYPICAL_ACTIVATION)

@@ -4,13 +4,16 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fl.privacy.plan import Plan
-from secure_fl.privacy.randomness import add_noise, draw
+from secure_fl.privacy.randomness import draw
 
 Patients = Sequence[Sequence[int]]
+AddNoise = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 GradientsOf = Callable[[Sequence[int]], Tensor]
 """Takes the positions of images, and returns their gradients, one row each."""
 
@@ -24,13 +27,14 @@ def noised_gradient(
     gradients_of: GradientsOf,
     zero: Tensor,
     chunk: int,
+    add_noise: AddNoise,
     *,
     alone: bool = False,
 ) -> Tensor:
     """The only path from training images to the optimiser. An empty draw yields pure noise."""
     drawn = draw(patients, plan.sample_rate, plan.images_per_patient)
     total = clipped_sum(drawn, gradients_of, plan.clip_norm, zero, chunk, alone=alone)
-    noised = add_noise(total.cpu().numpy(), plan.noise_multiplier * plan.clip_norm)
+    noised = add_noise(total.cpu().numpy())
     # The expected size of the draw: its real size is a secret.
     noised /= plan.sample_rate * len(patients)
     return torch.from_numpy(noised).float().to(zero.device)

@@ -31,4 +31,4 @@ def read_decision(roster: Roster, data: bytes, epoch: bytes) -> Decision:
         raise fault(message, "it does not hold one verdict for each cohort")
     verdicts = enumerate(message.body)
     accepted = {cohort: v == _ACCEPTED for cohort, v in verdicts if v != _NOT_JUDGED}
-    return Decision(message.sender, message.round, accepted)
+    return Decision(message.sender, message.turn.round, accepted)

@@ -1,61 +1,87 @@
-"""What each site signs for its cohort before a round: where it is, and whether it can go on."""
+"""What each site signs before a turn: where it is, and whether it can go on."""
 
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Annotated, Literal
 
-from secure_fl.crypto.derive import DIGEST_BYTES
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+
+from secure_fl.protocol.sums import Turn
 from secure_fl.protocol.wire import Message, fault
 
-Readiness = Literal[
-    "ready",  # It can upload in this round, for the members of this epoch.
-    "passed",  # It has begun a later round.
-    "lost",  # It paid for this round, or uploaded in it, but does not hold the update.
-    "regrouped",  # It holds this round's update for another set of members.
-    "members",  # The members are too few for its policy, or have changed too often.
-    "waiting",  # It has gone too long without a sum.
-    "stopped",  # It has struck off its own cohort.
-    "capped",  # Its privacy budget is spent.
-    "retired",  # It has trained on alone, and so never uploads again in this run.
+Phase = Literal[
+    "begun",  # The site is working on its contribution.
+    "holding",  # It holds its contribution, and waits for the sums.
+    "closed",  # It needs nothing more from this turn.
 ]
-NO_RECEIPT = bytes(DIGEST_BYTES)
+Readiness = Literal[
+    "ready",
+    "finished",  # It has ended the run.
+    "passed",  # It has begun a later turn.
+    "lost",  # It gave this turn up without a contribution.
+    "capped",  # Its privacy budget is spent.
+    "stopped",  # It has stopped trusting its cohort's sums.
+    "members",  # The members are too few for its policy, or have changed too often.
+    "regrouped",  # It has sent this turn's contribution for other members.
+    "waiting",  # It has gone too long without a sum.
+    "unmatched",  # Another member has not signed that it is ready.
+]
+Number = Annotated[int, Field(ge=0, lt=2**32)]
+Hash = Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")]
+"""SHA-256 in hexadecimal, or empty for none."""
 
-_READINESS: tuple[Readiness, ...] = get_args(Readiness)
-_BODY = struct.Struct(">BIIIII32s")
+START = Turn(0, 0)
 
 
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 @dataclass(frozen=True)
 class Position:
-    readiness: Readiness = "ready"
-    reached: int = 0
-    """The last round in which it trained, or verified a sum."""
-    lead: int = 0
-    """The rounds that it has trained since the last sum of its own cohort."""
-    changes: int = 0
-    """How often the cohort's members have changed, counting this round."""
-    most_changes: int = 0
+    turn: Turn = START
+    """The last turn that the site began."""
+    phase: Phase = "closed"
+    again: Readiness = "lost"
+    """Whether it can contribute to that turn, for the members of this epoch."""
+    onward: Readiness = "ready"
+    """Whether it can train a further round for them."""
+    lead: Annotated[float, Field(ge=0)] = 0.0
+    """The rounds that it has trained since its cohort's last sum, weighed by learning rate."""
+    changes: Number = 0
+    """How often its cohort's members have changed, counting this epoch."""
+    most_changes: Number = 0
     """How often its policy lets them change."""
-    sum_round: int = 0
+    sum_round: Number = 0
     """The last round in which it opened its own cohort's sum; 0 if it never has."""
-    receipt: bytes = NO_RECEIPT
-    """A keyed hash of that sum."""
-
-    @classmethod
-    def of(cls, message: Message) -> Self:
-        if len(message.body) != _BODY.size or message.body[0] >= len(_READINESS):
-            raise fault(message, "it does not hold a position")
-        readiness, *fields = _BODY.unpack(message.body)
-        return cls(_READINESS[readiness], *fields)
+    receipt: Hash = ""
+    """A hash of that sum, under a key of this epoch."""
+    outcome: Hash = ""
+    """The same for what it has worked out from a sum over all sites, such as the local units."""
+    settled: bool = False
+    """Whether that outcome is in force."""
+    endorsed: tuple[Number, ...] = ()
+    """The round of the global model that it holds, and then the cohorts behind that model."""
 
     def body(self) -> bytes:
-        counts = self.reached, self.lead, self.changes, self.most_changes, self.sum_round
-        return _BODY.pack(_READINESS.index(self.readiness), *counts, self.receipt)
+        return _JSON.dump_json(self, exclude_defaults=True)
+
+    def is_ready(self, turn: Turn, trains: bool) -> bool:
+        if self.turn >= turn:
+            return self.turn == turn and self.again == "ready"
+        return self.onward == "ready" if trains else self.onward != "finished"
+
+
+_JSON = TypeAdapter(Position)
+
+
+def read_position(message: Message) -> Position:
+    try:
+        return _JSON.validate_json(bytes(message.body), strict=True)
+    except ValidationError:
+        raise fault(message, "it does not hold a position") from None
 
 
 def split_round(positions: Iterable[Position]) -> int | None:
     """A round in which two of these members opened different sums, if there is one."""
-    receipts: dict[int, bytes] = {}
+    receipts: dict[int, str] = {}
     for each in positions:
         if each.sum_round and receipts.setdefault(each.sum_round, each.receipt) != each.receipt:
             return each.sum_round

@@ -21,6 +21,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.files.folders import output_folder
 from secure_fl.files.records import Record, Versioned, write_record
+from secure_fl.merge.table import moments_length
 from secure_fl.privacy.plan import make_plan
 from secure_fl.reports.pages import write_page
 from secure_fl.reports.policies import CapUse, LocalPolicies, cap_sentence
@@ -194,14 +195,13 @@ def _budgets(config: StudyConfig) -> Iterator[Budget]:
 
 def _traffic(config: StudyConfig) -> PlannedTraffic:
     # Imported here: torch takes seconds to load.
-    from secure_fl.merge.scores import Moments
     from secure_fl.merge.units import find_units
     from secure_fl.models.build import build_network
 
     network = build_network(config)
     weights = sum(parameter.numel() for parameter in network.shared().values())
     units = len(find_units(network, network.shared()))
-    moments = Moments.length(units) if config.merge_rule.uploads_moments else 0
+    moments = moments_length(units) if config.merge_rule.uploads_moments else 0
     return PlannedTraffic(
         shared_parameters=weights,
         upload_bytes={s: upload_bytes(config, s, weights, moments) for s in config.site_names},

@@ -14,7 +14,8 @@ from secure_fl.files.records import Record
 from secure_fl.gate.budget import intact_ledger
 from secure_fl.privacy.budget import CapShare, cap_share
 from secure_fl.storage.home import site_home
-from secure_fl.storage.policy import Policy, PolicyError, load_policy
+from secure_fl.storage.policy import Policy, PolicyError
+from secure_fl.storage.policy_file import load_policy
 
 
 class CapUse(Record):

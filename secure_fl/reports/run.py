@@ -12,8 +12,7 @@ from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.incidents import incidents
 from secure_fl.audit.old_release import why_void
 from secure_fl.evaluation import scores
-from secure_fl.federation.dp_events import Spent
-from secure_fl.federation.events import Capped, RoundMerged, Sent, Shared
+from secure_fl.federation.events import Capped, RoundMerged, Sent, Shared, Spent
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import StorageError, read_bytes
 from secure_fl.reports.charts import Points

@@ -1,83 +1,78 @@
 """The host of a simulation, whose sites live in the output folder and may crash or be slow."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
+from secure_fl.federation import work
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.host import Host, Party
 from secure_fl.federation.messages import Reply
-from secure_fl.federation.steps import OpenSite, SiteStep, Train
-from secure_fl.federation.transport import Parcel
+from secure_fl.federation.programme import UPDATE
+from secure_fl.federation.steps import Contribute, OpenSite, Parcel, SiteStep
+from secure_fl.gate.site import Gate
+from secure_fl.protocol.position import read_position
+from secure_fl.protocol.wire import parse
+from secure_fl.site.opening import Sites
 from secure_fl.storage.run_state import SITES
 
-if TYPE_CHECKING:
-    from secure_fl.gate.party import Site
-    from secure_fl.jobs.factories import Workshop
-
-# Sites and faults are imported where they are used, so that a worker that hosts only the
+# Jobs and faults are imported where they are used, so that a worker that hosts only the
 # aggregator never loads torch.
 
 
 def simulated_host(
-    out: Path, workshop: "Workshop | None" = None, own_process: bool = False
+    out: Path, job: Callable[[StudyConfig], work.Job] | None = None, own_process: bool = False
 ) -> Host:
-    """A host for every party of the simulation in `out`."""
-    return Host(_SimulatedSites(out, workshop), aggregator_in(out), own_process)
+    """A host for every party of the simulation in `out`. Each job shares its gate's process."""
+    sites = Sites(job or partial(_job, own_process), (out / SITES).joinpath, simulated=True)
+    return Host(_SimulatedSites(sites), aggregator_in(out))
 
 
-def simulated_workshop(**changes: Any) -> "Workshop":
-    """The workshop of a simulated site, with `changes` to its fields."""
-    from secure_fl.jobs.factories import Workshop
-    from secure_fl.simulation.faulty_learner import FaultyLearner
+def _job(own_process: bool, config: StudyConfig) -> work.Job:
+    from secure_fl.simulation.job import SimulatedJob
 
-    return replace(Workshop(learner=FaultyLearner), **changes)
+    return SimulatedJob(own_process)
 
 
 class _SimulatedSites:
-    def __init__(self, out: Path, workshop: "Workshop | None") -> None:
-        self._out, self._workshop = out, workshop
-
-    def home(self, name: str) -> Path:
-        return self._out / SITES / name
+    def __init__(self, sites: Sites) -> None:
+        self._sites, self.home = sites, sites.home
+        self._struck: set[tuple[str, int]] = set()
 
     def open(self, name: str, request: OpenSite) -> Party:
-        from secure_fl.gate.party import Site
-
-        workshop = self._workshop or simulated_workshop()
-        site = Site(name, request, self.home(name), workshop, simulated=True)
-        return _UnreliableSite(site, name, StudyConfig.model_validate(request.config))
+        return _UnreliableSite(self._sites.open(name, request), self._struck)
 
 
 class _UnreliableSite:
     """A real site that crashes before training, or is late after it, as its `fault` says."""
 
-    def __init__(self, site: "Site", name: str, config: StudyConfig) -> None:
-        self._site, self._config, self._entry = site, config, config.site(name)
-        self.journal = site.journal
-
-    def opened(self) -> Reply:
-        return self._site.opened()
+    def __init__(self, gate: Gate, struck: set[tuple[str, int]]) -> None:
+        self.gate, self._struck = gate, struck
+        self.journal, self.opened, self.close = gate.journal, gate.opened, gate.close
 
     def handle(self, step: SiteStep, parcels: Sequence[Parcel]) -> tuple[Reply, Parcel]:
-        fault = self._fault(step) if isinstance(step, Train) else None
+        fault = self._fault(parcels) if isinstance(step, Contribute) else None
         if fault == "crash":
             raise Refusal("died", "A simulated crash.")
-        reply, parcel = self._site.handle(step, parcels)
+        reply, parcel = self.gate.handle(step, parcels)
         # Nothing sleeps, since other sites may share the worker.
         return reply.model_copy(update={"code": "late"}) if fault == "slow" else reply, parcel
 
-    def close(self) -> None:
-        self._site.close()
-
-    def _fault(self, step: Train) -> str | None:
+    def _fault(self, parcels: Sequence[Parcel]) -> str | None:
         from secure_fl.simulation.faults import fires
 
-        fault = self._entry.fault
-        # A fault that comes by chance has passed by the time the round is repeated.
-        if not fault or (step.repeat and fault.probability < 1):
+        programme, name = self.gate.run.role.programme, self.gate.run.role.site
+        if not (site := programme.config.site(name)).fault:
             return None
-        return fires(self._config, self._entry, step.round)
+        messages = map(parse, chain.from_iterable(parcels))
+        turn = programme.next_turn({each.sender: read_position(each) for each in messages})
+        if turn is None or programme.kind(turn) is not UPDATE:
+            return None
+        # A fault that comes by chance has passed by the time the round is repeated.
+        if (name, turn.round) in self._struck and site.fault.probability < 1:
+            return None
+        self._struck.add((name, turn.round))
+        return fires(programme.config, site, turn.round)

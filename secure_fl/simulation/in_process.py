@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from secure_fl.federation.host import Host
-from secure_fl.federation.transport import Answer, CallId, Handle, Parcel
+from secure_fl.federation.steps import Parcel
+from secure_fl.federation.transport import Answer, CallId, Handle
 from secure_fl.liveness import Clock, progress_count
 
 

@@ -16,7 +16,8 @@ from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.storage.home import IDENTITY, create_identity, load_identity
 from secure_fl.storage.journal import HEAD
-from secure_fl.storage.policy import Policy, write_policy
+from secure_fl.storage.policy import Policy
+from secure_fl.storage.policy_file import write_policy
 from secure_fl.storage.run_state import SITES
 from secure_fl.storage.summary import Summary
 

@@ -1,8 +1,7 @@
 """A site's count of rejected sums. It is kept in the site's home, so it outlives every run."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,47 +9,47 @@ from pydantic import Field, NonNegativeInt
 
 from secure_fl.errors import InputError
 from secure_fl.files.records import StorageError, Versioned, read_record, write_record
-from secure_fl.storage.home import IDENTITY, RUNS, site_home
+from secure_fl.storage.home import IDENTITY, site_home
 from secure_fl.storage.lock import lock_folder
 
 STRIKES_FOLDER = "strikes"
 _FILE = "strikes.json"
+FAILURES_BEFORE_BAN = 2
 _PATIENCE = 600.0
 """Seconds to wait while another run of the same site decrypts."""
 
 
 class StrikeCounts(Versioned):
     failures: dict[str, NonNegativeInt] = Field(default_factory=dict)
-    """By cohort: its sites' names, sorted and joined with `+`. The vote's key is `*`."""
+    """By cohort: its sites' names, sorted and joined with `+`. `*` stands for all sites."""
     cleared: str = ""
     """When the operator last cleared them."""
 
+    def bans(self, sites: Sequence[str]) -> bool:
+        return self.failures.get(_key(sites), 0) >= FAILURES_BEFORE_BAN
 
-class _RunStrikes(StrikeCounts):
-    """The file that release 0.1.0 kept in the folder of each run."""
 
-    saturated: dict[str, int] = Field(default_factory=dict)
+def _key(sites: Sequence[str]) -> str:
+    return "+".join(sorted(sites))
 
 
 class StrikeBook:
     def __init__(self, home: Path) -> None:
-        self._home, self.path = home, home / STRIKES_FOLDER / _FILE
+        self.home, self.path = home, home / STRIKES_FOLDER / _FILE
 
     def read(self) -> StrikeCounts:
-        if self.path.exists():
-            return read_record(self.path, StrikeCounts)
-        failures: Counter[str] = Counter()
-        for path in (*self._home.glob(_FILE), *self._home.glob(f"{RUNS}/*/{_FILE}")):
-            failures.update(read_record(path, _RunStrikes).failures)
-        return StrikeCounts(failures=dict(failures))
+        return read_record(self.path, StrikeCounts) if self.path.exists() else StrikeCounts()
 
-    def write(self, counts: StrikeCounts) -> None:
-        """Only while the book is `locked`."""
+    def strike(self, sites: Sequence[str], ban: bool = False) -> StrikeCounts:
+        """Count a wrong sum of these sites. Only while the book is `locked`."""
+        counts, key = self.read(), _key(sites)
+        count = max(counts.failures.get(key, 0) + 1, FAILURES_BEFORE_BAN * ban)
+        counts = counts.model_copy(update={"failures": counts.failures | {key: count}})
         write_record(self.path, counts)
+        return counts
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[StrikeCounts]:
-        """Hold the book, so that runs side by side cannot each be sent a forgery of their own."""
         with self._lock():
             yield self.read()
 
@@ -61,7 +60,7 @@ class StrikeBook:
                 before = self.read()
             except StorageError:
                 before = StrikeCounts()
-            self.write(StrikeCounts(cleared=datetime.now(UTC).isoformat()))
+            write_record(self.path, StrikeCounts(cleared=datetime.now(UTC).isoformat()))
         return before.failures
 
     def _lock(self) -> contextlib.AbstractContextManager[None]:

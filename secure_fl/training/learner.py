@@ -1,6 +1,5 @@
 """Everything a site does with its model: train, check, merge and store."""
 
-import hashlib
 import math
 import secrets
 from collections.abc import Mapping, Sequence
@@ -15,8 +14,8 @@ from numpy.typing import NDArray
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData, Split
 from secure_fl.errors import ConfigError
-from secure_fl.merge.means import local_units
 from secure_fl.merge.scores import Moments
+from secure_fl.merge.table import local_units, moments_length
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
 from secure_fl.screening.history import History
@@ -35,7 +34,7 @@ from secure_fl.training.records import LearnerState, Merged, Trained
 from secure_fl.training.trainer import Snapshot, Trainer
 from secure_fl.training.validate import Panel, observe
 from secure_fl.training.views import Views
-from secure_fl.update import Layout, Source, Update, Vector
+from secure_fl.update import Source, Update, Vector
 
 if TYPE_CHECKING:
     from secure_fl.training.private import SitePrivacy
@@ -84,7 +83,7 @@ class Learner:
         self._local: NDArray[np.bool_] | None = None
         self._specificity = np.zeros(len(self._units))
         self._locality = np.ones(len(self._units))
-        self._moments = np.zeros(self.layout.moments, np.float32)
+        self._moments = np.zeros(self._moment_count, np.float32)
         self._behaviour: Behaviour | None = None
         self._upload = np.zeros(self.shared_parameters, np.float32)
         self._seen: Vector | None = None
@@ -92,10 +91,6 @@ class Learner:
         self._saturations = 0
         if privacy:
             privacy.bind(self.network, self.task.losses)
-
-    @property
-    def initial_digest(self) -> bytes:
-        return self._parameters.initial_digest
 
     @property
     def shared_parameters(self) -> int:
@@ -107,15 +102,9 @@ class Learner:
         return self._merger.screening_seconds
 
     @property
-    def layout(self) -> Layout:
-        shapes = [(name, tuple(p.shape)) for name, p in self.network.shared().items()]
-        local = b"" if self._local is None else self._local.tobytes()
+    def _moment_count(self) -> int:
         scored = self.config.merge_rule.uploads_moments and self._local is None
-        return Layout(
-            self.shared_parameters,
-            Moments.length(len(self._units)) if scored else 0,
-            hashlib.sha256(repr(shapes).encode() + local).digest(),
-        )
+        return moments_length(len(self._units)) if scored else 0
 
     def weights(self) -> Vector:
         """All shared parameters, local units too, minus the initial ones."""
@@ -227,7 +216,7 @@ class Learner:
         self._specificity, self._locality = arrays["specificity"].copy(), arrays["locality"].copy()
         self._local = arrays["mask"].copy() if "mask" in arrays else None
         self._seen = arrays.get("seen")
-        self._moments = np.zeros(self.layout.moments, np.float32)
+        self._moments = np.zeros(self._moment_count, np.float32)
         self._saturations = state.values["saturations"]
         self._history = History.stored(arrays.get("start"), state.values)
         self._ending.best, self._ending.tailored = Best.stored_in(state), False
@@ -279,7 +268,7 @@ class Learner:
         return None
 
     def _measure(self, round_: int) -> Vector:
-        if not self.layout.moments:
+        if not self._moment_count:
             return np.zeros(0, np.float32)
         if self.config.tailoring_rounds and round_ < self.config.rounds:
             # Only the last round's scores are used.

@@ -8,7 +8,7 @@ import numpy as np
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.merge.means import step_towards
-from secure_fl.merge.rules import Offer
+from secure_fl.merge.rules import COMBINE, Offer
 from secure_fl.merge.scores import Floats
 from secure_fl.merge.units import Units
 from secure_fl.screening.reach import Reach
@@ -132,7 +132,7 @@ class Merger:
             tailors_at_end=self._config.tailoring_rounds > 0,
         )
         tried = []
-        for target in self._config.merge_rule.combine(offer):
+        for target in COMBINE[self._config.merge](offer):
             weights = step_towards(own.weights, target.weights, self._config.gamma ** (round_ - 1))
             behaviour = self._observe(weights) if self._observe else None
             tried.append(

@@ -1,82 +1,37 @@
-"""A site's differential privacy: its plan, its ledger, and the training that they govern."""
+"""A site's training under differential privacy. The charges and the noise come from its budget."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from secure_fl.config.limits import require_limits
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import ConfigError, RunError
 from secure_fl.liveness import note_progress
 from secure_fl.models.devices import without_tf32
 from secure_fl.models.network import Network
-from secure_fl.privacy.accounting import Release, epsilon
-from secure_fl.privacy.ledger import Ledger, Mark, read_ledger
 from secure_fl.privacy.moments import NoisedMoments, noised_moments
-from secure_fl.privacy.plan import Earlier, Plan, make_plan
+from secure_fl.privacy.spending import BudgetSpent, NoiseSource, open_budget
 from secure_fl.privacy.step import Patients
 from secure_fl.tasks.base import Loss
 from secure_fl.training.private_step import Fetch, PrivateStep, patients_go_alone
 
 
-class BudgetSpent(RunError):
-    """Training was asked of a site that cannot afford it."""
-
-
-@dataclass(frozen=True)
-class Cap:
-    """The most that a ledger may ever hold, over all runs."""
-
-    epsilon: float
-    delta: float
-
-
 class SitePrivacy:
     """Every use of a site's training patients that may shape an upload goes through here."""
 
-    def __init__(
-        self,
-        config: StudyConfig,
-        plan: Plan,
-        patients: Sequence[Sequence[int]],
-        ledger: Ledger,
-        cap: Cap,
-        run: str,
-    ) -> None:
-        self.plan = plan
-        self._config, self._patients = config, patients
-        self._ledger, self._cap, self._run = ledger, cap, run
+    def __init__(self, config: StudyConfig, patients: Patients, budget: NoiseSource) -> None:
+        self._config, self._patients, self.budget, self.plan = config, patients, budget, budget.plan
         self._step: PrivateStep | None = None
 
     def epsilon(self) -> float:
-        """Return what all runs together have spent, at this study's delta."""
-        return epsilon(self._ledger.record.releases(), self.plan.delta)
-
-    def can_afford_round(self) -> bool:
-        return self._can_afford(self.plan.gradients)
-
-    def charged(self, round_: int) -> bool:
-        """Whether this run has paid for training that round."""
-        return any(
-            (entry.run, entry.round, entry.release.kind) == (self._run, round_, "gradients")
-            for entry in self._ledger.record.entries
-        )
-
-    def mark(self) -> Mark:
-        """Return the ledger's fingerprint, which the journal keeps for `require`."""
-        return self._ledger.record.mark()
-
-    def require(self, mark: Mark) -> None:
-        """Raise `LedgerError` if the ledger has lost a charge since `mark` was taken."""
-        self._ledger.require(mark)
-
-    def close(self) -> None:
-        self._ledger.close()
+        return self.budget.epsilon()
 
     def bind(self, network: Network, loss: Loss) -> None:
         """Adopt the model to train, and take a step on made-up images, which costs no budget.
@@ -100,14 +55,10 @@ class SitePrivacy:
             for p in group["params"]
         ):
             raise RunError("The optimiser holds a parameter that DP has not checked. Bind it first")
-        if not self.can_afford_round():
-            raise BudgetSpent(
-                f"{self._ledger.record.site} has spent its privacy budget, and trains no further"
-            )
-        # Charged before training: a crash may waste budget, but can never refund it.
-        self._ledger.charge(self._run, round_, self.plan.delta, self.plan.gradients)
+        if not self.budget.charge("gradients", round_):
+            raise BudgetSpent("The site has spent its privacy budget, and trains no further")
         for _ in range(self.plan.steps):
-            self._step.set_gradients(fetch)
+            self._step.set_gradients(fetch, partial(self.budget.noised, "gradients"))
             optimiser.step()
             note_progress()
         optimiser.zero_grad()
@@ -116,54 +67,27 @@ class SitePrivacy:
         self, round_: int, per_patient: Callable[[Patients], NDArray[np.floating]]
     ) -> NoisedMoments | None:
         """Charge for and release noised moments; None if the plan or the budget has none left."""
-        release = self.plan.moments(round_)
-        if release is None or not self._can_afford(release):
+        if not self.budget.charge("moments", round_):
             return None
-        self._ledger.charge(self._run, round_, self.plan.delta, release)
-        groups = (
+        groups: Sequence[Patients] = (
             [[p] for p in self._patients] if patients_go_alone(self._config) else [self._patients]
         )
         with without_tf32():
             activations = np.concatenate([per_patient(group) for group in groups])
         if activations.ndim != 2 or len(activations) != len(self._patients):
             raise RunError("Moments under DP need exactly one row for each training patient")
-        return noised_moments(activations, len(self._patients), release.noise_multiplier)
-
-    def _can_afford(self, release: Release) -> bool:
-        record = self._ledger.record
-        return (
-            epsilon([*record.releases(self._run), release], self.plan.delta) <= self.plan.epsilon
-            and epsilon([*record.releases(), release], self._cap.delta) <= self._cap.epsilon
-        )
+        noised = partial(self.budget.noised, "moments")
+        return noised_moments(activations, noised, self.plan.moment_noise_multiplier)
 
 
 def open_privacy(
-    config: StudyConfig,
-    site: SiteConfig,
-    data: SiteData,
-    ledger_folder: Path,
-    *,
-    cap: float | None,
-    cap_delta: float | None = None,
-    run: str | None = None,
-    witness: Path | None = None,
-    extended_after: int = 0,
+    config: StudyConfig, site: SiteConfig, data: SiteData, budget_for: Callable[[int], NoiseSource]
 ) -> SitePrivacy | None:
-    """Plan the site's DP and lock its ledger; None if the study has no DP at this site.
-
-    `run` may spend the study's epsilon, across resumes; by default it is the configuration's hash.
-    The whole ledger may hold `cap`, or without one the study's epsilon. It is measured at
-    `cap_delta` if that is smaller than the study's, so that a study cannot stretch the cap.
-    """
-    require_limits(config)
+    """None if the study has no DP at this site. `budget_for` takes the number of patients."""
     patients = data.train.patients
-    run = run or config.digest().hex()
-    record = read_ledger(ledger_folder, witness) if config.dp_at(site.name) else None
-    plan = make_plan(config, site.name, len(patients), Earlier.of(record, run, extended_after))
-    if plan is None:
+    if (dp := config.dp_at(site.name)) is None:
         return None
-    dp = config.dp_at(site.name)
-    if not (data.identified or (dp and dp.each_image_is_a_patient)):
+    if not (data.identified or dp.each_image_is_a_patient):
         raise ConfigError(
             f"dp: the data of {site.name} names no patients, and DP protects patients, not images. "
             "Add a `patient` column to its manifest, or, if no two images share a patient, set "
@@ -172,6 +96,16 @@ def open_privacy(
     positions = [position for images in patients for position in images]
     if len(set(positions)) != len(positions) or not all(patients):
         raise ConfigError(f"{site.name}: DP needs each training image to have exactly one patient")
-    limit = Cap(plan.epsilon if cap is None else cap, min(plan.delta, cap_delta or plan.delta))
-    ledger = Ledger(ledger_folder, site.name, witness)
-    return SitePrivacy(config, plan, patients, ledger, limit, run)
+    return SitePrivacy(config, patients, budget_for(len(patients)))
+
+
+def trial_privacy(
+    config: StudyConfig, site: SiteConfig, data: SiteData, stack: ExitStack
+) -> SitePrivacy | None:
+    """The same with a ledger that is thrown away, for training from which nothing leaves."""
+
+    def budget_for(patients: int) -> NoiseSource:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        return stack.enter_context(closing(open_budget(config, site.name, patients, folder)))
+
+    return open_privacy(config, site, data, budget_for)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.models.devices import without_tf32
 from secure_fl.models.network import Features, Network
 from secure_fl.privacy.plan import Plan
-from secure_fl.privacy.step import Patients, noised_gradient, unseeded_torch
+from secure_fl.privacy.step import AddNoise, Patients, noised_gradient, unseeded_torch
 from secure_fl.tasks.base import Loss
 from secure_fl.tasks.table import task_of
 
@@ -49,22 +50,24 @@ class PrivateStep:
         with on_trial(network):
             self._try_out(images, labels)
 
-    def set_gradients(self, fetch: Fetch) -> None:
+    def set_gradients(self, fetch: Fetch, add_noise: AddNoise) -> None:
         """Put one step's noised gradient in each parameter's `grad`."""
         self._network.train()
-        noised = self._noised(self._plan, self._patients, fetch)
+        noised = self._noised(self._plan, self._patients, fetch, add_noise)
         for weight, part in zip(self.parameters, noised.split(self._gradients.sizes), strict=True):
             # In the parameter's own layout: a fused optimiser pairs the two by memory address.
             weight.grad = torch.empty_like(weight).copy_(part.view_as(weight))
 
-    def _noised(self, plan: Plan, patients: Patients, fetch: Fetch) -> Tensor:
+    def _noised(self, plan: Plan, patients: Patients, fetch: Fetch, add_noise: AddNoise) -> Tensor:
         def of(positions: Sequence[int]) -> Tensor:
             features, targets = fetch(positions)
             return self._gradients(lambda: self._loss(self._network.decode(features), targets))
 
         zero = self._gradients.zeros()
         with unseeded_torch(self._device), _full_precision(self._device):
-            return noised_gradient(plan, patients, of, zero, self._chunk, alone=self._alone)
+            return noised_gradient(
+                plan, patients, of, zero, self._chunk, add_noise, alone=self._alone
+            )
 
     def _try_out(self, images: Tensor, labels: Tensor) -> None:
         """Take a step as large as a real one, so that a lack of memory shows before any charge."""
@@ -77,7 +80,7 @@ class PrivateStep:
 
         # Room for `grad`, and for the optimiser's two moving averages.
         reserved = self._gradients.zeros(3)
-        self._noised(replace(self._plan, sample_rate=1.0), self._largest_batch(), fetch)
+        self._noised(replace(self._plan, sample_rate=1.0), self._largest_batch(), fetch, np.copy)
         del reserved
 
     def _largest_batch(self) -> Patients:

@@ -3,7 +3,8 @@
 import math
 import secrets
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from secure_fl.config.study import SiteConfig
 from secure_fl.files.arrays import LARGE_BYTES
 from secure_fl.memory import return_freed_memory
 from secure_fl.models.network import Network
+from secure_fl.privacy.spending import BudgetSpent
 from secure_fl.tasks.base import Task
 from secure_fl.training.optimiser import Optimiser, steps_a_round
 from secure_fl.training.parameters import Parameters
@@ -74,10 +76,10 @@ class Trainer:
             generators = torch.default_generator if self._device.type == "cpu" else torch
             generators.manual_seed(int(rng.integers(2**63)))
             loss = None if self._privacy else self._take_steps(rng)
-            if self._privacy and self._privacy.can_afford_round():
-                self._privacy.train_round(
-                    round_, self.optimiser.torch, lambda drawn: self.views.augmented(drawn, rng)
-                )
+            if self._privacy:
+                with suppress(BudgetSpent):
+                    fetch = partial(self.views.augmented, rng=rng)
+                    self._privacy.train_round(round_, self.optimiser.torch, fetch)
         self.optimiser.end()
         self._return_memory()
         return loss

@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
-
 from secure_fl.gate.party import Site
+
 from secure_fl.protocol.session import Session
-from secure_fl.storage.run_state import Endorsed, read_run_state
+from secure_fl.storage.run_state import read_run_state
+from secure_fl.storage.site_state import Endorsed
 from tests.federation.harness import DriverKilled, Rig, amend_policy, entries, make_homes, once
 from tests.studies import tiny_study
 

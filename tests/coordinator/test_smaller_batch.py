@@ -6,12 +6,12 @@ import torch
 import secure_fl
 from secure_fl.errors import ConfigError, InputError, RunError
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.host import code_of
-from secure_fl.gate.enrolment import Enrolment
+from secure_fl.federation.failures import code_of
 from secure_fl.network.bodies import Offer
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
-from secure_fl.storage.policy import load_policy
+from secure_fl.storage.policy_file import load_policy
 from tests.federation.harness import (
     DriverKilled,
     QuickLearner,

@@ -15,37 +15,49 @@ from secure_fl.federation.host import Host
 from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Notice, RoundFinished
 from secure_fl.federation.transport import Answer
-from secure_fl.gate.opening import RealSites
 from secure_fl.jobs.finish import finish
 from secure_fl.protocol.wire import describe
 from secure_fl.simulation.faulty_learner import FaultyLearner
-from secure_fl.simulation.hosts import simulated_host, simulated_workshop
+from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
+from secure_fl.simulation.job import SimulatedJob
 from secure_fl.simulation.simulate import simulate
+from secure_fl.site.opening import Sites
 from secure_fl.storage.home import create_identity, site_home
 from secure_fl.storage.journal import read_journal
-from secure_fl.storage.policy import Policy, write_policy
+from secure_fl.storage.policy import Policy
+from secure_fl.storage.policy_file import write_policy
+from secure_fl.storage.run_state import read_run_state
 
 
 class QuickLearner(FaultyLearner):
-    """Exports nothing, and reports a hash of its whole state in place of a score."""
+    """Exports an empty folder, and reports a hash of its whole state in place of a score."""
 
     def finish(self, folder):
         arrays = sorted(self.state().arrays.items())
         digest = hashlib.sha256(b"".join(array.tobytes() for _, array in arrays)).hexdigest()
-        return SimpleNamespace(summary=lambda: {"state": digest})
+        (folder / "model").mkdir(exist_ok=True)
+        return SimpleNamespace(summary=lambda: {"accuracy": int(digest[:12], 16)})
 
 
-def _finish(learner, folder):
-    return (type(learner).finish if hasattr(learner, "finish") else finish)(learner, folder)
+class LocalJob(SimulatedJob):
+    """A job in the gate's own process, whose learner is of the class `learners`."""
+
+    def __init__(self, learners=None, own_process=False):
+        super().__init__(own_process)
+        self._learners = learners or FaultyLearner
+
+    def learner(self, *arguments, **settings):
+        return self._learners(*arguments, **settings)
+
+    def export(self, learner, folder):
+        return learner.finish(folder) if hasattr(learner, "finish") else finish(learner, folder)
 
 
 def host(out, simulated=True, learners=QuickLearner, own_process=False):
     """A host whose sites use `learners`, or with None their usual ones."""
-    workshop = learners and simulated_workshop(learner=learners, finish=_finish)
-    if simulated:
-        return simulated_host(out, workshop, own_process)
-    return Host(RealSites(workshop), aggregator_in(out), own_process)
+    job = lambda config: LocalJob(learners, own_process)  # noqa: E731
+    return simulated_host(out, job) if simulated else Host(Sites(job), aggregator_in(out))
 
 
 class DriverKilled(BaseException):
@@ -57,13 +69,18 @@ class Exchange:
     party: str
     request: dict
     parcels: list
+    round: int = 0
+    """The round that the driver is at. No request to a site names one."""
+    slot: int = 0
+    """Of the turn under way; 1 in a vote."""
     reply: bytes | None = None
     parcel: tuple = ()
 
-    def at(self, step, round_=None, party=None):
+    def at(self, step, round_=None, party=None, slot=0):
         return (
             self.request["step"] == step
-            and round_ in (None, self.request.get("round"))
+            and round_ in (None, self.round)
+            and slot in (None, self.slot)
             and party in (None, self.party)
         )
 
@@ -92,7 +109,9 @@ class Rig:
         """Real sites under a driver that sets no deadline, and pauses in place of failing."""
         options = self._options(False, resume=True)
         clock = lambda: self.now  # noqa: E731
-        return conduct(config, self.out, simulated=False, clock=clock, patient=True, **options)
+        return conduct(
+            config, self.out, simulated=False, clock=clock, waits_for_sites=True, **options
+        )
 
     def engine(self, simulated=True):
         return _Meddled(self, host(self.out, simulated, self.learners))
@@ -115,7 +134,7 @@ class Rig:
     def masked_messages(self):
         """Everything that a site ever masked, even if it was then lost."""
         made = [
-            m for each in self.exchanges if each.at("train") or each.at("vote") for m in each.parcel
+            m for each in self.exchanges if each.at("contribute", slot=None) for m in each.parcel
         ]
         return [describe(message) for message in made]
 
@@ -123,7 +142,7 @@ class Rig:
 class _Meddled(InProcess):
     def __init__(self, rig, host):
         super().__init__(host)
-        self._rig = rig
+        self._rig, self._turn = rig, (0, 0)
 
     def wait(self, calls, seconds):
         if not calls:
@@ -131,7 +150,12 @@ class _Meddled(InProcess):
             assert self._rig.now < 10**5, "the pause never ends"
             return None
         (call,), rig = calls, self._rig
-        exchange = Exchange(call.party, json.loads(call.request), list(call.parcels))
+        request = json.loads(call.request)
+        if request["step"] == "start_turn":
+            self._turn = request["turn"]
+        elif request["step"] in ("position", "hello", "open_site", "finish"):
+            self._turn = read_run_state(rig.out).completed + 1, 0
+        exchange = Exchange(call.party, request, list(call.parcels), *self._turn)
         rig.exchanges.append(exchange)
         fate = rig.meddle(exchange)
         if fate == "dies_before":
@@ -159,12 +183,12 @@ class _Meddled(InProcess):
         super().close()
 
 
-def once(fate, step, round_=None, party=None, skip=0):
+def once(fate, step, round_=None, party=None, skip=0, slot=0):
     """A `meddle` that strikes one matching exchange, after letting `skip` of them pass."""
     matches = []
 
     def meddle(exchange):
-        if exchange.at(step, round_, party):
+        if exchange.at(step, round_, party, slot):
             matches.append(exchange)
             return fate if len(matches) == skip + 1 else None
         return None
@@ -174,7 +198,7 @@ def once(fate, step, round_=None, party=None, skip=0):
 
 
 def states(summary):
-    return {name: site.metrics["state"] for name, site in summary.sites.items()}
+    return {name: site.metrics["accuracy"] for name, site in summary.sites.items()}
 
 
 def entries(folder, event):

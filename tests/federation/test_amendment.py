@@ -1,7 +1,8 @@
 import pytest
 
 from secure_fl.errors import ConfigError
-from secure_fl.federation.amendment import check_resumable, resumed
+from secure_fl.federation.amendment import check_resumable
+from secure_fl.federation.resumed import resumed
 from tests.studies import tiny_study
 
 

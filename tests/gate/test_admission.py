@@ -3,7 +3,8 @@ import torch
 
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.codes import MEANINGS, Code, Refusal
+from secure_fl.federation.codes import Code, Refusal
+from secure_fl.federation.meanings import MEANINGS
 from secure_fl.gate.admission import admit
 from secure_fl.storage.home import create_identity, site_home
 from tests.federation.harness import QuickLearner, Rig, amend_policy, make_homes

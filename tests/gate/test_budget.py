@@ -16,7 +16,7 @@ from secure_fl.gate.budget import check_budget
 from secure_fl.privacy.budget import cap_share
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.home import site_home
-from secure_fl.storage.policy import load_policy
+from secure_fl.storage.policy_file import load_policy
 from tests.federation.harness import Rig, amend_policy, make_homes, run_folder
 from tests.privacy.sites import independent_epsilon
 from tests.studies import tiny_study

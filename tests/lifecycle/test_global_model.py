@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 from safetensors.numpy import load_file
+from secure_fl.jobs.global_model import _accepted_by_most
 
 import secure_fl
 from secure_fl.errors import ConfigError
-from secure_fl.jobs.global_model import _accepted_by_most
 from secure_fl.models.build import build_network
 from secure_fl.protocol.decisions import Decision
 from secure_fl.simulation.faulty_learner import FaultyLearner

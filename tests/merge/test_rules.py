@@ -3,7 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from secure_fl.merge.means import average, local_units, locality, smooth
+from secure_fl.merge.means import average, locality, smooth
+from secure_fl.merge.table import local_units
 from secure_fl.merge.units import NO_UNIT, find_units
 
 

@@ -8,6 +8,9 @@ from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+from secure_fl.gate.join import serve_site
+from secure_fl.jobs.factories import Workshop
+
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.coordinate import aggregator_host, serve_study
 from secure_fl.coordinator.port import open_port
@@ -19,14 +22,12 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Notice
 from secure_fl.gate.client import Client
-from secure_fl.gate.enrolment import EnrolledSite, Enrolment
-from secure_fl.gate.join import serve_site
-from secure_fl.gate.link import Timing
 from secure_fl.gate.opening import RealSites
-from secure_fl.jobs.factories import Workshop
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import Offer
+from secure_fl.network.limits import Timing
 from secure_fl.operations.local import set_up
+from secure_fl.site.enrolment import EnrolledSite, Enrolment
 from secure_fl.storage.journal import read_journal
 from secure_fl.training.learner import Learner
 from tests import private_ray

@@ -9,10 +9,10 @@ from secure_fl.cli.main import main
 from secure_fl.config.load import load_config
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.gate.enrolment import Enrolment
 from secure_fl.network.keys import fingerprint
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
-from secure_fl.storage.policy import load_policy
+from secure_fl.storage.policy_file import load_policy
 from tests.studies import site_name, tiny_study
 
 SITE = "site-a"

@@ -14,13 +14,13 @@ from secure_fl.coordinator.port import open_port
 from secure_fl.crypto.certificates import self_signed
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError
-from secure_fl.gate.enrolment import Enrolment
 from secure_fl.network import bodies
 from secure_fl.network.addresses import Destination
 from secure_fl.network.signing import SIGNATURE_HEADER
 from secure_fl.operations.local import set_up
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import load_identity, site_home
-from secure_fl.storage.policy import load_policy, write_policy
+from secure_fl.storage.policy_file import load_policy, write_policy
 from tests.network.kit import OFFER, BareServer
 from tests.network.proxy import Relay
 from tests.studies import tiny_study

@@ -13,14 +13,15 @@ from secure_fl.errors import InputError, RunError
 from secure_fl.federation.messages import Metrics
 from secure_fl.federation.progress import Paused, Resumed
 from secure_fl.gate.client import Client
-from secure_fl.gate.diagnosis import LinkError
-from secure_fl.gate.link import Link, Timing
 from secure_fl.network import bodies
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import RequestRefused
+from secure_fl.network.limits import Timing
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.diagnosis import LinkError
+from secure_fl.site.link import Link
 from secure_fl.storage.summary import SUMMARY, read_summary
 from tests.network.kit import OFFER, Deployment, in_thread, until
 from tests.network.test_site import OPEN, Echo, Puppet

@@ -9,23 +9,23 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from secure_fl.gate.join import serve_site, site_host
 
 import secure_fl
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, DataError, InputError, RunError
 from secure_fl.federation.steps import OpenSite, SayHello, Train
 from secure_fl.gate.client import Client
-from secure_fl.gate.diagnosis import LinkError
-from secure_fl.gate.enrolment import Enrolment
-from secure_fl.gate.join import serve_site, site_host
 from secure_fl.liveness import note_progress
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
+from secure_fl.site.diagnosis import LinkError
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import load_identity, site_home
-from secure_fl.storage.policy import load_policy, write_policy
-from secure_fl.storage.run_state import read_site_state
+from secure_fl.storage.policy_file import load_policy, write_policy
+from secure_fl.storage.site_state import read_site_state
 from tests.network.kit import OFFER, BareServer, in_thread, until
 from tests.studies import tiny_study
 

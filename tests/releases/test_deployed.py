@@ -8,8 +8,8 @@ import pytest
 import secure_fl
 from secure_fl.config.load import load_config
 from secure_fl.privacy.ledger import read_ledger
-from secure_fl.storage.policy import load_policy
-from secure_fl.storage.run_state import read_site_state
+from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.site_state import read_site_state
 from tests.federation.harness import Rig
 from tests.releases.keep import outputs, run_folder
 from tests.releases.test_releases import ARCHIVES, read

@@ -21,11 +21,11 @@ import pytest
 import secure_fl
 from secure_fl.config.load import load_config
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.gate.enrolment import Enrolment
 from secure_fl.network.bodies import Offer
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
-from secure_fl.storage.policy import load_policy
+from secure_fl.storage.policy_file import load_policy
 from secure_fl.storage.run_state import read_run_state
 from secure_fl.storage.summary import read_summary
 from tests.federation.harness import Rig, amend_policy, entries, run_folder

@@ -7,7 +7,7 @@ import yaml
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.crypto.identity import Identity
 from secure_fl.protocol.wire import Kind
-from secure_fl.storage.policy import load_policy
+from secure_fl.storage.policy_file import load_policy
 from tests.audit.kit import DP, HOSTILE, Page, audit, command, plan, private_study, verified
 from tests.federation.harness import Rig, amend_policy, entries, make_homes
 from tests.studies import tiny_study

@@ -4,7 +4,8 @@ import pytest
 
 from secure_fl.errors import InputError
 from secure_fl.storage.home import IDENTITY, create_identity, load_identity, site_home
-from secure_fl.storage.policy import POLICY, PolicyError, load_policy, write_policy_template
+from secure_fl.storage.policy import POLICY, PolicyError
+from secure_fl.storage.policy_file import load_policy, write_policy_template
 
 
 def test_an_identity_is_private_and_is_never_replaced(tmp_path):

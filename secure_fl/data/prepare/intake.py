@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
+from secure_fl.caveats import Caveat
 from secure_fl.data.cases import Case, Concerns, some
-from secure_fl.data.caveats import Caveat
 from secure_fl.data.formats.channel_names import order_clashes, own_order
 from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.labels.mask_labels import Label

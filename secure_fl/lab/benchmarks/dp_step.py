@@ -4,8 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from secure_fl.models.build import build_network
 from secure_fl.models.network import Features
 from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser
-from secure_fl.training.private import open_privacy
+from secure_fl.training.private import trial_privacy
 
 _STEPS = 4
 _USUAL = ["resnet18", "resnet18+pyramid", "unet", "segresnet"]
@@ -50,8 +49,8 @@ def step_seconds(config: StudyConfig, repeats: int) -> tuple[float, float]:
             optimiser.step()
             optimiser.zero_grad()
 
-    with TemporaryDirectory() as folder:
-        privacy = open_privacy(config, site, data, Path(folder), cap=None)
+    with ExitStack() as stack:
+        privacy = trial_privacy(config, site, data, stack)
         if privacy is None:
             raise ValueError("The benchmark needs a configuration with `dp`")
         privacy.bind(network, task.losses)
@@ -60,7 +59,6 @@ def step_seconds(config: StudyConfig, repeats: int) -> tuple[float, float]:
             (_seconds(plain), _seconds(lambda: privacy.train_round(next(rounds), optimiser, fetch)))
             for _ in range(repeats)
         ]
-        privacy.close()
     without, under = (statistics.median(times) / _STEPS for times in zip(*pairs, strict=True))
     return without, under
 

@@ -12,7 +12,7 @@ from secure_fl.config.base import Count, Fraction, NonNegative, Positive, Sectio
 from secure_fl.config.options import read_values
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
-from secure_fl.merge.rules import RULES
+from secure_fl.merge.table import RULES
 
 S = TypeVar("S", bound=Section)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import RunError
-from secure_fl.evaluation.scores import Untested
+from secure_fl.evaluation.scores import Evaluation, Untested
 from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
 from secure_fl.federation.site_log import PROBLEM
 from secure_fl.lab.comparison.trial import Trial, play
 from secure_fl.simulation.faulty_learner import FaultyLearner
-from secure_fl.simulation.hosts import simulated_host, simulated_workshop
+from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
+from secure_fl.simulation.job import SimulatedJob
 from secure_fl.simulation.simulate import simulate
 from secure_fl.storage.run_state import SITES
 from secure_fl.training.learner import Learner
@@ -61,16 +63,19 @@ def run_encrypted(trial: Trial) -> None:
     """The whole protocol, through the round loop and the parties that a real study has."""
     learners: dict[str, Learner] = {}
 
-    def make(_: StudyConfig, site: SiteConfig, __: SiteData, **settings: Any) -> Learner:
-        learners[site.name] = _Watched(trial, site, **settings)
-        return learners[site.name]
+    class Job(SimulatedJob):
+        def read(self, config: StudyConfig, site: SiteConfig, home: Path) -> SiteData:
+            return trial.data[site.name]
 
-    workshop = simulated_workshop(
-        # Nothing is tested at the end, so that tuning never touches test patients.
-        finish=lambda *_: Untested(trial.config.classes),
-        learner=make,
-        load=lambda _, site, __: trial.data[site.name],
-    )
+        def learner(self, *arguments: Any, **settings: Any) -> Learner:
+            site = arguments[1]
+            learners[site.name] = _Watched(trial, site, **settings)
+            return learners[site.name]
+
+        def export(self, learner: Learner, folder: Path) -> Evaluation:
+            # Nothing is tested at the end, so that tuning never touches test patients.
+            return Untested(trial.config.classes)
+
     out, stopwatch = trial.scratch / "run", _Stopwatch()
     try:
         summary = simulate(
@@ -78,7 +83,7 @@ def run_encrypted(trial: Trial) -> None:
             out,
             listener=stopwatch,
             # With a clock that stands still, a busy machine cannot make a site late.
-            engine=lambda: InProcess(simulated_host(out, workshop), lambda: 0.0),
+            engine=lambda: InProcess(simulated_host(out, lambda _: Job()), lambda: 0.0),
         )
         absent = [name for name, site in summary.sites.items() if site.status == "absent"]
     except RunError:

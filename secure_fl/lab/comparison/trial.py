@@ -1,6 +1,5 @@
 """One method on one seed and scenario: its learners, and what is measured of them."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from secure_fl.simulation.faults import fires
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
+from secure_fl.training.private import trial_privacy
 from secure_fl.update import Update
 
 NO_SAMPLES = Split((), ())
@@ -84,13 +84,7 @@ class Trial:
     def _learner(
         self, config: StudyConfig, site: SiteConfig, data: SiteData, *, self_check: bool
     ) -> Learner:
-        privacy = None
-        if config.dp_at(site.name):
-            from secure_fl.training.private import open_privacy
-
-            ledger = Path(tempfile.mkdtemp(dir=self.scratch))
-            if privacy := open_privacy(config, site, data, ledger, cap=None):
-                self.cleanup.callback(privacy.close)
+        privacy = trial_privacy(config, site, data, self.cleanup)
         return FaultyLearner(
             config, site, data, device=self.device, privacy=privacy, self_check=self_check
         )

@@ -2,45 +2,39 @@
 
 import contextlib
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
-from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.progress import Listener, Notice
 from secure_fl.gate.client import Client
-from secure_fl.gate.courier import Courier
-from secure_fl.gate.enrolment import JOIN_FOLDER, EnrolledSite, Enrolment
-from secure_fl.gate.link import Link, Timing
-from secure_fl.gate.opening import RealSites
+from secure_fl.gate.job import JobProcess, Launcher, child
 from secure_fl.network.addresses import Destination
+from secure_fl.network.limits import Timing
 from secure_fl.network.live import publishing
+from secure_fl.site.enrolment import JOIN_FOLDER, EnrolledSite, Enrolment
+from secure_fl.site.link import Link
+from secure_fl.site.opening import Sites
+from secure_fl.site.service import Service
 from secure_fl.storage.lock import FolderInUse, lock_folder
 
 _REAL_TIME = Timing()
 
 
-def site_host(enrolment: Enrolment, own_process: bool) -> Host:
-    """A host that opens only the enrolled site, run and study."""
-    config, home = enrolment.config, enrolment.home
-    if cpus := config.resources_at(enrolment.site).cpus:
-        import torch
-
-        torch.set_num_threads(cpus)
-    return Host(
-        EnrolledSite(enrolment, RealSites(home=lambda _: home, deployment="join")),
-        own_process=own_process,
-    )
+def child_jobs(config: StudyConfig, site: str) -> AbstractContextManager[Launcher]:
+    return contextlib.nullcontext(partial(child, config.resources_at(site).cpus, downloads=False))
 
 
 def serve_site(
     enrolment: Enrolment,
     destination: Destination,
-    host: AbstractContextManager[Hosting],
+    jobs: AbstractContextManager[Launcher],
     listener: Listener,
     timing: Timing = _REAL_TIME,
 ) -> Path:
-    """Serve the run to its end, and return its folder. `host` wraps a `site_host`."""
+    """Serve the run to its end, and return its folder. `jobs` is entered once it may begin."""
     site, home = enrolment.site, enrolment.home
     identity, policy = enrolment.admit()
     if (joined := enrolment.current()) and joined.stage == "finished":
@@ -58,8 +52,12 @@ def serve_site(
         if spending := enrolment.spending(policy):
             listener(Notice(spending))
         client = stack.enter_context(contextlib.closing(Client(destination, site, identity)))
-        link = Link(client, enrolment.accept, listener, timing, has_worked=joined is not None)
-        courier = Courier(enrolment, link, stack.enter_context(host), listener, timing)
-        with publishing(home, courier.snapshot):
-            courier.serve()
+        tell, launch = (lambda text: listener(Notice(text))), stack.enter_context(jobs)
+        link = Link(client, enrolment.accept, tell, timing, has_worked=joined is not None)
+        job = partial(JobProcess, launch, enrolment.config.deadlines.stall)
+        sites = Sites(lambda _: job(), lambda _: home, deployment="join")
+        host = stack.enter_context(contextlib.closing(Host(EnrolledSite(enrolment, sites))))
+        service = Service(enrolment, link, host)
+        with publishing(home, service.snapshot):
+            service.serve()
     return enrolment.folder(joined.run if joined else client.run)

@@ -16,19 +16,23 @@ from secure_fl.federation.amendment import (
     changed_settings,
     check_extension,
     check_resumable,
-    resumed,
     without_paths,
 )
-from secure_fl.federation.codes import MEANINGS, Refusal
+from secure_fl.federation.codes import Refusal
 from secure_fl.federation.host import Party, SiteOpener
+from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.resumed import resumed
 from secure_fl.federation.steps import OpenSite
 from secure_fl.files.records import Record, Versioned, read_record, write_record
-from secure_fl.gate.admission import admit, run_folder
+from secure_fl.gate.admission import admit
 from secure_fl.gate.budget import check_budget
 from secure_fl.network.bodies import Offer
 from secure_fl.network.keys import study_keys
-from secure_fl.storage.policy import POLICY, Policy, PolicyError, load_policy
-from secure_fl.storage.run_state import RunId, begun_in, run_hashes
+from secure_fl.site.opening import place_of, read_home
+from secure_fl.site.upgrade import check_old_runs
+from secure_fl.storage.policy import POLICY, Policy, PolicyError
+from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.site_state import RunId, begun_in, run_hashes
 
 JOIN_FOLDER = "join"
 _JOINED = Path(JOIN_FOLDER, "runs.json")
@@ -97,14 +101,15 @@ class Enrolment:
         return joined if joined and self.new_run in (None, joined.run) else None
 
     def folder(self, run: str) -> Path:
-        return run_folder(self.home, self.config, run)
+        return place_of(self.home, self.config, run).folder
 
     def admit(self) -> tuple[Identity, Policy]:
         """The site's own check of its own copy of the study, before it dials out."""
         study_keys(self.config)
         run = max(self._runs(), default="")
         with self._explained():
-            identity, policy = admit(self.site, self.config, self.home, simulated=False, run=run)
+            identity, policy = read_home(self.site, self.home)
+            policy = admit(self.config, identity, policy, self.folder(run) if run else None, False)
         if policy.require_dp and policy.epsilon_cap is None:
             raise ConfigError(
                 f"{self.home / POLICY}: `require_dp` needs an `epsilon_cap` here, or any epsilon "
@@ -116,6 +121,8 @@ class Enrolment:
         """Say what a run that is yet to begin will spend. Raises if the cap cannot pay for it."""
         run = max(self._runs(), default="")
         with self._explained():
+            if not self.config.rehearsal:
+                check_old_runs(self.home)
             share = check_budget(self.config, policy, self.home, run)
         return share.sentence if share else None
 
@@ -193,8 +200,9 @@ class Enrolment:
             yield
         except Refusal as refusal:
             meaning, text = MEANINGS[refusal.code], str(refusal)
-            if text == meaning.text:
-                text = f"site {self.site} {text} `secure-fl approve` fills in {self.home / POLICY}."
+            if not text:
+                remedy = f"`secure-fl approve` fills in {self.home / POLICY}."
+                text = f"site {self.site} {meaning.text} {remedy}"
             elif refusal.code == "policy_file":
                 text += "\n`secure-fl approve` fills in a new policy."
             raise meaning.error(text) from None
@@ -206,7 +214,7 @@ class Enrolment:
 
 @dataclass(frozen=True)
 class EnrolledSite:
-    """A `SiteOpener` that takes nothing but the round numbers from a request."""
+    """A `SiteOpener` that takes no setting from a request."""
 
     enrolment: Enrolment
     sites: SiteOpener
@@ -219,8 +227,4 @@ class EnrolledSite:
         if name != self.enrolment.site or joined is None or joined.run != request.run:
             raise Refusal("protocol", "Asked to open a run that this site has not joined.")
         own = without_paths(self.enrolment.config)
-        # Imported here, so that a `join` whose site is an actor does not load torch.
-        from secure_fl.models.weights import without_downloads
-
-        with without_downloads():
-            return self.sites.open(name, request.model_copy(update={"config": own}))
+        return self.sites.open(name, request.model_copy(update={"config": own}))

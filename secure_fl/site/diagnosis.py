@@ -14,6 +14,8 @@ from urllib3.exceptions import LocationParseError
 from urllib3.util import parse_url
 
 from secure_fl.errors import RunError
+from secure_fl.gate.client import Client, Failure
+from secure_fl.network import limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import Reason
 
@@ -45,6 +47,21 @@ def altered() -> LinkError:
         "transfer",
         "a transfer arrived altered. Ask IT to exempt the coordinator's address from caching, "
         "compression and content rewriting.",
+    )
+
+
+def of_failure(failure: Failure, client: Client) -> LinkError:
+    match failure.cause:
+        case int(status):
+            return of_status(status, client.destination, client.proxy)
+        case Exception() as error:
+            return of_error(error, client.destination, client.proxy)
+        case "altered":
+            return altered()
+    return LinkError(
+        "transfer",
+        f"a response was larger than {limits.RESPONSE_BYTES >> 20} MiB or took more than "
+        f"{limits.REQUEST_SECONDS:.0f} s. Check the link, and the coordinator's URL.",
     )
 
 

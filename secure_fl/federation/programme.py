@@ -1,0 +1,118 @@
+"""The secure sums of a study, in order. Every party works them out from its own copy of the study.
+
+To add a kind of sum, enter it in `KINDS`, and give `jobs.site_job.WORK` the code that fills it and
+uses its total. The wire and the coordinator need no change.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import NonNegativeInt
+
+from secure_fl.config.schedule import rate_share
+from secure_fl.config.study import StudyConfig
+from secure_fl.files.records import Record
+from secure_fl.merge.table import local_units, moments_length
+from secure_fl.protocol.position import START, Hash, Position
+from secure_fl.protocol.sums import Quantity, Turn, Values
+
+MOST_ALONE = 3
+"""The rounds that a site trains without a sum, and so the most that it can be ahead of the rest."""
+
+
+class Shape(Record):
+    """The sizes of the study's model. All sites sign the same shape before anything is summed."""
+
+    digest: Hash
+    """Of the initial weights, with their names."""
+    weights: NonNegativeInt
+    units: NonNegativeInt
+    unit_sizes: tuple[NonNegativeInt, ...] = ()
+    """How many weights each unit owns, if the sites vote on units."""
+
+
+@dataclass(frozen=True)
+class SumKind:
+    name: str
+    rounds: Callable[[StudyConfig], range]
+    """The rounds that have a turn of this kind. Round 0 comes before all training."""
+    quantities: Callable[[StudyConfig, Shape, bytes], tuple[Quantity, ...]]
+    """What is summed. The last argument is the outcome that is in force, and empty before that."""
+    everyone: bool = False
+    """Whether there is one sum over all sites, and not one for each cohort."""
+    settles: Callable[[StudyConfig, Values], bytes] | None = None
+    """Gives the outcome of the totals. The turns of such a kind are left out once all sites hold
+    one outcome, and whenever a site is missing."""
+
+
+def _update(config: StudyConfig, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
+    kept = sum(size for size, is_local in zip(shape.unit_sizes, local, strict=False) if is_local)
+    moments = moments_length(shape.units) if config.merge_rule.uploads_moments and not local else 0
+    return (
+        Quantity("weights", shape.weights - kept, config.quantisation.weights),
+        Quantity("moments", moments, config.quantisation.moments),
+    )
+
+
+def _elect(config: StudyConfig, totals: Values) -> bytes:
+    votes = totals["votes"].astype(np.int64)
+    return local_units(votes, len(config.sites), config.fca.max_local_share).tobytes()
+
+
+UPDATE = SumKind("update", lambda config: range(1, config.rounds + 1), _update)
+VOTE = SumKind(
+    "vote",
+    lambda config: range(config.fca.warmup_rounds, config.rounds * config.merge_rule.votes),
+    lambda config, shape, local: (Quantity("votes", shape.units, 1, exact=True),),
+    everyone=True,
+    settles=_elect,
+)
+KINDS = [UPDATE, VOTE]
+"""A kind's place in this list is its slot in a round. Runs store slots, so add only at the end."""
+
+
+class Programme:
+    def __init__(self, config: StudyConfig, most_alone: int = MOST_ALONE) -> None:
+        self.config, self.most_alone, self._kinds = config, most_alone, tuple(KINDS)
+        self.sites = config.site_names
+        self._trainers = [site.name for site in config.sites if site.trains]
+        kinds = enumerate(self._kinds)
+        self.turns = sorted(Turn(r, slot) for slot, kind in kinds for r in kind.rounds(config))
+        self._known = {START, *self.turns}
+
+    def kind(self, turn: Turn) -> SumKind:
+        return self._kinds[turn.slot]
+
+    def weight(self, *rounds: int) -> float:
+        """How far these rounds move a model, in rounds at the full learning rate."""
+        schedule, last = self.config.training.schedule, self.config.rounds
+        return sum(rate_share(schedule, each, last) for each in rounds)
+
+    def next_turn(self, positions: Mapping[str, Position]) -> Turn | None:
+        """The turn that sites in these positions play next, or None at the end of the study."""
+        front = self.front(positions)
+        phases = {each.phase for each in positions.values() if each.turn == front}
+        if "holding" in phases or phases == {"begun"}:
+            return front
+        stopped = {s for s, each in positions.items() if each.onward in ("capped", "finished")}
+        if stopped.issuperset(self._trainers):
+            return None
+        level = all(site in positions and positions[site].turn == front for site in self.sites)
+        for turn in self.turns[bisect_right(self.turns, front) :]:
+            if not self.kind(turn).settles or (level and not self.outcome(positions)):
+                return turn
+        return None
+
+    def front(self, positions: Mapping[str, Position]) -> Turn:
+        """The latest turn that a site has begun. One site's word counts for only a few rounds."""
+        turns = sorted(each.turn for each in positions.values() if each.turn in self._known)
+        vouched = turns[-2:][0].round if turns else 0
+        return max((t for t in turns if t.round <= vouched + self.most_alone), default=START)
+
+    def outcome(self, positions: Mapping[str, Position]) -> str:
+        """The hash of the outcome that every site holds, or that is in force at some site."""
+        held = {positions[site].outcome if site in positions else "" for site in self.sites}
+        in_force = (each.outcome for each in positions.values() if each.settled)
+        return held.pop() if len(held) == 1 else next(in_force, "")

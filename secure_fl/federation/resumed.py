@@ -1,0 +1,43 @@
+"""The settings of a run that is resumed with a study file."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from secure_fl.config.base import Section
+from secure_fl.config.hashed import PLACEMENT, SITE_PLACEMENT
+from secure_fl.config.study import StudyConfig
+from secure_fl.federation.amendment import roster_change
+
+
+def resumed(stored: StudyConfig, stated: StudyConfig) -> StudyConfig:
+    """Return the settings that `stated` states, and those of the stored run for the rest.
+
+    Where and how fast it runs, and whether it is a rehearsal, always come from `stated`. The result
+    may differ from `stored` in any way: `check_resumable` and `check_extension` judge that.
+    """
+    fields = _overlaid(stored, stated, PLACEMENT | {"rehearsal"})
+    fields["sites"] = [
+        _overlaid(stored.site(site.name), site, SITE_PLACEMENT)
+        if site.name in stored.site_names
+        else site
+        for site in stated.sites
+    ]
+    if roster_change(stored, stated):
+        fields["cohorts"] = stated.cohorts
+    try:
+        return StudyConfig.model_validate(fields)
+    except ValidationError:
+        # What it states contradicts the run, and the checks will name the difference.
+        return stated
+
+
+def _overlaid(
+    stored: Section, stated: Section, always: frozenset[str] = frozenset()
+) -> dict[str, Any]:
+    fields = stored.model_dump()
+    for key in stated.model_fields_set - always:
+        old, new = getattr(stored, key), getattr(stated, key)
+        both = isinstance(old, Section) and isinstance(new, Section)
+        fields[key] = _overlaid(old, new) if both else new
+    return fields | {key: getattr(stated, key) for key in always}

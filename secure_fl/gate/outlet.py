@@ -1,0 +1,113 @@
+"""The gate's side of its job: each request, and the checks on all that the job hands over."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.federation import work
+from secure_fl.federation.codes import JobFailed, Refusal
+from secure_fl.federation.events import DataWarning
+from secure_fl.federation.messages import Scores
+from secure_fl.federation.recorder import Recorder
+from secure_fl.privacy.spending import Budget
+from secure_fl.protocol.errors import LocalError
+from secure_fl.protocol.sums import Quantity, Values, check_values
+
+_Answer = TypeVar("_Answer", bound=work.Work)
+
+
+class Outlet:
+    """`budget_for` opens the budget for so many training patients. It is None without DP."""
+
+    def __init__(
+        self, job: work.Job, journal: Recorder, budget_for: Callable[[int], Budget] | None
+    ) -> None:
+        self._job, self._journal, self._budget_for = job, journal, budget_for
+        self.budget: Budget | None = None
+        self._wanted: set[str] = set()
+        self._values: dict[str, NDArray[Any]] = {}
+        self._paid_round = 0
+
+    def ask(self, request: work.Work, kind: type[_Answer]) -> _Answer:
+        answer = self._job.call(request, self._serve)
+        if isinstance(answer, work.Failed):
+            raise JobFailed(answer.code)
+        if type(answer) is not kind:
+            raise _misbehaved(f"answered with {type(answer).__name__}")
+        return answer
+
+    def charge(self, round_: int) -> None:
+        if not (self.budget and self.budget.charge("gradients", round_)):
+            raise Refusal("ledger", f"Round {round_} cannot be charged.")
+        self._paid_round = round_
+
+    def contribution(
+        self, request: work.Make, quantities: tuple[Quantity, ...]
+    ) -> tuple[Values, work.Made]:
+        """Have the job fill a sum. The quantities come from the approved study, and bind it."""
+        self._wanted, self._values = {quantity.name for quantity in quantities}, {}
+        try:
+            made = self.ask(request, work.Made)
+            check_values(quantities, self._values)
+            if self.budget and self.budget.paid["gradients"]:
+                raise _misbehaved("trained without all of the round's noise")
+            return self._values, made
+        except LocalError as error:
+            raise _misbehaved(f"gave values that the study does not allow: {error}") from None
+        finally:
+            self._wanted, self._values, self._paid_round = set(), {}, 0
+
+    def close(self) -> None:
+        self._job.close()
+        if self.budget:
+            self.budget.close()
+
+    def _serve(self, ask: work.Work) -> work.Work:
+        budget, vector = self.budget, ask.arrays.get("vector")
+        match ask:
+            case work.SecureSum(name=name) if name in self._wanted and vector is not None:
+                self._wanted.remove(name)
+                self._values[name] = vector
+            case work.Plans() if self._budget_for and not budget:
+                self.budget = self._budget_for(ask.patients)
+                return work.Planned(plan=self.budget.plan)
+            case work.Noise(kind=kind) if budget and vector is not None:
+                return work.Noised(granted=True, arrays={"vector": budget.noised(kind, vector)})
+            case work.Noise(kind=kind) if budget:
+                # Moments are charged when they are asked for, once in a round that is paid for.
+                if kind == "moments" and self._paid_round > budget.last_charged(kind):
+                    budget.charge(kind, self._paid_round)
+                return work.Noised(granted=budget.paid[kind] > 0)
+            case work.Warns():
+                count = None if self._budget_for else ask.count
+                self._journal.record(DataWarning(code=ask.caveat, count=count))
+            case _:
+                raise _misbehaved(f"asked for a {type(ask).__name__} that is not allowed now")
+        return work.Work()
+
+
+def digest_of(values: Values) -> str:
+    digest = hashlib.sha256()
+    for name, vector in sorted(values.items()):
+        digest.update(f"{name} {vector.dtype.str} {vector.size} ".encode())
+        digest.update(np.ascontiguousarray(vector).data)
+    return digest.hexdigest()
+
+
+def checked(scores: Scores, config: StudyConfig) -> Scores:
+    """Refuse scores under any name that the study itself does not hold."""
+    metrics = Counter(each.factory.partition(":")[2] for each in config.training.metrics)
+    extra = {name + f"_{n}" * (n > 1) for name in metrics for n in range(1, metrics[name] + 1)}
+    classes = {*scores.dice_by_class, *scores.auc_by_class}
+    if classes - {*config.classes, *(config.regions or ())} or scores.extra.keys() - extra:
+        raise _misbehaved("gave a score under a name that the study does not have")
+    return scores
+
+
+def _misbehaved(what: str) -> Refusal:
+    return Refusal("failed", f"The job {what}. Nothing of that has left the site.")

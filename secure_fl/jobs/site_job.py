@@ -1,0 +1,156 @@
+"""A site's job: it does what its gate asks, with the site's images and model."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.samples import SiteData
+from secure_fl.data.site import read_site
+from secure_fl.errors import ConfigError
+from secure_fl.evaluation.scores import Evaluation
+from secure_fl.federation import work
+from secure_fl.federation.failures import code_of
+from secure_fl.federation.programme import Shape
+from secure_fl.federation.site_log import note, note_failure
+from secure_fl.jobs.data_record import recorded, require_split
+from secure_fl.jobs.device import choose_device
+from secure_fl.jobs.finish import finish
+from secure_fl.jobs.gate_link import GateLink
+from secure_fl.jobs.output import diverted
+from secure_fl.jobs.stored_update import require_room
+from secure_fl.jobs.training import Training
+from secure_fl.merge.units import find_units
+from secure_fl.models.build import build_network
+from secure_fl.models.weights import without_downloads
+from secure_fl.training.learner import Learner
+from secure_fl.training.parameters import Parameters
+from secure_fl.training.private import open_privacy
+
+
+class SumWork(NamedTuple):
+    """A job's part in one kind of sum in `federation.programme.KINDS`."""
+
+    make: Callable[[Training, GateLink, work.Make], work.Made]
+    """Calls `secure_sum` for each name. Asked again, it must give the same values."""
+    take: Callable[[Training, work.Take], work.Taken] = lambda training, request: work.Taken()
+
+
+def _make_update(training: Training, gate: GateLink, request: work.Make) -> work.Made:
+    trained = training.train(request.round, bytes.fromhex(request.outcome)).trained
+    update, bound = trained.update, training.learner.config.quantisation.moments
+    if request.names and np.abs(update.moments).max(initial=0) > np.float32(bound):
+        raise ConfigError(
+            f"quantisation.moments: the update's moments lie far outside ±{bound:g}. Raise it"
+        )
+    for name in request.names:
+        gate.secure_sum(name, getattr(update, name))
+    return work.Made.model_validate({"rollback": trained.rollback})
+
+
+def _vote(training: Training, gate: GateLink, request: work.Make) -> work.Made:
+    gate.secure_sum("votes", training.learner.votes().astype(np.int64))
+    return work.Made()
+
+
+WORK = {"update": SumWork(_make_update, Training.merge), "vote": SumWork(_vote)}
+
+
+class SiteJob:
+    """Without `downloads`, weights that are not in the cache are an error."""
+
+    def __init__(self, downloads: bool = True) -> None:
+        self._downloads, self._gate, self._stack = downloads, GateLink(), contextlib.ExitStack()
+        self.close = self._stack.close
+
+    def call(self, request: work.Work, answer: work.Ask) -> work.Work:
+        """What the job prints or raises may name a patient, so it stays in the site's log."""
+        if isinstance(request, work.Describe):
+            self._home = Path(request.home)
+        self._gate.ask = answer
+        with self.quietly(self._home):
+            try:
+                return self._handle(request)
+            except Exception as error:
+                note_failure(self._home, error)
+                return work.Failed(code=code_of(error))
+
+    @contextlib.contextmanager
+    def quietly(self, home: Path) -> Iterator[None]:
+        with diverted(home), contextlib.nullcontext() if self._downloads else without_downloads():
+            yield
+
+    def read(self, config: StudyConfig, site: SiteConfig, home: Path) -> SiteData:
+        return read_site(config, site, home)
+
+    def learner(self, *arguments: Any, **settings: Any) -> Learner:
+        return Learner(*arguments, **settings)
+
+    def export(self, learner: Learner, folder: Path) -> Evaluation:
+        return finish(learner, folder)
+
+    def _handle(self, request: work.Work) -> work.Work:
+        if isinstance(request, work.Take | work.Export):
+            self._gate.spent = request.epsilon or 0.0
+        match request:
+            case work.Describe():
+                self._config, self._name = StudyConfig.model_validate(request.config), request.site
+                return work.Described(shape=_shape(self._config))
+            case work.Load():
+                return self._load(request)
+            case work.Check() if self._config.dp_at(self._name):
+                # Under DP, an update that cannot be stored wastes the whole cohort's round.
+                if request.round <= self._config.rounds:
+                    require_room(self._training.folder)
+            case work.Make():
+                return WORK[request.kind].make(self._training, self._gate, request)
+            case work.Take():
+                return WORK[request.kind].take(self._training, request)
+            case work.KeepGlobal():
+                self._training.keep_global(request)
+            case work.Export(endorsed=None):
+                return self._training.finish(self.export)
+            case work.Export(endorsed=endorsed) if endorsed:
+                return self._training.finish_global(endorsed)
+        return work.Work()
+
+    def _load(self, request: work.Load) -> work.Loaded:
+        home, folder, gate = self._home, Path(request.folder), self._gate
+        site = self._config.site(self._name).model_copy(update={"data": request.data})
+        sites = tuple(site if each.name == site.name else each for each in self._config.sites)
+        config = self._config.model_copy(update={"sites": sites})
+        wanted = config.resources_at(site.name).wanted_device
+        device = choose_device(wanted, lambda text: note(home, f"Warning: {text}"))
+        if request.spent:
+            require_split(home)
+        data = recorded(self.read(config, site, home), home, folder, gate.warn)
+        privacy = open_privacy(config, site, data, gate.budget)
+        learner = self.learner(
+            config, site, data, device=device, privacy=privacy, salt=request.salt
+        )
+        self._training = training = Training(learner, home, folder)
+        self._stack.callback(training.close)
+        merged = training.resume()
+        for text in privacy.plan.notes if privacy and merged is None else ():
+            note(home, text)
+        return work.Loaded(device=device, merged=merged, stored=training.stored_round)
+
+
+def _shape(config: StudyConfig) -> Shape:
+    network = build_network(config)
+    parameters, units = Parameters(network), find_units(network, network.shared())
+    sizes: list[int] = []
+    if config.merge_rule.votes:
+        owners = units.spread(np.arange(len(units), dtype=np.int32), len(units))
+        sizes = np.bincount(owners, minlength=len(units))[: len(units)].tolist()
+    shared = repr([(name, p.shape) for name, p in network.shared().items()]).encode()
+    return Shape(
+        digest=hashlib.sha256(parameters.initial_digest + shared).hexdigest(),
+        weights=len(parameters.initial),
+        units=len(units),
+        unit_sizes=tuple(sizes),
+    )

@@ -1,0 +1,109 @@
+"""Spending a site's privacy budget: a charge in the ledger first, and only then the noise."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.config.limits import require_limits
+from secure_fl.config.study import StudyConfig
+from secure_fl.errors import RunError
+from secure_fl.privacy.accounting import Release, ReleaseKind, epsilon
+from secure_fl.privacy.ledger import Ledger, read_ledger
+from secure_fl.privacy.plan import Earlier, Plan, make_plan
+from secure_fl.privacy.randomness import add_noise
+
+MOMENTS_SENSITIVITY = 2**0.5
+"""A patient's moments are two parts, each of norm at most 1."""
+
+
+class BudgetSpent(RunError):
+    """Noise was asked of a site that has not paid for it, or cannot."""
+
+
+class NoiseSource(Protocol):
+    """What training needs of a `Budget`, which at a real site is in another process."""
+
+    plan: Plan
+
+    def charge(self, kind: ReleaseKind, round_: int) -> bool: ...
+
+    def noised(self, kind: ReleaseKind, values: NDArray[np.floating]) -> NDArray[np.float64]: ...
+
+    def epsilon(self) -> float: ...
+
+
+class Budget:
+    """`run` may spend the plan's epsilon, and the whole ledger may hold `cap` at `cap_delta`."""
+
+    def __init__(self, plan: Plan, ledger: Ledger, run: str, cap: float, cap_delta: float) -> None:
+        self.plan, self.ledger, self._run = plan, ledger, run
+        self._cap, self._cap_delta = cap, cap_delta
+        self.paid: Counter[ReleaseKind] = Counter()
+        """The noised sums that are paid for, and not yet drawn."""
+
+    def epsilon(self) -> float:
+        """Return what all runs together have spent, at this study's delta."""
+        return epsilon(self.ledger.record.releases(), self.plan.delta)
+
+    def last_charged(self, kind: ReleaseKind = "gradients") -> int:
+        """The last round that this run has paid for; 0 if none."""
+        own = (entry for entry in self.ledger.record.entries if entry.run == self._run)
+        return max((entry.round for entry in own if entry.release.kind == kind), default=0)
+
+    def can_afford(self, release: Release) -> bool:
+        record = self.ledger.record
+        return (
+            epsilon([*record.releases(self._run), release], self.plan.delta) <= self.plan.epsilon
+            and epsilon([*record.releases(), release], self._cap_delta) <= self._cap
+        )
+
+    def charge(self, kind: ReleaseKind, round_: int) -> bool:
+        """Pay for a round's releases of this kind, if the plan has any and the budget allows it."""
+        release = self.plan.gradients if kind == "gradients" else self.plan.moments(round_)
+        if release is None or not self.can_afford(release):
+            return False
+        # Charged before training: a crash may waste budget, but can never refund it.
+        self.ledger.charge(self._run, round_, self.plan.delta, release)
+        self.paid[kind] = release.count
+        return True
+
+    def noised(self, kind: ReleaseKind, values: NDArray[np.floating]) -> NDArray[np.float64]:
+        """Add the plan's noise to a sum of clipped values, one for each patient."""
+        if self.paid[kind] < 1:
+            raise BudgetSpent(f"{self.ledger.record.site} has not paid for noise on these {kind}")
+        self.paid[kind] -= 1
+        if kind == "moments":
+            return add_noise(values, self.plan.moment_noise_multiplier * MOMENTS_SENSITIVITY)
+        return add_noise(values, self.plan.noise_multiplier * self.plan.clip_norm)
+
+    def close(self) -> None:
+        self.ledger.close()
+
+
+def open_budget(
+    config: StudyConfig,
+    site: str,
+    patients: int,
+    folder: Path,
+    *,
+    cap: float | None = None,
+    cap_delta: float | None = None,
+    run: str | None = None,
+    witness: Path | None = None,
+    extended_after: int = 0,
+) -> Budget:
+    """Plan the DP of a site with so many training patients, and lock its ledger in `folder`.
+
+    `run` is by default the configuration's hash, and `cap` the study's epsilon. The cap is measured
+    at `cap_delta` if that is smaller than the study's, so that a study cannot stretch it.
+    """
+    require_limits(config)
+    run = run or config.digest().hex()
+    earlier = Earlier.of(read_ledger(folder, witness), run, extended_after)
+    if (plan := make_plan(config, site, patients, earlier)) is None:
+        raise BudgetSpent(f"the study has no `dp` at {site}")
+    limit, delta = plan.epsilon if cap is None else cap, min(plan.delta, cap_delta or plan.delta)
+    return Budget(plan, Ledger(folder, site, witness), run, limit, delta)

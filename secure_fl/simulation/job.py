@@ -1,0 +1,28 @@
+"""The job of a simulated site, which has the fault that the study gives it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from secure_fl.jobs.output import diverted_descriptors
+from secure_fl.jobs.site_job import SiteJob
+from secure_fl.simulation.faulty_learner import FaultyLearner
+from secure_fl.training.learner import Learner
+
+
+class SimulatedJob(SiteJob):
+    """`own_process` says that it does not share the driver's process."""
+
+    def __init__(self, own_process: bool = False) -> None:
+        super().__init__()
+        self._own_process = own_process
+
+    def learner(self, *arguments: Any, **settings: Any) -> Learner:
+        return FaultyLearner(*arguments, **settings)
+
+    @contextlib.contextmanager
+    def quietly(self, home: Path) -> Iterator[None]:
+        native = diverted_descriptors(home) if self._own_process else contextlib.nullcontext()
+        with native, super().quietly(home):
+            yield

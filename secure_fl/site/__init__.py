@@ -1,0 +1,1 @@
+"""Running a real site: reading its home, and giving its gate a job and a connection."""

@@ -1,0 +1,103 @@
+"""Opening sites, each from its own home."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.identity import Identity
+from secure_fl.errors import InputError, SecureFLError
+from secure_fl.federation import work
+from secure_fl.federation.codes import Refusal
+from secure_fl.federation.events import JobRefused
+from secure_fl.federation.failures import code_of
+from secure_fl.federation.refusals import record_refusal
+from secure_fl.federation.site_log import note
+from secure_fl.federation.steps import OpenSite
+from secure_fl.gate.job import JobProcess, child
+from secure_fl.gate.opening import open_gate
+from secure_fl.gate.site import Gate
+from secure_fl.site.upgrade import check_old_runs, upgrade_run
+from secure_fl.storage.home import REHEARSALS, RUNS, load_identity, site_home
+from secure_fl.storage.policy import Policy, PolicyError
+from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.site_state import RunPlace
+
+
+def child_job(config: StudyConfig) -> work.Job:
+    return JobProcess(child, config.deadlines.stall)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """A `SiteOpener`. By default its sites are real, with their homes under $SECURE_FL_HOME."""
+
+    job: Callable[[StudyConfig], work.Job] = child_job
+    home: Callable[[str], Path] = site_home
+    simulated: bool = False
+    deployment: str | None = None
+
+    def open(self, name: str, request: OpenSite) -> Gate:
+        home = self.home(name)
+        with _journalling_refusal(name, request, home):
+            try:
+                config = StudyConfig.model_validate(request.config)
+            except ValidationError:
+                raise Refusal("config", "The study is not valid in this release.") from None
+            identity, policy = read_home(name, home)
+            place = RunPlace(home, home, request.run)
+            if not self.simulated:
+                place = place_of(home, config, request.run)
+            upgrade_run(place)
+            check_old_runs(place.home)
+            return open_gate(
+                config,
+                identity,
+                policy,
+                place,
+                partial(self.job, config),
+                held=request.held,
+                simulated=self.simulated,
+                deployment=self.deployment,
+            )
+
+
+def read_home(name: str, home: Path) -> tuple[Identity, Policy]:
+    try:
+        identity = load_identity(home)
+    except InputError as error:
+        raise Refusal("identity", str(error)) from None
+    try:
+        policy = load_policy(home)
+    except PolicyError as error:
+        raise Refusal("policy_file", str(error)) from None
+    if policy.site != name:
+        raise Refusal("policy_file", f"{home}: the policy is {policy.site}'s, not {name}'s.")
+    return identity, policy
+
+
+def place_of(home: Path, config: StudyConfig, run: str) -> RunPlace:
+    """Like a simulation, a rehearsal keeps a split and a ledger of its own."""
+    folder = home / (REHEARSALS if config.rehearsal else RUNS) / run
+    return RunPlace(folder if config.rehearsal else home, folder, run)
+
+
+@contextlib.contextmanager
+def _journalling_refusal(name: str, request: OpenSite, home: Path) -> Iterator[None]:
+    """Journal the study and the code, but never the text, if the site does not open."""
+    try:
+        yield
+    except Exception as error:
+        digest = None
+        with contextlib.suppress(ValueError):
+            digest = StudyConfig.model_validate(request.config).digest().hex()
+        try:
+            refusal = JobRefused(party=name, run=request.run, digest=digest, code=code_of(error))
+            record_refusal(home, load_identity(home), refusal)
+        except (OSError, SecureFLError) as cause:
+            note(home, f"A refused job could not be journalled: {cause}")
+        raise

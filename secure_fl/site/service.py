@@ -1,0 +1,205 @@
+"""A site's life under `join`: when it waits, when it gives up, and what its operator is told."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+from secure_fl.errors import InputError, RunError
+from secure_fl.federation import steps
+from secure_fl.federation.codes import Code
+from secure_fl.federation.host import Host
+from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.messages import SiteReply
+from secure_fl.files.records import StorageError
+from secure_fl.gate.courier import Courier
+from secure_fl.gate.intake import Intake
+from secure_fl.gate.record import RunRecord, read_run_record
+from secure_fl.gate.site import Gate
+from secure_fl.network.bodies import NumberedCall, RequestRefused
+from secure_fl.network.live import SiteLive
+from secure_fl.site.diagnosis import of_failure
+from secure_fl.site.enrolment import Enrolment
+from secure_fl.site.link import Link, Unreachable
+from secure_fl.site.words import explain
+
+_IDLE = "waiting for the coordinator"
+_BEFORE_EXPORT_SECONDS = 30.0
+"""How long a site tries to deliver its last decision before it exports its model anyway."""
+_AFTER_REPORT_SECONDS = 600.0
+_UNTIL_REPORT_SECONDS = 24 * 3600.0
+"""Far longer, since a coordinator that has not heard of the export cannot end the study."""
+_CRASHES: frozenset[Code] = frozenset({"died", "late", "memory", "failed"})
+_MOST_CRASHES = 3
+_LOGGED = ("open_site", "hello", "contribute", "finish")
+
+
+class Service:
+    def __init__(self, enrolment: Enrolment, link: Link, host: Host) -> None:
+        self._enrolment, self._link, self._host, self._tell = enrolment, link, host, link.tell
+        intake = Intake(enrolment.config, link.timing.clock)
+        self._courier = Courier(link, intake, self._act, link.tell, link.timing)
+        self._activity, self._since = _IDLE, time.time()
+        self._code: Code = "ok"
+        self._crashes = self._round = 0
+        joined = enrolment.current()
+        self._reported = joined is not None and joined.stage != "joined"
+
+    def snapshot(self) -> SiteLive:
+        problem, beat = self._link.problem, self._courier.heartbeat_problem
+        problem = problem or (of_failure(beat, self._link.client) if beat else None)
+        return SiteLive(
+            url=self._link.client.destination.url,
+            activity=self._activity,
+            since=self._since,
+            problem=str(problem) if problem else None,
+        )
+
+    def serve(self) -> None:
+        """Return once the site has its model, and the coordinator has finished or is gone."""
+        try:
+            while not self._poll():
+                pass
+        except Unreachable:
+            self._tell("The coordinator is gone. Run `join` again if it needs more.")
+            return
+        if not self._is_exported():
+            raise RunError(
+                "the coordinator has ended the run, and this site has not seen its end. Ask its "
+                "operator why. `secure-fl finish` exports the model of the last stored round."
+            )
+        self._enrolment.record(self._link.client.run, "finished")
+
+    def _poll(self) -> bool:
+        """Poll once, and answer what comes. Returns whether the run has finished."""
+        link, timing = self._link, self._link.timing
+        self._export_if_due()
+        began = timing.clock()
+        with contextlib.suppress(RequestRefused):  # The call is gone, and another will follow.
+            after_report = _AFTER_REPORT_SECONDS if self._reported else None
+            polled = link.persist(link.client.poll, after_report or self._patience())
+            link.accept(polled.offer)
+            self._courier.heartbeat_problem = None
+            if polled.finished:
+                return True
+            if polled.call and self._answer(polled.call):
+                return False
+        # However quickly the coordinator answers, an idle site stays idle.
+        timing.sleep(max(0.0, began + 0.5 - timing.clock()))
+        return False
+
+    def _patience(self) -> float:
+        return _UNTIL_REPORT_SECONDS if self._is_exported() else float("inf")
+
+    def _answer(self, call: NumberedCall) -> bool:
+        """Act on a new call, and deliver its answer. Returns whether the call was new."""
+        self._code = "ok"
+        is_new = self._courier.perform(call)
+        try:
+            self._courier.deliver(call, _BEFORE_EXPORT_SECONDS)
+        except Unreachable:
+            self._export_if_due()
+            self._courier.deliver(call, self._patience())
+        self._stop_if_stuck()
+        return is_new
+
+    def _act(
+        self, step: steps.OpenSite | steps.SiteStep, raw: bytes, parcels: Sequence[steps.Parcel]
+    ) -> tuple[bytes, steps.Parcel]:
+        site, config = self._enrolment.site, self._enrolment.config
+        is_charged = isinstance(step, steps.Contribute) and config.dp_at(site)
+        with (
+            self._doing(steps.describe_step(step), logged=step.step in _LOGGED),
+            _finishing_first(self._tell) if is_charged else contextlib.nullcontext(),
+        ):
+            answer, parcel = self._host.call(site, raw, parcels)
+        self._note(reply := SiteReply.model_validate_json(answer))
+        if reply.round > self._round:
+            self._round, self._crashes = reply.round, self._crashes * (not self._round)
+            self._tell(f"{site} has stored round {reply.round} of {config.rounds}.")
+        if reply.ending and not self._reported:
+            self._reported = True
+            self._enrolment.record(self._link.client.run, "exported")
+            self._tell("The model is exported. Waiting for the other sites to finish.")
+        return answer, parcel
+
+    def _record(self) -> RunRecord | None:
+        joined = self._enrolment.current()
+        with contextlib.suppress(StorageError):
+            return read_run_record(self._enrolment.folder(joined.run)) if joined else None
+        return None
+
+    def _is_exported(self) -> bool:
+        return self._reported or bool((record := self._record()) and record.results)
+
+    def _export_if_due(self) -> None:
+        """A site that has merged the last round exports its model, without being asked."""
+        record, joined, site = self._record(), self._enrolment.current(), self._enrolment.site
+        if not (record and joined) or record.results:
+            return
+        if record.state.merged < self._enrolment.config.rounds:
+            return
+        with (
+            self._doing(steps.describe_step(steps.Finish()), logged=True),
+            self._courier.heartbeats(),
+        ):
+            try:
+                opening = steps.OpenSite(run=joined.run, config={})
+                cast(Gate, self._host.party(site) or self._host.open(site, opening)).run.finish({})
+            except Exception as error:
+                self._note(SiteReply.model_validate_json(self._host.fail(site, error)))
+                self._stop_if_stuck()
+
+    @contextlib.contextmanager
+    def _doing(self, activity: str, logged: bool) -> Iterator[None]:
+        self._activity, self._since = activity, time.time()
+        if logged:
+            self._tell(f"{self._enrolment.site} is {activity}.")
+        try:
+            yield
+        finally:
+            self._activity, self._since = _IDLE, time.time()
+
+    def _note(self, reply: SiteReply) -> None:
+        self._code = reply.code
+        if reply.code not in ("ok", "not_open"):
+            self._crashes += reply.code in _CRASHES
+            self._tell(self._explanation())
+
+    def _stop_if_stuck(self) -> None:
+        """Once the coordinator has the code, end for whatever only the operator can fix."""
+        if self._code in ("ok", "mismatch"):  # A mismatch may be another site's.
+            return
+        error = MEANINGS[self._code].error
+        lasts = issubclass(error, InputError) or self._code in ("damaged", "ledger", "disk_full")
+        if lasts or self._crashes >= _MOST_CRASHES:
+            raise error(self._explanation())
+
+    def _explanation(self) -> str:
+        enrolment = self._enrolment
+        return explain(enrolment.config, enrolment.site, enrolment.home, self._code)
+
+
+@contextlib.contextmanager
+def _finishing_first(tell: Callable[[str], None]) -> Iterator[None]:
+    """Hold back the first SIGTERM, because stopping would waste a round's privacy budget."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held, previous = False, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+
+    def hold(number: int, frame: object) -> None:
+        nonlocal held
+        held = True
+        signal.signal(signal.SIGTERM, previous)
+        tell("Stopping once this round is stored, as its budget is spent.")
+
+    signal.signal(signal.SIGTERM, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if held:
+        signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,113 @@
+"""Reading and writing policy.yaml."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from secure_fl.config.conform import Converter
+from secure_fl.config.dp import STARTER_CAP
+from secure_fl.config.reader import list_mistakes, read_tree
+from secure_fl.config.study import PHANTOM
+from secure_fl.files.atomic import write_atomically
+from secure_fl.storage.policy import POLICY, Policy, PolicyError
+
+_TEMPLATE = """\
+# The terms on which {name} takes part. A job that asks for more is refused.
+version: 1
+site: "{name}"
+
+# This site's manifest or folder, relative to this file. A job cannot choose other data.
+data: null
+
+# Every site's public key, from `secure-fl keygen`. Confirm each with its owner.
+roster:
+  "{name}": {key}
+
+# The cohorts, in the order in which `secure-fl plan` lists them.
+cohorts:
+  - ["{name}"]
+
+# The fewest sites in this site's cohort. Below 3, peers can work out its update.
+smallest_cohort: 3
+
+# Whether a study may go on without an absent site (`absence: continue`). The sums with and
+# without a site reveal something of what sets it apart, and a coordinator can make any site look
+# absent. So the sites in a sum may change only this often in a run; leaving and returning is two.
+allow_absence: false
+member_changes: 4
+
+require_dp: true
+# The most that all studies together may ever spend, measured at a delta of at most delta_cap.
+# One study at this epsilon spends all of it. Try a study with --rehearse, which spends nothing.
+epsilon_cap: {cap:g}
+delta_cap: 1.0e-5
+# Whether DP may count each image as a patient, where the data has no patient ids.
+each_image_is_a_patient: false
+
+# Approved configurations, by the hash that `secure-fl plan` prints. Empty allows any,
+# even one whose settings keep this site's cohort-mates from learning, and so from hiding it.
+configurations: []
+# The `package.module:factory` models, losses, transforms and metrics that may run here.
+# `secure-fl check` prints each with a hash, which allows it only while its content is the same.
+model_code: []
+# Allowed values of `model.weights`, besides each backbone's usual ones.
+model_weights: []
+
+# Whether losses, scores and epsilon may be sent to whoever runs the study.
+share_metrics: false
+"""
+
+
+def load_policy(folder: Path) -> Policy:
+    """Read the policy in a site's long-lived folder, and make its data path absolute."""
+    path = folder / POLICY
+    policy = _read(path)
+    if policy.data.startswith(PHANTOM):
+        return policy
+    try:
+        data = folder / Path(policy.data).expanduser()
+    except (RuntimeError, ValueError):
+        raise PolicyError(f"{path}: data: its `~` names no user. Give the whole path.") from None
+    return policy.model_copy(update={"data": str(data)})
+
+
+def read_policy_draft(folder: Path) -> dict[str, Any]:
+    """Return the keys that are set in a policy, which may still be incomplete."""
+    tree = read_tree(folder / POLICY, PolicyError, "keygen")
+    fields = dict(Converter(Policy).convert(tree, Policy))
+    if str(fields.get("data")).casefold() in ("null", "~", "none", ""):
+        fields.pop("data", None)
+    return fields
+
+
+def _read(path: Path) -> Policy:
+    root = read_tree(path, PolicyError, "keygen")
+    converter = Converter(Policy)
+    fields = converter.convert(root, Policy)
+    if type(version := fields.get("version")) is int:
+        Policy.FORMAT.check(version, path)
+    if str(fields.get("data")).casefold() in ("null", "~"):
+        converter.mistakes[("data",)] = "is not set. Name this site's manifest or folder"
+    try:
+        policy = Policy.model_validate(fields)
+    except ValidationError as error:
+        converter.add(error)
+    if converter.mistakes:
+        raise PolicyError(list_mistakes(path, converter))
+    return policy
+
+
+def write_policy(folder: Path, policy: Policy, comment: str = "") -> None:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    text = yaml.dump(policy.model_dump(mode="json"), Dumper=dumper, sort_keys=False)
+    write_atomically(folder / POLICY, (f"# {comment}\n{text}" if comment else text).encode())
+
+
+def write_policy_template(folder: Path, name: str, key: str) -> None:
+    """Leave a commented policy to fill in, unless there is a policy already."""
+    if not (folder / POLICY).exists():
+        write_atomically(
+            folder / POLICY, _TEMPLATE.format(name=name, key=key, cap=STARTER_CAP).encode()
+        )
