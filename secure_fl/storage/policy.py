@@ -1,4 +1,4 @@
-"""A site's own terms for taking part. Only its operator writes them; a job cannot."""
+"""A site's own terms for taking part. Only its operator writes them; a study cannot."""
 
 import re
 from typing import Annotated, Self

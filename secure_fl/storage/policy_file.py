@@ -14,11 +14,11 @@ from secure_fl.files.atomic import write_atomically
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
 
 _TEMPLATE = """\
-# The terms on which {name} takes part. A job that asks for more is refused.
+# The terms on which {name} takes part. A study that asks for more is refused.
 version: 1
 site: "{name}"
 
-# This site's manifest or folder, relative to this file. A job cannot choose other data.
+# This site's manifest or folder, relative to this file. A study cannot choose other data.
 data: null
 
 # Every site's public key, from `secure-fl keygen`. Confirm each with its owner.
