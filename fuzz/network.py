@@ -10,7 +10,7 @@ from secure_fl.coordinator.signatures import SignatureCheck
 from secure_fl.coordinator.spool import Spool
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.crypto.identity import Identity
-from secure_fl.federation.steps import SITE_REQUESTS, Train
+from secure_fl.federation.steps import SITE_REQUESTS, Contribute
 from secure_fl.network import bodies
 from secure_fl.network.bodies import NumberedAnswer, Offer, PollResponse, RequestRefused
 from secure_fl.network.parts import list_parts, name_of
@@ -24,7 +24,7 @@ def _board(spool: Spool) -> tuple[Switchboard, NumberedAnswer]:
     """A call is waiting, and its answer has been announced."""
     board = Switchboard(_OFFER, ["north"], spool, lambda: 0.0)
     board._generation = 7
-    call = board.post("north", Train(round=1).model_dump_json(), [spool.store((_SUM,))], "")
+    call = board.post("north", Contribute().model_dump_json(), [spool.store((_SUM,))], "")
     answer = NumberedAnswer(id=call.numbered.id, reply="{}", parcel=list_parts((_UPLOAD,)))
     board.announce("north", answer)
     return board, answer

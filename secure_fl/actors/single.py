@@ -23,8 +23,9 @@ from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Listener, Notice
 from secure_fl.federation.steps import Parcel
+from secure_fl.federation.work import Job
 from secure_fl.files.home import cache_variables
-from secure_fl.gate.job import Launcher
+from secure_fl.gate.job import JobProcess
 
 
 @contextlib.contextmanager
@@ -38,14 +39,15 @@ def aggregator_actor(
 
 
 @contextlib.contextmanager
-def job_actors(config: StudyConfig, site: str, listener: Listener) -> Iterator[Launcher]:
-    """Gives a launcher that starts each of the site's jobs as an actor on this node."""
+def job_actors(config: StudyConfig, site: str, listener: Listener) -> Iterator[Callable[[], Job]]:
+    """Gives a function that starts each of the site's jobs as an actor on this node."""
     # Cached weights and images are where this process says, whatever Ray's daemons were told.
     variables = {"HOME": os.fspath(Path.home()), **cache_variables()}
     with _own_ray(listener):
         spec = place_beside_driver(config, site, this_node(), living_nodes())
         await_release([spec], listener)
-        yield partial(_job_actor, spec, variables, config.deadlines.start)
+        launch = partial(_job_actor, spec, variables, config.deadlines.start)
+        yield partial(JobProcess, launch, config.deadlines.stall)
 
 
 @contextlib.contextmanager

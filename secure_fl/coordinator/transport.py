@@ -7,11 +7,13 @@ from typing import cast
 
 from secure_fl.coordinator.spool import Spool, SpooledParcel
 from secure_fl.coordinator.switchboard import SiteCall, Switchboard
+from secure_fl.federation.aggregator_steps import AGGREGATOR_REQUESTS, StartTurn
 from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.messages import Reply, encode_reply
-from secure_fl.federation.steps import SITE_REQUESTS, OpenSite, describe_step
+from secure_fl.federation.steps import SITE_REQUESTS, OpenSite, SiteStep, describe_step
 from secure_fl.federation.transport import AGGREGATOR, Answer, CallId, Handle
 from secure_fl.liveness import Clock
+from secure_fl.protocol.position import START
 
 _TICK_SECONDS = 0.5
 
@@ -31,6 +33,7 @@ class HttpTransport:
     ) -> None:
         self._board, self._spool, self._aggregator = board, spool, aggregator
         self._silence, self._clock = silence, clock
+        self._turn = START
 
     def worker(self, party: str) -> Hashable:
         return party
@@ -38,12 +41,14 @@ class HttpTransport:
     def send(self, party: str, request: bytes, parcels: Sequence[Handle]) -> CallId:
         spooled = [cast(SpooledParcel, parcel) for parcel in parcels]
         if party == AGGREGATOR:
+            if isinstance(order := AGGREGATOR_REQUESTS.validate_json(request), StartTurn):
+                self._turn = order.turn
             return _AggregatorCall(request, spooled)
         step = SITE_REQUESTS.validate_json(request)
         if isinstance(step, OpenSite):
             # The site uses its own copy of the study, so no proxy needs to see this one.
             request = step.model_copy(update={"config": {}}).model_dump_json().encode()
-        return self._board.post(party, request.decode(), spooled, describe_step(step))
+        return self._board.post(party, request.decode(), spooled, self._task(step))
 
     def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:
         """With no calls, this returns early when a site connects."""
@@ -56,7 +61,7 @@ class HttpTransport:
         return ended
 
     def quiet_for(self, call: CallId) -> float:
-        """A site watches its own progress, and stops its heartbeats if there is none."""
+        """A site's gate watches the progress of its job, and says if there is none."""
         return math.inf
 
     def answer(self, call: CallId) -> Answer | None:
@@ -70,6 +75,12 @@ class HttpTransport:
     def close(self) -> None:
         self._aggregator.close()
         self._spool.close()
+
+    def _task(self, step: OpenSite | SiteStep) -> str:
+        """No step names its round, so this takes the one that the aggregator is adding."""
+        if not (step.step == "contribute" or (step.step == "merge" and step.cohorts)):
+            return describe_step(step)
+        return "voting" if self._turn.slot else f"{describe_step(step)} round {self._turn.round}"
 
     def _first_ended(self, calls: Sequence[CallId]) -> CallId | None:
         for call in calls:

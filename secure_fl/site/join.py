@@ -1,19 +1,22 @@
 """`join`: one site takes part in one run, and only ever dials out."""
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.host import Host
+from secure_fl.federation.host import Host, SiteOpener
 from secure_fl.federation.progress import Listener, Notice
+from secure_fl.federation.work import Job
 from secure_fl.gate.client import Client
-from secure_fl.gate.job import JobProcess, Launcher, child
+from secure_fl.gate.job import JobProcess, child
 from secure_fl.network.addresses import Destination
 from secure_fl.network.limits import Timing
 from secure_fl.network.live import publishing
+from secure_fl.site.activity import Activity, ReportedJob
 from secure_fl.site.enrolment import JOIN_FOLDER, EnrolledSite, Enrolment
 from secure_fl.site.link import Link
 from secure_fl.site.opening import Sites
@@ -23,16 +26,18 @@ from secure_fl.storage.lock import FolderInUse, lock_folder
 _REAL_TIME = Timing()
 
 
-def child_jobs(config: StudyConfig, site: str) -> AbstractContextManager[Launcher]:
-    return contextlib.nullcontext(partial(child, config.resources_at(site).cpus, downloads=False))
+def child_jobs(config: StudyConfig, site: str) -> AbstractContextManager[Callable[[], Job]]:
+    launch = partial(child, config.resources_at(site).cpus, downloads=False)
+    return contextlib.nullcontext(partial(JobProcess, launch, config.deadlines.stall))
 
 
 def serve_site(
     enrolment: Enrolment,
     destination: Destination,
-    jobs: AbstractContextManager[Launcher],
+    jobs: AbstractContextManager[Callable[[], Job]],
     listener: Listener,
     timing: Timing = _REAL_TIME,
+    make_host: Callable[[SiteOpener], Host] = Host,
 ) -> Path:
     """Serve the run to its end, and return its folder. `jobs` is entered once it may begin."""
     site, home = enrolment.site, enrolment.home
@@ -52,12 +57,14 @@ def serve_site(
         if spending := enrolment.spending(policy):
             listener(Notice(spending))
         client = stack.enter_context(contextlib.closing(Client(destination, site, identity)))
-        tell, launch = (lambda text: listener(Notice(text))), stack.enter_context(jobs)
+        tell, start_job = (lambda text: listener(Notice(text))), stack.enter_context(jobs)
         link = Link(client, enrolment.accept, tell, timing, has_worked=joined is not None)
-        job = partial(JobProcess, launch, enrolment.config.deadlines.stall)
-        sites = Sites(lambda _: job(), lambda _: home, deployment="join")
-        host = stack.enter_context(contextlib.closing(Host(EnrolledSite(enrolment, sites))))
-        service = Service(enrolment, link, host)
+        activity = Activity(site, tell)
+        sites = Sites(
+            lambda _: ReportedJob(start_job(), activity), lambda _: home, deployment="join"
+        )
+        host = stack.enter_context(contextlib.closing(make_host(EnrolledSite(enrolment, sites))))
+        service = Service(enrolment, link, host, activity)
         with publishing(home, service.snapshot):
             service.serve()
     return enrolment.folder(joined.run if joined else client.run)

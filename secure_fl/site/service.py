@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -20,12 +19,12 @@ from secure_fl.gate.record import RunRecord, read_run_record
 from secure_fl.gate.site import Gate
 from secure_fl.network.bodies import NumberedCall, RequestRefused
 from secure_fl.network.live import SiteLive
+from secure_fl.site.activity import Activity
 from secure_fl.site.diagnosis import of_failure
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.link import Link, Unreachable
 from secure_fl.site.words import explain
 
-_IDLE = "waiting for the coordinator"
 _BEFORE_EXPORT_SECONDS = 30.0
 """How long a site tries to deliver its last decision before it exports its model anyway."""
 _AFTER_REPORT_SECONDS = 600.0
@@ -33,15 +32,15 @@ _UNTIL_REPORT_SECONDS = 24 * 3600.0
 """Far longer, since a coordinator that has not heard of the export cannot end the study."""
 _CRASHES: frozenset[Code] = frozenset({"died", "late", "memory", "failed"})
 _MOST_CRASHES = 3
-_LOGGED = ("open_site", "hello", "contribute", "finish")
+_LOGGED = ("open_site", "hello")
 
 
 class Service:
-    def __init__(self, enrolment: Enrolment, link: Link, host: Host) -> None:
+    def __init__(self, enrolment: Enrolment, link: Link, host: Host, activity: Activity) -> None:
         self._enrolment, self._link, self._host, self._tell = enrolment, link, host, link.tell
         intake = Intake(enrolment.config, link.timing.clock)
         self._courier = Courier(link, intake, self._act, link.tell, link.timing)
-        self._activity, self._since = _IDLE, time.time()
+        self._activity = activity
         self._code: Code = "ok"
         self._crashes = self._round = 0
         joined = enrolment.current()
@@ -52,8 +51,8 @@ class Service:
         problem = problem or (of_failure(beat, self._link.client) if beat else None)
         return SiteLive(
             url=self._link.client.destination.url,
-            activity=self._activity,
-            since=self._since,
+            activity=self._activity.text,
+            since=self._activity.since,
             problem=str(problem) if problem else None,
         )
 
@@ -111,7 +110,7 @@ class Service:
         site, config = self._enrolment.site, self._enrolment.config
         is_charged = isinstance(step, steps.Contribute) and config.dp_at(site)
         with (
-            self._doing(steps.describe_step(step), logged=step.step in _LOGGED),
+            self._activity.doing(steps.describe_step(step), logged=step.step in _LOGGED),
             _finishing_first(self._tell) if is_charged else contextlib.nullcontext(),
         ):
             answer, parcel = self._host.call(site, raw, parcels)
@@ -136,31 +135,29 @@ class Service:
 
     def _export_if_due(self) -> None:
         """A site that has merged the last round exports its model, without being asked."""
-        record, joined, site = self._record(), self._enrolment.current(), self._enrolment.site
+        record, joined = self._record(), self._enrolment.current()
         if not (record and joined) or record.results:
             return
         if record.state.merged < self._enrolment.config.rounds:
             return
-        with (
-            self._doing(steps.describe_step(steps.Finish()), logged=True),
-            self._courier.heartbeats(),
-        ):
-            try:
-                opening = steps.OpenSite(run=joined.run, config={})
-                cast(Gate, self._host.party(site) or self._host.open(site, opening)).run.finish({})
-            except Exception as error:
-                self._note(SiteReply.model_validate_json(self._host.fail(site, error)))
-                self._stop_if_stuck()
+        with self._courier.heartbeats():
+            # No coordinator may be there to ask again, so a job that has crashed is replaced here.
+            while self._export(joined.run) in _CRASHES:
+                pass
 
-    @contextlib.contextmanager
-    def _doing(self, activity: str, logged: bool) -> Iterator[None]:
-        self._activity, self._since = activity, time.time()
-        if logged:
-            self._tell(f"{self._enrolment.site} is {activity}.")
+    def _export(self, run: str) -> Code:
+        host, site = self._host, self._enrolment.site
         try:
-            yield
-        finally:
-            self._activity, self._since = _IDLE, time.time()
+            with self._activity.doing(steps.LOADING, logged=not host.party(site)):
+                gate = host.party(site) or host.open(site, steps.OpenSite(run=run, config={}))
+            cast(Gate, gate).run.finish({})
+        except Exception as error:
+            self._note(SiteReply.model_validate_json(host.fail(site, error)))
+            self._stop_if_stuck()
+            return self._code
+        if self._is_exported():
+            self._tell(f"The model is in {self._enrolment.folder(run) / 'model'}.")
+        return "ok"
 
     def _note(self, reply: SiteReply) -> None:
         self._code = reply.code

@@ -8,9 +8,6 @@ from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from secure_fl.gate.join import serve_site
-from secure_fl.jobs.factories import Workshop
-
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.coordinate import aggregator_host, serve_study
 from secure_fl.coordinator.port import open_port
@@ -22,24 +19,38 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Notice
 from secure_fl.gate.client import Client
-from secure_fl.gate.opening import RealSites
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import Offer
 from secure_fl.network.limits import Timing
 from secure_fl.operations.local import set_up
-from secure_fl.site.enrolment import EnrolledSite, Enrolment
+from secure_fl.site.enrolment import Enrolment
+from secure_fl.site.join import serve_site
 from secure_fl.storage.journal import read_journal
 from secure_fl.training.learner import Learner
 from tests import private_ray
+from tests.federation.harness import LocalJob
 from tests.network.proxy import Relay, plain
 
 OFFER = Offer(release="0.0.0", study="ab" * 32, run="20260101-000000-0123abcd")
-# A host diverts the process's standard streams, and torch has one generator.
+# A job diverts the process's standard streams, and torch has one generator.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def _export_nothing(learner, folder):
+    (folder / "model").mkdir(exist_ok=True)
     return SimpleNamespace(summary=dict)
+
+
+class ThreadJob(LocalJob):
+    """A job in its gate's thread, which exports with `finish`."""
+
+    def __init__(self, learners=Learner, finish=_export_nothing):
+        super().__init__(learners)
+        self.export = finish
+
+    def call(self, request, answer):
+        with _ONE_AT_A_TIME:
+            return super().call(request, answer)
 
 
 class Killed(BaseException):
@@ -173,18 +184,18 @@ class Deployment:
                 return super().train(round_, *arguments, **options)
 
         enrolment = Enrolment(site, config or self.config, self.home(site), new_run)
-        sites = RealSites(Workshop(learner=Counting, finish=self._finish), self.home, "join")
-        host = self._watched(Host(EnrolledSite(enrolment, sites)))
+        jobs = contextlib.nullcontext(lambda: ThreadJob(Counting, self._finish))
         listener = self.events.setdefault(site, []).append
         timing = Timing(self._clock, self.time.sleep, heartbeat_seconds=3600)
         destination = Destination(self.relay.url)
-        return serve_site(enrolment, destination, host, listener, timing)
+        host = lambda sites: self._watched(Host(sites))  # noqa: E731
+        return serve_site(enrolment, destination, jobs, listener, timing, host)
 
     def _serve(self):
         port = open_port("127.0.0.1:0", None, None)
         self._port, self._coordinator = port.socket.getsockname()[1], threading.current_thread()
         listener = self.events.setdefault("coordinator", []).append
-        host = self._watched(aggregator_host(self.out, own_process=False))
+        host = contextlib.closing(self._watched(aggregator_host(self.out)))
         with port.socket:
             try:
                 return serve_study(
@@ -223,13 +234,12 @@ class Deployment:
 
         def watched(party, request, parcels):
             self.on_step(party, json.loads(request), "before")
-            with _ONE_AT_A_TIME:
-                result = call(party, request, parcels)
+            result = call(party, request, parcels)
             self.on_step(party, json.loads(request), "after")
             return result
 
         host.call = watched
-        return contextlib.closing(host)
+        return host
 
     def _end(self):
         self.time.over = True

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import product
 from typing import get_args
 
-from secure_fl.federation import steps
+from secure_fl.federation import aggregator_steps, steps
 from secure_fl.federation.progress import Paused, Resumed
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.network import bodies
@@ -47,12 +47,16 @@ def test_broken_link_repeats_nothing_and_opens_no_epoch(stack, tmp_path):
     deployment.relay.meddle, fates = breaking(seed=1)
     taken = Counter()
     deployment.on_step = lambda party, request, moment: taken.update(
-        [(party, str(request), moment)]
+        [(party, request["step"], moment)]
     )
     assert deployment.start().result().rounds_completed == 4
     assert set(fates) == {"cut_upload", "cut_download", "down", "lose_response", "repeat", 502}
     assert set(deployment.relay.repeats) == {401}
-    assert {count for (party, *_), count in taken.items() if party != AGGREGATOR} == {1}
+    # Four rounds and the vote. One more position finds that the study has no further turn.
+    once = dict.fromkeys(("open_site", "hello", "join", "confirm", "begin"), 1)
+    expected = once | {"position": 6, "contribute": 5, "merge": 5, "finish": 2}
+    for site in deployment.config.site_names:
+        assert {s: n for (p, s, at), n in taken.items() if (p, at) == (site, "after")} == expected
     assert_each_round_trained_once(deployment)
     assert deployment.epochs() == 1
     assert not (deployment.out / "spool").exists()
@@ -76,7 +80,7 @@ def kill_at_every_step(deployment, victim_of):
 
 
 def step_names(*kinds):
-    return {kind.model_fields["step"].default for kind in kinds}
+    return {name for kind in kinds for name in get_args(kind.model_fields["step"].annotation)}
 
 
 def test_site_killed_at_every_step_trains_and_is_charged_once_a_round(stack, tmp_path):
@@ -98,8 +102,14 @@ def test_every_party_killed_at_every_step_still_finishes(stack, tmp_path):
     struck = kill_at_every_step(deployment, lambda party: party)
     assert deployment.start().result().rounds_completed == 11
     # A global model rules out the vote. tests/lifecycle has the deaths at its step.
-    kinds = [kind for kind in get_args(steps.Request) if kind is not steps.Endorse]
-    assert {point[1:] for point in struck} == set(product(step_names(*kinds), ("before", "after")))
+    at_sites = step_names(steps.OpenSite, *get_args(steps.SiteStep)) - {"endorse"}
+    kinds = [
+        kind
+        for kind in vars(aggregator_steps).values()
+        if "step" in getattr(kind, "model_fields", ())
+    ]
+    names = at_sites | step_names(*kinds)
+    assert {point[1:] for point in struck} == set(product(names, ("before", "after")))
     assert_each_round_trained_once(deployment)
 
 
@@ -117,7 +127,7 @@ def cut_in_the_first_upload(deployment, site):
     link = {"armed": False, "down": False}
 
     def on_step(party, request, moment):
-        if (party, request["step"], request.get("round")) == (site, "train", 1):
+        if (party, request["step"]) == (site, "contribute"):
             deployment.on_step, link["armed"] = lambda *_: None, True
 
     def meddle(seen):

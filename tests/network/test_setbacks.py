@@ -1,6 +1,8 @@
 """Full disks, sites that leave early, and proxies that misbehave."""
 
+import re
 import shutil
+import ssl
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError, RunError
 from secure_fl.federation.messages import Metrics
 from secure_fl.federation.progress import Paused, Resumed
-from secure_fl.gate.client import Client
+from secure_fl.gate.client import Client, Failure
 from secure_fl.network import bodies
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import RequestRefused
@@ -20,7 +22,6 @@ from secure_fl.network.limits import Timing
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
 from secure_fl.privacy.ledger import read_ledger
-from secure_fl.site.diagnosis import LinkError
 from secure_fl.site.link import Link
 from secure_fl.storage.summary import SUMMARY, read_summary
 from tests.network.kit import OFFER, Deployment, in_thread, until
@@ -118,10 +119,10 @@ def after_failures(failures, **options):
             raise failure
         return OFFER
 
-    client = SimpleNamespace(offer=offer, destination=Destination("http://127.0.0.1:1"))
+    client = SimpleNamespace(offer=offer, proxy=None, destination=Destination("http://127.0.0.1:1"))
     timing = Timing(sleep=lambda seconds: None)
     Link(client, lambda offer: None, events.append, timing, **options).persist(lambda: None)
-    return " ".join(event.text for event in events)
+    return " ".join(events)
 
 
 @pytest.mark.parametrize("reason", ["stale", "replayed"])
@@ -131,10 +132,12 @@ def test_refusal_that_should_pass_is_reported_once_if_it_lasts(reason):
 
 
 def test_bad_certificate_ends_only_a_site_that_has_never_joined():
-    expired = [LinkError("certificate", "it has expired.")]
+    error = ssl.SSLCertVerificationError()
+    error.verify_code = 10
+    expired = [Failure(error)]
     with pytest.raises(InputError, match="expired"):
         after_failures(expired)
-    assert "will keep trying: it has expired" in after_failures(expired, has_worked=True)
+    assert re.search("will keep trying: .* has expired", after_failures(expired, has_worked=True))
 
 
 def test_status_shows_a_link_that_breaks_while_the_site_works(stack, tmp_path, monkeypatch):

@@ -3,34 +3,35 @@
 import contextlib
 import json
 import signal
+import socket
 import sys
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from secure_fl.gate.join import serve_site, site_host
 
 import secure_fl
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, DataError, InputError, RunError
-from secure_fl.federation.steps import OpenSite, SayHello, Train
-from secure_fl.gate.client import Client
-from secure_fl.liveness import note_progress
+from secure_fl.federation.host import Host
+from secure_fl.federation.steps import Contribute, OpenSite, ShakeHands
+from secure_fl.gate.client import Client, Failure
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
-from secure_fl.site.diagnosis import LinkError
+from secure_fl.site.diagnosis import of_failure
 from secure_fl.site.enrolment import Enrolment
+from secure_fl.site.join import serve_site
 from secure_fl.storage.home import load_identity, site_home
 from secure_fl.storage.policy_file import load_policy, write_policy
 from secure_fl.storage.site_state import read_site_state
-from tests.network.kit import OFFER, BareServer, in_thread, until
+from tests.network.kit import OFFER, BareServer, ThreadJob, in_thread, until
 from tests.studies import tiny_study
 
 SITE, OTHER_RUN = "site-a", "20270101-000000-00000000"
-OPEN = OpenSite(run=OFFER.run, config={}, completed=0, held=0)
+OPEN = OpenSite(run=OFFER.run, config={})
+HELLO = ShakeHands(step="hello")
 
 
 class Echo:
@@ -72,9 +73,11 @@ class Puppet:
 
     def join(self, host=None, new_run=None, heartbeat_seconds=3600):
         enrolment = Enrolment(SITE, self.config, self.home, new_run)
-        host = contextlib.closing(host or site_host(enrolment, own_process=False))
+        jobs, make_host = contextlib.nullcontext(ThreadJob), lambda sites: host or Host(sites)
         timing = self.server.time.timing(heartbeat_seconds)
-        return serve_site(enrolment, Destination(self.relay.url), host, self.events.append, timing)
+        return serve_site(
+            enrolment, Destination(self.relay.url), jobs, self.events.append, timing, make_host
+        )
 
     def start(self, *arguments, **options):
         self.joined = in_thread(lambda: self.join(*arguments, **options))
@@ -158,7 +161,7 @@ def test_another_study_is_refused_at_the_start_and_later(puppet):
     puppet.serve()
     assert puppet.start(host := Echo()).ask(OPEN) == "ok"
     puppet.server.board.offer = puppet.server.board.offer.model_copy(update={"study": "cd" * 32})
-    puppet.post(SayHello())
+    puppet.post(HELLO)
     assert isinstance(puppet.joined.exception(), ConfigError)
     assert host.calls == ["open_site"]
 
@@ -189,7 +192,7 @@ def test_site_with_its_model_ends_once_the_coordinator_stays_away(puppet):
 
 def test_run_that_ends_without_this_sites_model_is_an_error(puppet):
     puppet.server.board.finish()
-    with pytest.raises(RunError, match="without asking this site"):
+    with pytest.raises(RunError, match="has not seen its end"):
         puppet.join(Echo())
 
 
@@ -220,46 +223,36 @@ def test_cut_transfer_resumes_by_part_and_the_call_is_made_once(puppet):
 
     puppet.start(host := Echo()).ask(OPEN)
     puppet.relay.meddle = meddle
-    assert puppet.ask(SayHello(), parcel) == "ok"
+    assert puppet.ask(HELLO, parcel) == "ok"
     assert tuple(puppet.call.answer.parcel) == parcel
     assert moved == ["GET"] * 4 + ["PUT"] * 4  # Three parts, and the last of them again.
     assert host.calls == ["open_site", "hello"]
 
 
 def test_site_fetches_nothing_larger_than_its_models_sums(puppet):
-    assert puppet.start().ask(SayHello(), (bytes(10),)) == "not_open"
+    assert puppet.start().ask(HELLO, (bytes(10),)) == "not_open"
     assert puppet.ask(OPEN) == "ok"
-    assert puppet.ask(SayHello(), (bytes(2**21),)) == "protocol"
-    assert puppet.ask(SayHello(), (b"",) * 1000) == "protocol"
+    assert puppet.ask(HELLO, (bytes(2**21),)) == "protocol"
+    assert puppet.ask(HELLO, (b"",) * 1000) == "protocol"
     assert not [seen for seen in puppet.relay.seen if seen.path.startswith(bodies.PARTS)]
 
 
 def test_calls_without_progress_are_slowed_down(puppet, monkeypatch):
     monkeypatch.setattr(limits, "CALLS_AT_ONCE", 2)
     puppet.start(host := Echo()).ask(OPEN)
-    puppet.ask(SayHello())
-    call = puppet.post(SayHello())
+    puppet.ask(HELLO)
+    call = puppet.post(HELLO)
     threading.Event().wait(0.2)
     assert len(host.calls) == 2
     puppet.server.time.now += 1
     until(lambda: call.answer)
 
 
-def test_heartbeats_come_while_the_site_makes_progress_and_stop_while_it_hangs(puppet):
-    def connected():
-        return puppet.server.board.presence(SITE).connected
-
+def test_heartbeats_come_while_the_site_works(puppet):
     def work():
         for _ in range(3):
-            note_progress()
-            puppet.server.time.now += 3000
-            until(connected)
-        until(lambda: puppet.pass_time(3000) or "no progress for 1 h" in str(puppet.events))
-        puppet.pass_time(100)
-        time.sleep(0.1)
-        assert not connected()
-        note_progress()
-        until(connected)
+            puppet.pass_time(3000)
+            until(lambda: puppet.server.board.presence(SITE).connected)
 
     assert puppet.start(Echo(work), heartbeat_seconds=0.02).ask(OPEN) == "ok"
 
@@ -270,7 +263,7 @@ def test_sigterm_waits_only_for_a_round_whose_budget_is_spent(stack, tmp_path, d
 
     def work():
         if host.calls == ["open_site"]:
-            puppet.post(Train(round=1))
+            puppet.post(Contribute())
         else:
             signal.raise_signal(signal.SIGTERM)
             ended.append("the round")
@@ -300,18 +293,23 @@ def test_endless_response_and_redirect_are_not_followed(stack, status, text):
     client = Client(
         Destination(f"http://127.0.0.1:{server.server_port}"), SITE, Identity.generate()
     )
-    with pytest.raises(LinkError, match=text):
+    with pytest.raises(Failure) as caught:
         client.offer()
+    assert text in str(of_failure(caught.value, client))
 
 
 def test_join_downloads_no_weights(stack, tmp_path, monkeypatch):
-    asked, model = [], {"backbone": "resnet18", "weights": "nobody/no-model"}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a, **_: asked.append(a))
+    hub = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.getsockname()[1]}")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    model = {"backbone": "resnet18", "weights": "nobody/no-model"}
     puppet = Puppet(stack, tmp_path / "deployed", model=model)
     puppet.post(OPEN)
     with pytest.raises(ConfigError, match=r"downloads nothing.*join --check"):
-        puppet.join()
-    assert not asked
+        secure_fl.join(puppet.config, site=SITE, coordinator=puppet.relay.url, progress=False)
+    hub.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        hub.accept()
 
 
 def test_unusable_bundle_in_the_environment_is_named(tmp_path, monkeypatch):

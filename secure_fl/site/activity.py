@@ -1,0 +1,51 @@
+"""What a site is doing, for its log and for `status`."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from secure_fl.federation import work
+from secure_fl.federation.programme import UPDATE
+
+
+class Activity:
+    def __init__(self, site: str, tell: Callable[[str], None]) -> None:
+        self._site, self._tell = site, tell
+        self.text, self.since = "waiting for the coordinator", time.time()
+
+    @contextlib.contextmanager
+    def doing(self, text: str, logged: bool = False) -> Iterator[None]:
+        before, self.text, self.since = self.text, text, time.time()
+        if logged:
+            self._tell(f"{self._site} is {text}.")
+        try:
+            yield
+        finally:
+            self.text, self.since = before, time.time()
+
+
+class ReportedJob:
+    """A job whose work shows in `activity`. The coordinator's steps name no round, but these do."""
+
+    def __init__(self, job: work.Job, activity: Activity) -> None:
+        self._job, self._activity, self.close = job, activity, job.close
+
+    def call(self, request: work.Work, answer: work.Ask) -> work.Work:
+        text, logged = _describe(request), not isinstance(request, work.Take)
+        with self._activity.doing(text, logged) if text else contextlib.nullcontext():
+            return self._job.call(request, answer)
+
+
+def _describe(request: work.Work) -> str | None:
+    match request:
+        case work.Make(kind=UPDATE.name):
+            return f"training round {request.round}"
+        case work.Make():
+            return f"preparing its {request.kind}"
+        case work.Take(kind=UPDATE.name):
+            return f"merging round {request.round}"
+        case work.Export(endorsed=None):
+            return "testing and exporting its model"
+        case work.Export():
+            return "testing and exporting the global model"
+    return None
