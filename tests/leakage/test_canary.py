@@ -4,7 +4,7 @@ import torch
 
 from secure_fl.errors import ConfigError
 from secure_fl.leakage.canary import canary_audit
-from secure_fl.privacy import step
+from secure_fl.privacy import spending, step
 from tests.privacy.sites import study
 
 
@@ -25,7 +25,7 @@ def test_honest_training_stays_below_its_claim_and_leaves_nothing(tmp_path, monk
 
 
 def test_secretly_removed_noise_contradicts_an_epsilon_of_1(monkeypatch):
-    monkeypatch.setattr(step, "add_noise", lambda values, _: values.astype(np.float32))
+    monkeypatch.setattr(spending, "add_noise", lambda values, _: values.astype(np.float32))
     result = canary_audit(config(), "a")
     assert result.lower_bound > 2
     assert result.violated

@@ -4,13 +4,12 @@ import pytest
 from secure_fl.leakage import measure as measure_module
 from secure_fl.leakage.measure import NotMeasurable, measure_leakage
 from secure_fl.leakage.membership import read_leakage
-from secure_fl.privacy import randomness, step
+from secure_fl.privacy import randomness, spending
 from secure_fl.training.leakage_inputs import INPUTS_FILE, keep_for_leakage, peers_saw
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
-from secure_fl.training.private import open_privacy
 from secure_fl.update import Source, Update
-from tests.privacy.sites import site_data, study
+from tests.privacy.sites import privacy_of, site_data, study
 
 OVERFIT = {"steps": 60, "batch_size": 16, "learning_rate": 0.02, "augmentation": {"views": 1}}
 
@@ -20,7 +19,7 @@ def without_dp(**settings):
 
 
 def keep(folder, config, data, seen=True):
-    privacy = open_privacy(config, config.sites[0], data, folder / "ledger", cap=None)
+    privacy = privacy_of(config, data, folder / "ledger")
     learner = Learner(config, config.sites[0], data, privacy=privacy, self_check=False)
     weights = learner.train(1).update.weights
     keep_for_leakage(folder, Parameters(learner.network).changing, weights if seen else None, data)
@@ -54,7 +53,7 @@ def test_under_dp_it_is_the_noise_that_stops_the_attack(tmp_path, measure, monke
     # Seeded, since the attack wrongly finds leakage in one run of a hundred.
     monkeypatch.setattr(randomness, "urandom", np.random.default_rng(0).bytes)
     if not noise:
-        monkeypatch.setattr(step, "add_noise", lambda values, _: values.astype(np.float32))
+        monkeypatch.setattr(spending, "add_noise", lambda values, _: values.astype(np.float32))
     dp = {"epsilon": 0.5, "steps": 60, "sample_rate": 1, "learning_rate": 0.02}
     config = study(dp, rounds=1, training=OVERFIT)
     data = site_data(config, [1, 2] * 8, val=4, test=20)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from secure_fl.simulation.hosts import simulated_host, simulated_workshop
+from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
 from secure_fl.training.learner import Learner
+from tests.federation.harness import LocalJob
 from tests.studies import tiny_study
 
 
@@ -18,7 +19,7 @@ def trained(config, out):
         return learners[-1]
 
     summary = simulate(
-        config, out, engine=lambda: InProcess(simulated_host(out, simulated_workshop(learner=make)))
+        config, out, engine=lambda: InProcess(simulated_host(out, lambda _: LocalJob(make)))
     )
     return summary, [learner.network.module for learner in learners]
 

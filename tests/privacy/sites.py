@@ -1,5 +1,7 @@
 """Tiny sites and models for the tests of DP."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.samples import Sample, SiteData, Split
 from secure_fl.models.network import Network
+from secure_fl.privacy.spending import Budget, open_budget
 from secure_fl.tasks.table import task_of
 from secure_fl.training.private import open_privacy
 
@@ -60,6 +63,20 @@ def fetcher(network, samples):
     return fetch
 
 
+def privacy_of(config, data, folder, **limits):
+    """The first site's DP, with its ledger in `folder`."""
+    site = config.sites[0]
+    budget_for = partial(open_budget, config, site.name, folder=folder, **limits)
+    return open_privacy(config, site, data, budget_for)
+
+
+def paid_noise(plan, kind):
+    """The noise that a budget adds to one sum under `plan`, as if that had been charged."""
+    budget = Budget(plan, None, "run", plan.epsilon, plan.delta)
+    budget.paid[kind] = 1
+    return partial(budget.noised, kind)
+
+
 class Layers(Network):
     """The given layers, then a head on two channels."""
 
@@ -79,9 +96,9 @@ class Layers(Network):
 class Site:
     """A site under DP that notes what it fetches and what its optimiser is handed."""
 
-    def __init__(self, config, images_each, folder, network=None, cap=None, **options):
+    def __init__(self, config, images_each, folder, network=None, **limits):
         self.data = site_data(config, images_each)
-        self.privacy = open_privacy(config, config.sites[0], self.data, folder, cap=cap, **options)
+        self.privacy = privacy_of(config, self.data, folder, **limits)
         self.network = network or Layers(nn.Conv2d(1, 2, 1))
         self.privacy.bind(self.network, task_of(config).losses)
         self.optimiser = torch.optim.SGD(self.network.trainable().values(), lr=0.0)

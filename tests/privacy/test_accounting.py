@@ -82,15 +82,24 @@ def test_epsilon_is_just_above_the_exact_one_of_a_sampled_step(noise, rate, delt
     assert 0 <= found - exact_of_one_step(noise, rate, delta) <= 0.005
 
 
+def test_a_tiny_epsilon_is_above_googles_upper_bound_on_a_fine_grid():
+    """That proves ours an upper bound, although it is below Google's on the usual grid."""
+    history = releases((10.0, 1e-3, 100))
+    fine, usual = (independent_epsilon(history, 1e-6, mesh) for mesh in (1e-7, 1e-4))
+    assert fine <= epsilon(history, 1e-6) <= 1.001 * fine < usual
+
+
 @pytest.mark.filterwarnings("ignore")
 @seeded(20)
 @given(histories((1.5, 30), (1e-3, 1), (1, 200)), powers(1e-8, 1e-3))
 @example([(1.0, 0.01, 300), (1.5, 0.05, 40), (9.0, 1.0, 5)], 1e-5)
+@example([(10.0, 1e-3, 100)], 1e-6)
 @example([(0.6, 1e-4, 1000)], 1e-8)
 def test_epsilon_agrees_with_google_and_is_just_below_opacus(history, delta):
     found = epsilon(releases(*history), delta)
-    # Google's figure is an upper bound too, so ours may be a little tighter.
-    assert -2e-4 <= found - independent_epsilon(releases(*history), delta, 1e-4) <= 0.005
+    # Google's figure is an upper bound too, and a tight one only on a grid far finer than epsilon.
+    mesh = min(max(found / 1000, 1e-6), 1e-4)
+    assert -2e-4 <= found - independent_epsilon(releases(*history), delta, mesh) <= 0.005
     stock = PRVAccountant()
     stock.history = history
     assert 0 <= stock.get_epsilon(delta) - found <= 0.02

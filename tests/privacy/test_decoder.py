@@ -13,8 +13,7 @@ from secure_fl.leakage.measure import attack_models
 from secure_fl.models.decoder import Decoder, ShallowDecoder, make_readout
 from secure_fl.training.leakage_inputs import read_inputs
 from secure_fl.training.learner import Learner
-from secure_fl.training.private import open_privacy
-from tests.privacy.sites import site_data, study
+from tests.privacy.sites import privacy_of, site_data, study
 
 RESNET = {"backbone": "resnet18"}
 
@@ -59,7 +58,7 @@ def test_a_model_with_the_decoder_that_dp_chose_is_exported_and_attacked(tmp_pat
     monkeypatch.setattr("secure_fl.leakage.measure._REFERENCE_STEPS", 1)
     config = study(model=RESNET, image_size=[32, 32], channels=3)
     data = site_data(config, [1] * 4)
-    privacy = open_privacy(config, config.sites[0], data, tmp_path / "ledger", cap=None)
+    privacy = privacy_of(config, data, tmp_path / "ledger")
     try:
         learner = Learner(config, config.sites[0], data, privacy=privacy)
     except ConfigError as error:

@@ -16,7 +16,7 @@ from secure_fl.errors import ConfigError
 from secure_fl.privacy import randomness
 from secure_fl.privacy.plan import make_plan
 from secure_fl.privacy.step import clipped_sum, noised_gradient
-from tests.privacy.sites import Layers, Site, independent_epsilon, study
+from tests.privacy.sites import Layers, Site, independent_epsilon, paid_noise, study
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None)
 
@@ -76,7 +76,9 @@ def test_the_optimiser_gets_noise_of_the_claimed_scale(plan, clip, multiplier, r
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(randomness, "urandom", np.random.default_rng(patients).bytes)
         patch.setattr("secure_fl.privacy.step.draw", lambda *_: [])
-        noised = noised_gradient(plan, [[0]] * patients, None, zero, chunk=4)
+        noised = noised_gradient(
+            plan, [[0]] * patients, None, zero, 4, paid_noise(plan, "gradients")
+        )
     noise = noised.double().numpy() * rate * patients / (clip * multiplier)
     assert noise.std() == pytest.approx(1, abs=0.035)
     assert stats.kstest(noise, "norm").pvalue > 1e-6

@@ -154,7 +154,7 @@ def test_a_study_on_a_gpu_resumes_and_exports_a_model_that_runs_anywhere(models,
     config = tiny_study(1, model=model, resources={"device": "cuda"}, **settings)
     with pretend_gpu():
         with pytest.raises(DriverKilled):
-            Rig(tmp_path, once("kills_driver", "train", 2), None).simulate(config)
+            Rig(tmp_path, once("kills_driver", "contribute", 2), None).simulate(config)
         rig = Rig(tmp_path, learners=None)
         rig.simulate(config, resume=True)
         on_gpu = secure_fl.load_model(rig.site("site-a") / "model").network

@@ -150,17 +150,17 @@ def test_a_channels_last_model_is_restored_with_its_optimiser():
 def test_local_units_leave_the_upload_and_stay_as_trained():
     sites = learners([None] * 2, merge="fca_binary", screening="none")
     play(sites, 1)
-    whole = sites[0].layout
+    whole = sites[0].shared_parameters
     mask = np.arange(len(sites[0].votes())) % 2 == 0
     for site in sites:
         site.adopt(mask)
     updates = [site.train(2).update for site in sites]
-    assert len(updates[0].weights) == sites[0].layout.weights < 0.7 * whole.weights
-    assert sites[0].layout.digest != whole.digest
+    assert len(updates[0].weights) == sites[0].shared_parameters < 0.7 * whole
+    assert not len(updates[0].moments)
     trained = sites[0].weights()
     sites[0].merge(2, [Source(1, 1, updates[1])])
     kept = np.isclose(sites[0].weights(), trained, atol=1e-7, rtol=0)
-    assert whole.weights - len(updates[0].weights) <= kept.sum() < 0.7 * whole.weights
+    assert whole - len(updates[0].weights) <= kept.sum() < 0.7 * whole
 
 
 def test_the_proximal_term_holds_training_near_the_last_merged_model():

@@ -11,12 +11,12 @@ from torch import nn
 from secure_fl.errors import ConfigError, RunError
 from secure_fl.privacy import randomness
 from secure_fl.privacy.ledger import LedgerError, read_ledger
+from secure_fl.privacy.spending import BudgetSpent
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.simulate import simulate
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import flatten
-from secure_fl.training.private import BudgetSpent, open_privacy
-from tests.privacy.sites import Layers, Site, independent_epsilon, site_data, study
+from tests.privacy.sites import Layers, Site, independent_epsilon, privacy_of, site_data, study
 from tests.studies import tiny_study
 
 
@@ -26,10 +26,10 @@ def wide():
 
 def spend_all(site):
     rounds = 0
-    while site.privacy.can_afford_round():
+    while site.privacy.budget.can_afford(site.privacy.plan.gradients):
         rounds += 1
         site.train(rounds)
-    site.privacy.close()
+    site.privacy.budget.close()
     return rounds
 
 
@@ -90,7 +90,7 @@ def test_the_studys_seed_fixes_neither_a_learners_augmentation_nor_its_upload(tm
     config = study({"sample_rate": 1, "steps": 40})
     data, seen, uploads = site_data(config, [1], val=0), [], []
     for name in "xy":
-        privacy = open_privacy(config, config.sites[0], data, tmp_path / name, cap=None)
+        privacy = privacy_of(config, data, tmp_path / name)
         learner = Learner(config, config.sites[0], data, privacy=privacy)
         views, encode = set(), learner.network.encode
         learner.network.encode = lambda x, v=views, f=encode: (v.add(x.numpy().tobytes()), f(x))[1]
@@ -104,7 +104,7 @@ def test_the_studys_seed_fixes_neither_a_learners_augmentation_nor_its_upload(tm
 def test_a_rollback_refunds_nothing(tmp_path):
     config = study(sites=[{"name": "a", "data": "x", "fault": "nan"}])
     data = site_data(config, [1] * 4)
-    privacy = open_privacy(config, config.sites[0], data, tmp_path, cap=None)
+    privacy = privacy_of(config, data, tmp_path)
     assert FaultyLearner(config, config.sites[0], data, privacy=privacy).train(1).rollback
     assert read_ledger(tmp_path).releases() == [privacy.plan.gradients]
 
@@ -156,7 +156,7 @@ def test_the_charge_comes_before_training_and_survives_a_crash(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         site.privacy.train_round(1, site.optimiser, crash)
-    site.privacy.close()
+    site.privacy.budget.close()
     resumed = Site(study({"sample_rate": 1}), [1] * 4, tmp_path)
     assert resumed.privacy.epsilon() == site.privacy.epsilon() > 0
     assert spend_all(resumed) == 4
@@ -176,9 +176,22 @@ def test_a_batch_that_does_not_fit_fails_before_any_charge(tmp_path):
     assert not read_ledger(tmp_path / "large").entries
     # However large the setting, a batch holds no more images than a site has.
     site = Site(config, [1] * 8, tmp_path / "small", network)
-    assert not site.privacy.charged(1)
+    assert site.privacy.budget.last_charged() == 0
     site.train(1)
-    assert (site.privacy.charged(1), site.privacy.charged(2)) == (True, False)
+    assert site.privacy.budget.last_charged() == 1
+
+
+def test_noise_is_given_only_for_the_sums_that_were_paid_for(tmp_path):
+    config, values = study(), np.zeros(3)
+    budget = privacy_of(config, site_data(config, [1] * 4), tmp_path).budget
+    with pytest.raises(BudgetSpent):
+        budget.noised("gradients", values)
+    assert budget.charge("gradients", 1)
+    with pytest.raises(BudgetSpent):
+        budget.noised("moments", values)
+    assert all(budget.noised("gradients", values).any() for _ in range(budget.plan.steps))
+    with pytest.raises(BudgetSpent):
+        budget.noised("gradients", values)
 
 
 def test_a_site_stops_at_its_cap(tmp_path):
@@ -246,9 +259,10 @@ def test_dp_without_patient_ids_needs_a_declaration(tmp_path):
     config = study()
     data = replace(site_data(config, [1] * 4), identified=False)
     with pytest.raises(ConfigError, match="each_image_is_a_patient"):
-        open_privacy(config, config.sites[0], data, tmp_path, cap=None)
+        privacy_of(config, data, tmp_path)
     declared = study({"each_image_is_a_patient": True})
-    assert open_privacy(declared, declared.sites[0], data, tmp_path, cap=None).can_afford_round()
+    privacy = privacy_of(declared, data, tmp_path)
+    assert privacy.budget.can_afford(privacy.plan.gradients)
 
 
 def test_a_parameter_that_dp_has_not_checked_is_refused(tmp_path):
@@ -269,15 +283,14 @@ def test_training_images_reach_an_upload_only_through_noised_sums(
     def fixed(values, _):
         return np.random.default_rng(0).normal(size=values.shape).astype(np.float32)
 
-    monkeypatch.setattr("secure_fl.privacy.step.add_noise", fixed)
-    monkeypatch.setattr("secure_fl.privacy.moments.add_noise", fixed)
+    monkeypatch.setattr("secure_fl.privacy.spending.add_noise", fixed)
     config = study({"sample_rate": 0.05}, merge=merge, rounds=2, training={"proximal": 0.1})
     one = site_data(config, [1] * patients)
     other = replace(one, train=site_data(config, [3] * 3 + [1] * (patients - 3)).train)
     other.train.samples.reverse()
     uploads = []
     for name, data in (("x", one), ("y", other)):
-        privacy = open_privacy(config, config.sites[0], data, tmp_path / name, cap=None)
+        privacy = privacy_of(config, data, tmp_path / name)
         learner = Learner(config, config.sites[0], data, privacy=privacy)
         for round_ in (1, 2):
             trained = learner.train(round_)

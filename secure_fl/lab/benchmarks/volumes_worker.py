@@ -72,7 +72,7 @@ def predict(data: str, classes: int) -> dict[str, float]:
     from secure_fl.export.predict import load_model
     from secure_fl.tasks.segmentation import Segmentation
 
-    model = load_model(_export(Path(data), classes), "cpu")
+    model = load_model(_export(Path(data), classes), "cpu", trust_code=True)
     began = time.process_time()
     (written,) = model.predict_files([Path(data, "images")], Path(data).with_name("out"))
     predicted = time.process_time()
