@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
-from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.disclosure import EVERY_KIND, KINDS, kind_of
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import Log
+from secure_fl.audit.log import ONE_SUM_WIRE, Log
 from secure_fl.audit.members import Summed, absence_against_policy, summed, two_sets_of_members
 from secure_fl.audit.old_release import void_guarantees
 from secure_fl.audit.spending import Spending, charged_twice, ledger_problems, overspending, uses_dp
@@ -24,7 +24,6 @@ from secure_fl.federation.events import (
 )
 from secure_fl.files.records import Record
 
-_PART_OF = {"sum": "upload", "vote_sum": "vote"}
 _NO_SITE = "No site's journal."
 
 
@@ -205,7 +204,7 @@ def _messages(hub: Log, log: Log, settled: int) -> Iterator[str]:
 
 def _without(messages: Iterable[Transfer], others: Iterable[Transfer]) -> list[Transfer]:
     def identity(m: Transfer) -> object:
-        return m.sha256, m.type, m.size, m.sender, m.epoch, m.round, m.cohort
+        return m.sha256, m.type, m.size, m.sender, m.epoch, m.round, m.slot, m.cohort
 
     known = set(map(identity, others))
     return [message for message in messages if identity(message) not in known]
@@ -229,16 +228,16 @@ def _decisions(hub: Log, log: Log, settled: int) -> Iterator[str]:
 
 
 def _sums_sent(hub: Log) -> list[Summed]:
-    return summed(hub, hub.all(Sent), *_PART_OF)
+    return summed(hub, hub.all(Sent), "sum")
 
 
 def _sums(hub: Log) -> Iterator[str]:
     senders: dict[object, set[str | None]] = defaultdict(set)
     for part in hub.all(Received):
-        senders[part.type, part.epoch, part.round, part.cohort].add(part.sender)
+        senders[part.type, part.epoch, part.round, part.slot, part.cohort].add(part.sender)
     for total in _sums_sent(hub):
         line = total.line
-        there = senders[_PART_OF[line.type], line.epoch, line.round, line.cohort]
+        there = senders["upload", line.epoch, line.round, line.slot, line.cohort]
         if lacking := [site for site in total.members if site not in there]:
             yield f"In round {total.round} the aggregator sent a sum without {listed(lacking)}."
     if invented := _without([m for m in hub.all(Sent) if m.sender], hub.all(Received)):
@@ -246,7 +245,11 @@ def _sums(hub: Log) -> Iterator[str]:
 
 
 def _kinds(log: Log) -> Iterator[str]:
-    if strange := [message for message in log.all(Sent) if message.type not in KINDS]:
+    def is_listed(message: Sent) -> bool:
+        today = log.pinned_at(message).wire >= ONE_SUM_WIRE
+        return kind_of(message) in (KINDS if today else EVERY_KIND)
+
+    if strange := [message for message in log.all(Sent) if not is_listed(message)]:
         yield f"{log.name} sent {_describe(strange)} of a kind that the protocol does not have."
 
 

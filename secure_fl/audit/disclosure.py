@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from secure_fl.audit import fields
 from secure_fl.audit.words import listed, small
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.study import StudyConfig
+from secure_fl.federation import programme
+from secure_fl.federation.events import Transfer
 from secure_fl.files.records import Record
 
 
@@ -55,37 +58,31 @@ _KINDS = (
     MessageKind(
         type="position",
         title="Position",
-        content="Signed: whether the site can take part, as a fixed word; counts of rounds and of "
-        "changes of members, with its limit on those; a keyed hash of its cohort's last sum.",
-        readers="The coordinator and the site's cohort.",
-        when="Every round.",
+        content=f"Signed: {fields.in_words(fields.POSITION)}.",
+        readers=_PUBLIC,
+        when="Before every round, and before a vote.",
     ),
     MessageKind(
         type="vote",
         title="Encrypted vote",
         content="One bit for each unit: whether it should stay local. Padded, encrypted, signed.",
         readers="The aggregator cannot read it. Sites decrypt only the totals over all sites.",
-        when="Once, after the warm-up.",
-    ),
-    MessageKind(
-        type="mask",
-        title="Signature of the vote",
-        content="A signed hash of the list of units that the vote made local.",
-        readers=_PUBLIC,
-        when="Once, after the vote.",
+        when="After the warm-up, and again each round until all sites hold its result.",
     ),
     MessageKind(
         type="hello",
-        title="Public key",
-        content="A fresh public key; hashes of the run, roster, configuration and initial weights.",
+        title="Public keys",
+        content="Fresh public keys (X25519 and ML-KEM-768); hashes of the run, the roster, the "
+        "configuration, and the model's sizes and initial weights.",
         readers=_PUBLIC,
         when=_EPOCH,
     ),
     MessageKind(
         type="keys",
         title="Sealed keys",
-        content="The sites' common decryption and tag keys, sealed to each site by the first one.",
-        readers="The sites. The aggregator relays it and cannot open it.",
+        content="From each site, a secret for each site after it in the roster. From the first "
+        "site, also the sites' common keys. Sealed with X25519 and ML-KEM-768.",
+        readers="Each site opens its own part. The aggregator relays it and cannot open it.",
         when=_EPOCH,
     ),
     MessageKind(
@@ -98,23 +95,35 @@ _KINDS = (
     MessageKind(
         type="reply",
         title="Status reply",
-        content="A fixed code, the round, counts of bytes and parameters, the kind of device, the "
-        "pinned public keys, the policy's limits on absence, and flags such as a spent budget or "
-        "a lost round. Never an error's text.",
-        readers="The coordinator.",
+        content=f"From the site: {fields.in_words(fields.REPLY)}. Never an error's text.",
+        readers="The coordinator, which passes the statement of having finished to every site.",
         when="After every step.",
     ),
     MessageKind(
         type="metrics",
         title="Metrics",
-        content="Training loss, validation and test scores, epsilon, rollbacks and fixed codes for "
-        "warnings about the data, inside a status reply. The coordinator can read them, and the "
-        "scores are not covered by differential privacy.",
+        content=f"Inside a status reply: {fields.in_words(fields.METRICS)}. Test results, most "
+        f"with a confidence interval, are: {fields.in_words(fields.SCORES)}. The scores are not "
+        "covered by differential privacy.",
         readers="The coordinator.",
         when="Only if the site's own policy opts in, as every simulated site's does.",
     ),
 )
 KINDS = {kind.type: kind for kind in _KINDS}
+"""What a site sends today, by the names that `kind_of` gives."""
+
+EARLIER_KINDS = {
+    "mask": MessageKind(
+        type="mask",
+        title="Signature of the vote",
+        content="A signed hash of the list of units that the vote made local.",
+        readers=_PUBLIC,
+        when="Once, after the vote.",
+    )
+}
+"""What sites also sent in releases 0.1.0 and 0.2.0."""
+
+EVERY_KIND = KINDS | EARLIER_KINDS
 
 KEYS = (
     KeyKind(
@@ -124,9 +133,9 @@ KEYS = (
         kept="On the site's disk.",
     ),
     KeyKind(
-        name="Exchange key (X25519)",
+        name="Exchange keys (X25519 and ML-KEM-768)",
         holders="Each site its own.",
-        purpose="Opens the sealed keys, and agrees on a secret with each other site.",
+        purpose="Open the sealed keys, and agree on a secret with each other site.",
         kept="In memory, for one epoch.",
     ),
     KeyKind(
@@ -148,6 +157,12 @@ KEYS = (
         kept="In memory, for one epoch.",
     ),
     KeyKind(
+        name="Receipt key",
+        holders="All sites; never the coordinator.",
+        purpose="Makes the keyed hashes by which sites check that they opened the same sum.",
+        kept="In memory, for one epoch.",
+    ),
+    KeyKind(
         name="Journal key (Ed25519)",
         holders="The aggregator.",
         purpose="Signs its journal, and nothing else.",
@@ -161,6 +176,14 @@ JOURNAL_LIMIT = (
     "exposes that, and only for the messages that passed between them. Heartbeats, repeated "
     "HTTP requests and the random bytes of a connection test are not recorded."
 )
+
+
+def kind_of(message: Transfer) -> str:
+    """The message's type, except that an upload other than an update is named after its sum."""
+    if message.type != "upload" or not message.slot:
+        return message.type
+    names = dict(enumerate(kind.name for kind in programme.KINDS))
+    return names.get(message.slot, "unknown")
 
 
 def exposure(cohort: int, sites: Sequence[str]) -> Exposure:

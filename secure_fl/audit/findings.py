@@ -124,6 +124,8 @@ def _gaps(facts: Facts, evidence: Evidence) -> Cautions:
         )
     elif study and study.ended and (absent := [s for s in stopped if s not in evidence.dropped]):
         yield "unfinished", f"{listed(absent)} did not take part to the end."
+    if where := _where(facts, "ended"):
+        yield "ended", f"An operator ended the run {where}, without the coordinator."
     if unseen := sites_where(facts, lambda site: site.source == "aggregator"):
         yield (
             "unseen_sites",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from secure_fl.audit import disclosure, trust
 from secure_fl.audit.approved import Approved
-from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.disclosure import EVERY_KIND
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.findings import sites_where
 from secure_fl.audit.result import Facts, PlannedAndActual
@@ -40,7 +40,7 @@ def what_left(facts: Facts) -> Iterator[str]:
     partial = "At least " * bool(sites_where(facts, lambda site: site.metrics_shared is None))
     parts = ", ".join([*main, f"{'and ' * bool(main)}keys and status messages ({size(rest)})"])
     yield f"{partial}{size(sizes.total())} left {who}: {parts}."
-    if sizes.keys() <= KINDS.keys():
+    if sizes.keys() <= EVERY_KIND.keys():
         yield "None of these kinds of message carries an image, a label or a patient identifier."
     if sharing := sites_where(facts, lambda site: site.metrics_shared):
         why = "as simulated sites allow" if facts.simulated else "as each site's policy allows"

@@ -12,6 +12,7 @@ from secure_fl.federation.events import (
     Amended,
     Capped,
     Cleared,
+    EndedByOperator,
     EpochBegan,
     Extended,
     Failed,
@@ -50,6 +51,7 @@ Kind = Literal[
     "round_lost",
     "cleared",
     "extended",
+    "ended",
     "keeps_rejecting",
 ]
 
@@ -61,13 +63,16 @@ _ROLLBACKS = {
 
 
 _HELD_BACK = {
+    "finished": "it had ended the run",
     "passed": "it had begun a later round",
-    "lost": "it no longer held this round's update",
+    "lost": "it had given this round up",
     "regrouped": "it had sent this round's update for other members",
     "members": "the members were too few for its policy, or had changed too often",
     "waiting": "it had gone too long without a sum, or none was possible",
     "stopped": "it had stopped trusting its cohort's sums",
-    "retired": "it had trained on alone",
+    "unmatched": "another member had not signed that it was ready",
+    "capped": "its privacy budget was spent",
+    "retired": "it had trained on alone",  # Only release 0.2.0 wrote this.
 }
 
 
@@ -139,6 +144,8 @@ def _own(log: Log) -> _Told:
     for more in log.all(Extended):
         length = f"from {more.rounds_before} rounds to {more.rounds}"
         yield more, "extended", f"Its operator approved extending the finished run, {length}."
+    for ended in log.all(EndedByOperator):
+        yield ended, "ended", "Its operator ended the run there, with `secure-fl finish`."
     for cleared in log.all(Cleared):
         yield cleared, "cleared", "Its operator cleared its strikes, and let it train again."
     for mask in log.all(LocalUnitsAdopted):

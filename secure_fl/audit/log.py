@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, cast
 
-from secure_fl.federation.events import Finished, Line, Pinned
+from secure_fl.federation.events import Finished, Line, Pinned, Transfer
+from secure_fl.federation.programme import KINDS, VOTE
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError
 from secure_fl.storage.journal import JournalEntry, journal_key, read_journal
@@ -17,6 +18,11 @@ AGGREGATOR = "the aggregator"
 
 FIRST_RELEASE = "0.1.0"
 """Its sites did not yet check what the coordinator told them."""
+
+ONE_SUM_WIRE = 4
+"""The version of the protocol since which a vote is a sum like any other, and keys use ML-KEM."""
+
+_VOTE_MESSAGES = {"vote": "upload", "vote_sum": "sum"}
 
 _L = TypeVar("_L", bound=Line)
 
@@ -70,6 +76,8 @@ def read_log(folder: Path, name: str) -> Log:
         key = journal_key(folder)
         for entry in read_journal(folder, key):
             line = _typed(entry)
+            if isinstance(line, Transfer):
+                line = _as_today(line, cast("Pinned", lines[Pinned][-1]))
             lines[type(line)].append(line)
     except StorageError as error:
         # The report may be passed on, so it holds no path.
@@ -77,6 +85,14 @@ def read_log(folder: Path, name: str) -> Log:
         return Log(name, problem, lines={Pinned: lines[Pinned]})
     length, last = (entry.seq, entry.sha256) if entry else (0, None)
     return Log(name, None, str(key), length, last, dict(lines))
+
+
+def _as_today(message: Transfer, pinned: Pinned) -> Transfer:
+    """Name an earlier protocol's vote, or sum of votes, as today's protocol does."""
+    if pinned.wire >= ONE_SUM_WIRE or message.type not in _VOTE_MESSAGES:
+        return message
+    today = {"type": _VOTE_MESSAGES[message.type], "slot": KINDS.index(VOTE)}
+    return message.model_copy(update=today)
 
 
 def _typed(entry: JournalEntry) -> Line:

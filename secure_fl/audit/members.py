@@ -26,6 +26,10 @@ class Summed:
     cohort: Members
     members: Members
 
+    @property
+    def is_of_updates(self) -> bool:
+        return self.line.slot == 0
+
 
 @dataclass(frozen=True)
 class MemberChange:
@@ -40,17 +44,17 @@ class MemberChange:
         return f"from round {self.summed.round} {' and '.join(parts)}"
 
 
-def summed(log: Log, messages: Iterable[Transfer], *types: str) -> list[Summed]:
-    """Return one entry for each upload or sum of these types, however many parts it had."""
+def summed(log: Log, messages: Iterable[Transfer], type_: str) -> list[Summed]:
+    """Return one entry for each upload or sum of this type, however many parts it had."""
     present = {epoch.epoch: epoch.sites for epoch in log.all(EpochBegan)}
     first: dict[object, Transfer] = {}
-    for message in (each for each in messages if each.type in types):
-        first.setdefault((message.type, message.epoch, message.round, message.cohort), message)
+    for message in (each for each in messages if each.type == type_):
+        first.setdefault((message.epoch, message.round, message.slot, message.cohort), message)
     found = []
     for line in first.values():
         pinned = log.pinned_at(line)
         members = cohort = pinned.members(line.cohort)
-        if pinned.config.absence == "continue":
+        if pinned.config.absence == "continue" and line.cohort is not None:
             members = tuple(site for site in cohort if site in present.get(line.epoch, cohort))
         found.append(Summed(line, line.round or 0, cohort, members))
     return found
@@ -58,6 +62,10 @@ def summed(log: Log, messages: Iterable[Transfer], *types: str) -> list[Summed]:
 
 def sums_seen(log: Log) -> list[Summed]:
     """Return the sums of updates that the aggregator sent, or that a site received."""
+    return [each for each in _every_sum(log) if each.is_of_updates]
+
+
+def _every_sum(log: Log) -> list[Summed]:
     return summed(log, (*log.all(Sent), *log.all(Received)), "sum")
 
 
@@ -73,7 +81,7 @@ def member_changes(log: Log) -> Iterator[MemberChange]:
 
 def two_sets_of_members(log: Log) -> Iterator[str]:
     """Find rounds in which one update went into sums over different sites."""
-    for round_, one, other in _clashes(sums_seen(log)):
+    for round_, one, other in _clashes(_every_sum(log)):
         differing = listed(sorted(set(one.members) ^ set(other.members)))
         yield (
             f"Round {round_} was summed both with and without {differing}. The difference of the "
@@ -86,10 +94,10 @@ def two_sets_of_members(log: Log) -> Iterator[str]:
 
 
 def _clashes(found: Sequence[Summed]) -> Iterator[tuple[int, Summed, Summed]]:
-    by_round: dict[int, dict[frozenset[str], Summed]] = defaultdict(dict)
+    by_turn: dict[tuple[int, int], dict[frozenset[str], Summed]] = defaultdict(dict)
     for each in found:
-        by_round[each.round].setdefault(frozenset(each.members), each)
-    for round_, sets in by_round.items():
+        by_turn[each.round, each.line.slot].setdefault(frozenset(each.members), each)
+    for (round_, _), sets in by_turn.items():
         for one, other in combinations(sets, 2):
             if one & other:
                 yield round_, sets[one], sets[other]

@@ -1,10 +1,10 @@
-"""What an audit must say of a run that release 0.1.0 made, in full or in part."""
+"""What an audit must say of a run that an earlier release made, in full or in part."""
 
 from collections.abc import Iterator
 
 from secure_fl.audit.cautions import Cautions
 from secure_fl.audit.evidence import Evidence
-from secure_fl.audit.log import FIRST_RELEASE, Log
+from secure_fl.audit.log import FIRST_RELEASE, ONE_SUM_WIRE, Log
 from secure_fl.audit.words import listed
 from secure_fl.config.base import spell
 from secure_fl.config.limits import beyond_limits
@@ -21,6 +21,15 @@ def why_void(log: Log | None, site: str) -> str | None:
 
 def void_guarantees(evidence: Evidence) -> Iterator[str]:
     return filter(None, (why_void(evidence.lead, name) for name in evidence.subjects))
+
+
+def earlier_protocol(evidence: Evidence) -> Iterator[str]:
+    if any(pin.wire < ONE_SUM_WIRE for log in evidence.logs for pin in log.all(Pinned)):
+        yield (
+            "Some or all of this run used an earlier version of the protocol, whose keys were "
+            "agreed with X25519 alone. A later quantum computer could open recorded traffic. This "
+            "page describes today's keys, positions and status replies, which differ in detail."
+        )
 
 
 def old_release_cautions(evidence: Evidence) -> Cautions:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.disclosure import KINDS, kind_of
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
 from secure_fl.audit.old_release import why_void
@@ -75,7 +75,7 @@ def audit_site(
 def _by_kind(messages: Sequence[Transfer]) -> dict[str, Traffic]:
     sizes: dict[str, list[int]] = {kind: [] for kind in KINDS}
     for message in messages:
-        sizes.setdefault(message.type, []).append(message.size)
+        sizes.setdefault(kind_of(message), []).append(message.size)
     return {kind: Traffic(messages=len(s), bytes=sum(s)) for kind, s in sizes.items() if s}
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from secure_fl.audit.disclosure import kind_of
 from secure_fl.audit.evidence import SiteEvidence
 from secure_fl.audit.log import Log
 from secure_fl.audit.words import listed, rounds
@@ -77,7 +78,7 @@ def _forgets(ledger: LedgerRecord, log: Log) -> bool:
 
 
 def rounds_trained(log: Log) -> set[int]:
-    uploaded = {line.round for line in log.all(Sent) if line.type == "upload" and line.round}
+    uploaded = {line.round for line in log.all(Sent) if kind_of(line) == "upload" and line.round}
     return uploaded | {line.round for line in (*log.all(UpdateStored), *log.all(RoundMerged))}
 
 

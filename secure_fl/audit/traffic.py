@@ -3,15 +3,22 @@
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.ciphertexts import row_bytes
 from secure_fl.crypto.derive import DIGEST_BYTES
+from secure_fl.crypto.exchange import ENCAPSULATION_BYTES, SEAL_OVERHEAD
 from secure_fl.crypto.identity import SIGNATURE_BYTES
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.protocol.codec import Codec
+from secure_fl.protocol.epoch import HELLO_BYTES
 from secure_fl.protocol.parts import Subject
 from secure_fl.protocol.sums import Quantity, Turn
 from secure_fl.protocol.wire import NO_EPOCH, Kind, Message, encode
 
-SEALED_KEYS_BYTES = 250_000
-"""About the size of the sealed keys, which every site receives in each epoch."""
+_COMMON_KEYS_BYTES = 250_000
+
+
+def key_bytes(sites: int) -> int:
+    """About what every site receives in a handshake. The first site sends much of it."""
+    pairs = sites * (sites - 1) // 2
+    return _COMMON_KEYS_BYTES + sites * HELLO_BYTES + pairs * (ENCAPSULATION_BYTES + SEAL_OVERHEAD)
 
 
 def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> int:

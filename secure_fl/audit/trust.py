@@ -20,7 +20,9 @@ class Knowledge(Record):
     can_do: str
 
 
-_SEEN = "Who takes part, sizes, timing, decisions, and any scores that a site chooses to share."
+_SEEN = (
+    "Who takes part, sizes, timing, status, decisions, and any scores that a site chooses to share."
+)
 
 _CONTROL: dict[Mode, str] = {
     "simulate": "Everything. A simulation keeps all sites' images and keys on one machine.",
@@ -99,9 +101,10 @@ _LIMITS = (
     "on validation patients.",
     "Screening catches malfunction, not a backdoor that behaves well on validation data. A tag "
     "proves correct addition, not honest inputs.",
-    "Side channels are out of scope, and so is a quantum computer, which could open recorded "
-    "traffic. A trained model is not encrypted, nor is the cache in which a site keeps prepared "
-    "copies of its images until it clears them: guarding both is up to the site.",
+    "Side channels are out of scope, and so is a quantum computer that exists during the study, "
+    "which could forge signatures. A trained model is not encrypted, nor is the cache in which a "
+    "site keeps prepared copies of its images until it clears them: guarding both is up to the "
+    "site.",
     "The cryptographic primitives come from Microsoft SEAL and pyca/cryptography. The way in "
     "which they are composed here has had no outside review.",
     "This document makes no claim of compliance with any law or regulation.",

@@ -15,6 +15,7 @@ from secure_fl.audit.findings import findings
 from secure_fl.audit.home import home_audit
 from secure_fl.audit.incidents import incidents
 from secure_fl.audit.members import summed
+from secure_fl.audit.old_release import earlier_protocol
 from secure_fl.audit.result import Audit, Facts, Fingerprint, RunOfHome, Study
 from secure_fl.audit.sites import audit_site
 from secure_fl.audit.spending import recompute
@@ -89,7 +90,7 @@ def _conclude(facts: Facts, evidence: Evidence, approved: Approved | None) -> Au
         who_could_learn=front.who_could_learn(facts, evidence),
         attack=front.attack(facts),
         planned_and_actual=tuple(front.planned_and_actual(facts, evidence, approved)),
-        limits=(JOURNAL_LIMIT, *limits(facts.mode)),
+        limits=(JOURNAL_LIMIT, *earlier_protocol(evidence), *limits(facts.mode)),
     )
 
 
@@ -114,11 +115,12 @@ def _study(evidence: Evidence, approved: Approved | None) -> Study | None:
 
 
 def _exposures(evidence: Evidence) -> Iterator[Exposure]:
-    """Yield an Exposure for each set of members that received an upload."""
+    """Yield an Exposure for each set of members that received an update."""
     for log in evidence.sound_logs:
         messages = log.all(Received) if log is evidence.aggregator else log.all(Sent)
         for each in sorted(summed(log, messages, "upload"), key=lambda u: u.line.cohort or 0):
-            if len(log.pinned_at(each.line).config.sites) > 1 and each.members:
+            alone = len(log.pinned_at(each.line).config.sites) == 1
+            if each.is_of_updates and each.members and not alone:
                 yield exposure(each.line.cohort or 0, each.members)
 
 

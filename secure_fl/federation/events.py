@@ -252,6 +252,10 @@ class Cleared(Line):
     event = "cleared"
 
 
+class EndedByOperator(InRound):
+    event = "ended_by_operator"
+
+
 class Rollback(InRound):
     event = "rollback"
     reason: str

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from secure_fl.audit.approved import read_approved
 from secure_fl.audit.attacks import Progress, canaries_of, refuse_outside_code
-from secure_fl.audit.disclosure import KINDS
+from secure_fl.audit.disclosure import EVERY_KIND
 from secure_fl.audit.every_model import EveryModel, every_model
 from secure_fl.audit.evidence import Evidence, gather
 from secure_fl.audit.home import run_of_home
@@ -62,5 +62,5 @@ def audit(
 
 def _write(result: Audit, evidence: Evidence, out: Path, table: EveryModel | str = "") -> None:
     write_record(out / AUDIT_FILE, result)
-    write_page(out / AUDIT_PAGE, audit=result, kinds=KINDS)
+    write_page(out / AUDIT_PAGE, audit=result, kinds=EVERY_KIND)
     report_on(evidence, out, table)

@@ -13,7 +13,7 @@ from secure_fl.audit.approved import PLAN_FILE, PLAN_FORMAT
 from secure_fl.audit.cautions import Cautions, cautions, privacy_cautions, sites_by_dp
 from secure_fl.audit.disclosure import Exposure, KeyKind, MessageKind
 from secure_fl.audit.result import Finding
-from secure_fl.audit.traffic import SEALED_KEYS_BYTES, download_bytes, upload_bytes
+from secure_fl.audit.traffic import download_bytes, key_bytes, upload_bytes
 from secure_fl.audit.trust import Knowledge, Mode
 from secure_fl.audit.words import whom
 from secure_fl.config.about import AboutConfig
@@ -58,7 +58,7 @@ class PlannedTraffic(Record):
     shared_parameters: int
     upload_bytes: dict[str, int]
     download_bytes: int
-    key_bytes: int = SEALED_KEYS_BYTES
+    key_bytes: int
     """Roughly what the keys add, in each epoch."""
 
 
@@ -161,9 +161,9 @@ def _mode(config: StudyConfig) -> Mode:
 
 
 def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
-    unsent = set() if config.merge_rule.votes else {"vote", "mask"}
+    unsent = set() if config.merge_rule.votes else {"vote"}
     if not config.merge_rule.uploads:
-        unsent |= {"upload", "decision", "position"}
+        unsent |= {"upload", "decision"}
     return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)
 
 
@@ -204,6 +204,7 @@ def _traffic(config: StudyConfig) -> PlannedTraffic:
     moments = moments_length(units) if config.merge_rule.uploads_moments else 0
     return PlannedTraffic(
         shared_parameters=weights,
+        key_bytes=key_bytes(len(config.sites)),
         upload_bytes={s: upload_bytes(config, s, weights, moments) for s in config.site_names},
         download_bytes=download_bytes(config, weights, moments),
     )

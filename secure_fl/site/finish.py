@@ -5,6 +5,7 @@ from pathlib import Path
 
 from secure_fl.errors import InputError
 from secure_fl.federation.codes import Refusal
+from secure_fl.federation.events import EndedByOperator
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.recorder import Recorder
 from secure_fl.gate.record import RecordFile, read_run_record
@@ -49,6 +50,8 @@ def finish_run(folder: Path) -> int:
             if not (file.record.state.merged or file.record.state.contribution):
                 raise InputError(f"{folder}: no round is stored, so there is no model to export.")
             gate = Gate(config, identity, policy, place, file, journal, child_job(config), stack)
+            if not gate.run.state.finished:
+                journal.record(EndedByOperator(round=gate.run.state.turn.round))
             gate.run.finish({}, by_operator=True)
             return gate.run.state.merged
     except FolderInUse:

@@ -34,9 +34,9 @@ def _rough(base):
             middle = len(message) // 2
             message[middle : middle + 32] = bytes(32)
             exchange.parcels[0] = (bytes(message),)
-        if exchange.at("train", 2, "site-e"):
+        if exchange.at("contribute", 2, "site-e"):
             return "freezes"
-        return "kills_driver" if exchange.at("train", 3, "site-b") else None
+        return "kills_driver" if exchange.at("contribute", 3, "site-b") else None
 
     out, faults = (
         base / "rough",

@@ -8,9 +8,10 @@ from PIL import Image
 import secure_fl
 from secure_fl.audit.words import at_most
 from secure_fl.errors import RunError
-from secure_fl.privacy import step as step_module
+from secure_fl.privacy import spending as spending_module
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.simulation.simulate import simulate
+from secure_fl.site.finish import finish_run
 from secure_fl.storage.summary import read_summary
 from tests.audit.kit import DP, PATIENT, audit, command, plan, private_study, verified
 from tests.federation.harness import DriverKilled, QuickLearner, Rig, once
@@ -105,20 +106,21 @@ def test_every_incident_is_reported(rough):
 
 
 @pytest.mark.parametrize(
-    ("fate", "step", "party"),
+    ("fate", "step", "party", "slot"),
     [
-        ("kills_driver", "train", "site-b"),
-        ("kills_driver", "merge", "site-b"),
-        ("dies_after", "train", "site-a"),
-        ("dies_after", "merge", "site-c"),
-        ("dies_after", "add", None),
-        ("dies_before", "decisions", None),
-        ("dies_after", "sign", "site-b"),
+        ("kills_driver", "contribute", "site-b", 0),
+        ("kills_driver", "merge", "site-b", 0),
+        ("dies_after", "contribute", "site-a", 0),
+        ("dies_after", "merge", "site-c", 0),
+        ("dies_after", "add", None, 0),
+        ("dies_before", "decisions", None, 0),
+        ("dies_after", "contribute", "site-b", 1),
+        ("dies_after", "merge", "site-b", 1),
     ],
 )
-def test_honest_crash_never_fails_an_audit(tmp_path, fate, step, party):
+def test_honest_crash_never_fails_an_audit(tmp_path, fate, step, party, slot):
     config = tiny_study(rounds=3, dp=DP, merge="fca_binary", fca={"warmup_rounds": 2})
-    meddle = once(fate, step, 2, party)
+    meddle = once(fate, step, 2, party, slot=slot)
     try:
         Rig(tmp_path, meddle).simulate(config)
     except DriverKilled:
@@ -129,6 +131,18 @@ def test_honest_crash_never_fails_an_audit(tmp_path, fate, step, party):
     assert meddle.struck()
     assert not result.found("failure")
     assert "unfinished" not in result.found("warning")
+
+
+def test_run_that_an_operator_ended_is_said_to_have_ended_early(tmp_path):
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path, once("kills_driver", "position", 2), None).simulate(tiny_study(dp=DP))
+    for _ in range(2):
+        finish_run(tmp_path / "sites" / "site-a")
+    site, study = audit(tmp_path / "sites" / "site-a"), verified(tmp_path)
+    assert (site.exit, study.exit, site.rows["Rounds"]["actual"]) == (0, 0, "1")
+    assert list(site.found("warning")) == ["ended"]
+    assert "at site-a in round 1" in study.found("warning")["ended"]
+    assert [event["kind"] for event in site["events"]].count("ended") == 1
 
 
 def test_round_that_is_sent_again_after_a_crash_is_no_cause_for_warning(tmp_path):
@@ -252,7 +266,7 @@ def test_canary_bound_stands_beside_the_claim_and_is_kept(private):
 
 
 def test_secretly_removed_noise_fails_the_audit(private, monkeypatch):
-    monkeypatch.setattr(step_module, "add_noise", lambda values, _: values.astype(np.float32))
+    monkeypatch.setattr(spending_module, "add_noise", lambda values, _: values.astype(np.float32))
     result = audit(private / "sites" / "site-a", "--canary")
     assert result.exit == 1
     assert result["canaries"][0]["result"]["lower_bound"] > 1

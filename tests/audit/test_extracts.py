@@ -7,11 +7,10 @@ from secure_fl.audit.extract import read_extract, write_extract
 from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.host import Host
-from secure_fl.gate.opening import RealSites
-from secure_fl.simulation.hosts import simulated_workshop
+from secure_fl.site.opening import Sites
 from secure_fl.storage.home import load_identity
 from tests.audit.kit import PATIENT, audit, command, verified
-from tests.federation.harness import QuickLearner, Rig, make_homes, write_images
+from tests.federation.harness import LocalJob, QuickLearner, Rig, make_homes, write_images
 from tests.studies import tiny_study
 
 SITES = ("site-a", "site-b", "site-c")
@@ -131,8 +130,8 @@ class Joined(Rig):
 
     def engine(self, simulated=False):
         engine = super().engine(simulated)
-        sites = RealSites(simulated_workshop(learner=QuickLearner), deployment="join")
-        engine._host = Host(sites, aggregator_in(self.out, "coordinate"), False)
+        sites = Sites(lambda _: LocalJob(QuickLearner), deployment="join")
+        engine._host = Host(sites, aggregator_in(self.out, "coordinate"))
         return engine
 
 

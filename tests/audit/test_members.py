@@ -15,7 +15,7 @@ def _absent(tmp_path_factory):
     out, now = tmp_path_factory.mktemp("absent"), [0]
 
     def meddle(exchange):
-        now[0] = max(now[0], exchange.request.get("round") or 0)
+        now[0] = max(now[0], exchange.round)
         back = now[0] > 3 or (now[0] == 3 and any(e.at("merge", 3) for e in rig.exchanges))
         return "away" if exchange.party == "site-d" and now[0] >= 2 and not back else None
 

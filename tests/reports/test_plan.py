@@ -4,9 +4,7 @@ import re
 import pytest
 import yaml
 
-from secure_fl.audit.disclosure import KINDS
 from secure_fl.crypto.identity import Identity
-from secure_fl.protocol.wire import Kind
 from secure_fl.storage.policy_file import load_policy
 from tests.audit.kit import DP, HOSTILE, Page, audit, command, plan, private_study, verified
 from tests.federation.harness import Rig, amend_policy, entries, make_homes
@@ -40,12 +38,8 @@ def test_plan_foretells_the_runs_messages_traffic_and_epsilon(private):
             assert sites[name]["sent"]["upload"]["bytes"] == 3 * traffic["upload_bytes"][name]
     received = entries(private / "sites" / "site-b", "received")
     assert sum(m["size"] for m in received if m["type"] == "sum") == 3 * traffic["download_bytes"]
-    keys = sites["site-a"]["sent"]["keys"]["bytes"]
+    keys = sum(m["size"] for m in received if m["type"] in ("hello", "keys", "confirm"))
     assert keys == pytest.approx(traffic["key_bytes"], rel=0.2)
-
-
-def test_every_message_that_a_site_can_send_is_described():
-    assert {kind.name.lower() for kind in Kind} - KINDS.keys() == {"sum", "vote_sum"}
 
 
 def test_lines_to_pin_are_what_a_policy_needs(private):
@@ -99,8 +93,8 @@ def test_only_messages_that_this_study_sends_are_listed(tmp_path):
     def kinds(merge):
         return {kind["type"] for kind in plan(tiny_study(merge=merge), tmp_path)["messages"]}
 
-    assert kinds("fca_binary") - kinds("average") == {"vote", "mask"}
-    assert kinds("average") - kinds("none") == {"upload", "decision", "position"}
+    assert kinds("fca_binary") - kinds("average") == {"vote"}
+    assert kinds("average") - kinds("none") == {"upload", "decision"}
 
 
 def test_bad_input_exits_2(tmp_path):
