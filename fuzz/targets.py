@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fuzz.jobs import Jobs
 from fuzz.network import Polls, Requests
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.load import load_config
@@ -241,5 +242,6 @@ TARGETS = {
         Policies,
         Requests,
         Polls,
+        Jobs,
     )
 }

@@ -70,7 +70,7 @@ def _job_actor(
     """The actor connects to a socket, so that no update passes through Ray's object store."""
     import ray
 
-    from secure_fl.actors.transport import start_actor
+    from secure_fl.actors.transport import CLOSE_SECONDS, start_actor
     from secure_fl.actors.worker import JobWorker
 
     with contextlib.ExitStack() as stack:
@@ -84,7 +84,11 @@ def _job_actor(
         while not select.select([server], [], [], 1.0)[0]:
             if ray.wait([serving], timeout=0)[0] or time.monotonic() > end:
                 raise Refusal("died", "Ray did not start the job's actor.")
-        yield stack.enter_context(server.accept()[0])
+        link = stack.enter_context(server.accept()[0])
+        # Before the socket closes: an actor that ends by itself makes Ray report a crash.
+        stack.callback(ray.wait, [serving], timeout=CLOSE_SECONDS)
+        stack.callback(ray.kill, actor)
+        yield link
 
 
 class ActorHost:

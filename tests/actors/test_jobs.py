@@ -1,11 +1,13 @@
 """Studies submitted with the real `ray job submit`, to a head and a node for each site."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,8 @@ class Consortium:
     ray: PrivateRay
     root: Path
     roster: dict
+    parents: dict = field(default_factory=dict)
+    """For each job's process that was seen: its parent's id and title, and whether it had torch."""
 
     def home(self, site):
         """Each node is told of its own site's folder only, as if no disk were shared."""
@@ -56,6 +60,14 @@ class Consortium:
     def submit(self, *arguments):
         submit = (SCRIPTS / "ray", "job", "submit", "--address", self.ray.jobs_url)
         return self.call(*submit, "--working-dir", ".", "--", "secure-fl", "run", *arguments)
+
+    def note_jobs(self):
+        for process in psutil.Process(self.ray.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error, OSError):
+                if "secure_fl.jobs" in process.cmdline():
+                    gate = process.parent()
+                    torch = "libtorch" in Path(f"/proc/{gate.pid}/maps").read_text()
+                    self.parents[process] = gate.pid, gate.cmdline()[0].partition(".")[0], torch
 
     def workers(self):
         family = alive(psutil.Process(self.ray.pid).children(recursive=True))
@@ -90,7 +102,10 @@ def finished(consortium):
     """The driver's folder of a job that has ended well. Only the first site shares metrics."""
     for site in SITES:
         consortium.set_policy(site, require_dp=False, share_metrics=site == SITES[0])
-    job = consortium.submit("study.yaml", "--out", "runs/first")
+    with ThreadPoolExecutor() as pool:
+        submitted = pool.submit(consortium.submit, "study.yaml", "--out", "runs/first")
+        until(lambda: submitted.done() or consortium.note_jobs(), pause=1)
+    job = submitted.result()
     assert job.returncode == 0, job.stdout
     # Under the home folder of the driver's node, and not in the upload, which Ray may delete.
     return Path(consortium.ray.environment["RAY_TMPDIR"], "home", "runs", "first")
@@ -103,6 +118,12 @@ def test_job_ends_with_a_model_at_every_site_and_none_at_the_driver(consortium, 
     for site in SITES:
         assert list(consortium.home(site).glob("runs/*/model/*.safetensors"))
     assert not list(finished.rglob("*.safetensors"))
+
+
+def test_each_sites_job_is_a_child_of_its_gates_actor_and_ends_with_the_run(consortium, finished):
+    gates = set(consortium.parents.values())
+    assert [gate[1:] for gate in gates] == [("ray::SiteWorker", False)] * len(SITES)
+    until(lambda: not alive(consortium.parents))
 
 
 def test_job_passes_its_audit_at_the_driver_and_at_every_site(consortium, finished):

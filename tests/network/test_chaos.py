@@ -52,9 +52,9 @@ def test_broken_link_repeats_nothing_and_opens_no_epoch(stack, tmp_path):
     assert deployment.start().result().rounds_completed == 4
     assert set(fates) == {"cut_upload", "cut_download", "down", "lose_response", "repeat", 502}
     assert set(deployment.relay.repeats) == {401}
-    # Four rounds and the vote. One more position finds that the study has no further turn.
+    # Four rounds and the vote.
     once = dict.fromkeys(("open_site", "hello", "join", "confirm", "begin"), 1)
-    expected = once | {"position": 6, "contribute": 5, "merge": 5, "finish": 2}
+    expected = once | {"position": 5, "contribute": 5, "merge": 5, "finish": 1}
     for site in deployment.config.site_names:
         assert {s: n for (p, s, at), n in taken.items() if (p, at) == (site, "after")} == expected
     assert_each_round_trained_once(deployment)

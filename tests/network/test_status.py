@@ -7,6 +7,7 @@ import secure_fl
 from secure_fl.cli.main import main
 from secure_fl.errors import InputError
 from secure_fl.jobs.finish import finish
+from secure_fl.training.learner import Learner
 from tests.network.kit import Deployment, until
 from tests.studies import tiny_study
 
@@ -42,6 +43,20 @@ def test_status_follows_a_run_at_the_coordinator_and_at_a_site(
     at_site = secure_fl.status(deployment.run_folder("site-a"))
     assert at_site == secure_fl.status(home)
     assert (at_site.completed, at_site.running) == (2, False)
+
+
+def test_status_at_both_ends_and_the_log_name_the_round_being_trained(stack, tmp_path, monkeypatch):
+    monkeypatch.setattr("secure_fl.network.live.REFRESH_SECONDS", 0.05)
+    deployment, train = Deployment(stack, tiny_study(1), tmp_path), Learner.train
+
+    def watched(learner, round_, *arguments, **options):
+        for folder in (deployment.out, deployment.home("site-a")):
+            until(lambda at=folder: f": training round {round_}" in str(secure_fl.status(at)))
+        return train(learner, round_, *arguments, **options)
+
+    monkeypatch.setattr(Learner, "train", watched)
+    assert deployment.start().result().rounds_completed == 2
+    assert re.findall(r"is training round (\d)", deployment.notices("site-a")) == ["1", "2"]
 
 
 def test_folder_without_a_run_is_bad_input(tmp_path):
