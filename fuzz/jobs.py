@@ -25,7 +25,10 @@ class Jobs:
             work.Loaded(device="cpu", merged=None, stored=1),
             work.Failed(code="data"),
         ]
-        return [bytes([mode]) + _encoded(message) for message in messages for mode in (0, 1)]
+        sized = b'["Work", {}, [["a", "int64", %d]]]'
+        extremes = [sized % 2**55, sized % 2**70, b"[" * 10**4 + b"]"]
+        whole = [bytes([mode]) + _encoded(message) for message in messages for mode in (0, 1)]
+        return whole + [b"\1size" + header for header in extremes]
 
     def __call__(self, data: bytes) -> None:
         content = data[1:]

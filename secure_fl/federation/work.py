@@ -199,7 +199,7 @@ def receive(link: socket.socket) -> Work:
         return (Work if name == "Work" else _TYPES[name]).model_validate(
             fields | {"arrays": arrays}
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError("not a message between a gate and its job") from error
 
 

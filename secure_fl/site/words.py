@@ -13,7 +13,8 @@ _UNWRITTEN: frozenset[Code] = frozenset({"died", "late", "memory"})
 
 
 def explain(config: StudyConfig, site: str, home: Path, code: Code) -> str:
-    text = f"{site} {MEANINGS[code].text.format(device=config.resources_at(site).wanted_device)}"
+    who = f"{site}'s job" if code in _UNWRITTEN else site
+    text = f"{who} {MEANINGS[code].text.format(device=config.resources_at(site).wanted_device)}"
     with contextlib.suppress(OSError):
         # This file never names a patient. Ray keeps a job's output where others can read it.
         detail = (home / PROBLEM).read_text("utf-8")
