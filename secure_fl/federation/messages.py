@@ -70,12 +70,7 @@ class Metrics(Record):
     def scores(self) -> dict[str, Any]:
         """The test results as summary.json and the journal hold them."""
         own, shared = (
-            each.model_dump(
-                mode="json",
-            )
-            if each
-            else {}
-            for each in (self.test, self.test_global)
+            each.model_dump(mode="json") if each else {} for each in (self.test, self.test_global)
         )
         return own | ({"global": shared} if shared else {})
 

@@ -14,20 +14,22 @@ from secure_fl.federation.codes import JobFailed, Refusal
 from secure_fl.federation.events import DataWarning
 from secure_fl.federation.messages import Scores
 from secure_fl.federation.recorder import Recorder
+from secure_fl.gate.record import RecordFile
 from secure_fl.privacy.spending import Budget
 from secure_fl.protocol.errors import LocalError
 from secure_fl.protocol.sums import Quantity, Values, check_values
 
 _Answer = TypeVar("_Answer", bound=work.Work)
+_BudgetFor = Callable[[int], Budget]
 
 
 class Outlet:
     """`budget_for` opens the budget for so many training patients. It is None without DP."""
 
     def __init__(
-        self, job: work.Job, journal: Recorder, budget_for: Callable[[int], Budget] | None
+        self, job: work.Job, file: RecordFile, journal: Recorder, budget_for: _BudgetFor | None
     ) -> None:
-        self._job, self._journal, self._budget_for = job, journal, budget_for
+        self._job, self._file, self._journal, self._budget_for = job, file, journal, budget_for
         self.budget: Budget | None = None
         self._wanted: set[str] = set()
         self._values: dict[str, NDArray[Any]] = {}
@@ -35,13 +37,14 @@ class Outlet:
 
     def ask(self, request: work.Work, kind: type[_Answer]) -> _Answer:
         answer = self._job.call(request, self._serve)
-        if isinstance(answer, work.Failed):
+        if isinstance(answer, work.Failed) and answer.code != "ok":
             raise JobFailed(answer.code)
         if type(answer) is not kind:
             raise _misbehaved(f"answered with {type(answer).__name__}")
         return answer
 
     def charge(self, round_: int) -> None:
+        self._file.update(owes_noise=round_)
         if not (self.budget and self.budget.charge("gradients", round_)):
             raise Refusal("ledger", f"Round {round_} cannot be charged.")
         self._paid_round = round_
@@ -77,7 +80,10 @@ class Outlet:
                 self.budget = self._budget_for(ask.patients)
                 return work.Planned(plan=self.budget.plan)
             case work.Noise(kind=kind) if budget and vector is not None:
-                return work.Noised(granted=True, arrays={"vector": budget.noised(kind, vector)})
+                noised = budget.noised(kind, vector)
+                if kind == "gradients" and not budget.paid[kind]:
+                    self._file.update(owes_noise=0)
+                return work.Noised(granted=True, arrays={"vector": noised})
             case work.Noise(kind=kind) if budget:
                 # Moments are charged when they are asked for, once in a round that is paid for.
                 if kind == "moments" and self._paid_round > budget.last_charged(kind):

@@ -36,6 +36,8 @@ class RunRecord(Versioned):
     extension: Extension | None = None
     ledger: Mark | None = None
     """What the ledger held after this run's last charge, so that its loss is noticed."""
+    owes_noise: int = 0
+    """The charged round whose noise the job has not all drawn. Its update must never be sent."""
     struck: bool = False
     """Whether the site has rejected a sum, so that a loss of its strikes is noticed."""
     cleared: str = ""

@@ -75,8 +75,8 @@ class Run:
         return {"shared_parameters": weights, "moments": moments}
 
     def position(self, session: Session | None) -> Position:
-        held = self._file.record.endorsed
-        position = rules.position(self.role, self.state, self._situation(session))
+        now, held = self._situation(session), self._file.record.endorsed
+        position = rules.position(self.role, self.state, now)
         return dataclasses.replace(position, endorsed=(held.round, *held.cohorts) if held else ())
 
     def contribute(
@@ -98,10 +98,8 @@ class Run:
                 case st.Make(turn):
                     values = self._make(turn, session.cohort)
                 case st.Send(turn):
-                    self._sent, began = (
-                        (self.sum_of(turn, session.cohort), values),
-                        time.process_time(),
-                    )
+                    began = time.process_time()
+                    self._sent = self.sum_of(turn, session.cohort), values
                     parts = tuple(session.contribute(*self._sent))
                     self._cpu_seconds["encrypt"] = time.process_time() - began
                 case st.StrikeOff(round_):
@@ -137,6 +135,8 @@ class Run:
         own_hash = own_sum.digest.hex() if own_sum and own_sum.members > 1 else ""
         if self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort}))):
             self.sums.strike_off(self.role.cohort, turn.round)
+        if kind is not UPDATE and self.state.phase == "closed" and not opened:
+            return None  # The job may hold this turn's totals, and must not hear that it has none.
         self._means = opened if kind is UPDATE and whole else {}
         # A turn with a global model stays open until the sites' decisions have come.
         return self._take(turn, opened, rejected, own_cohort, closes=not self._means)
@@ -256,12 +256,12 @@ class Run:
         taken, cohorts = self._outlet.ask(request, work.Taken), len(self._config.summed_cohorts)
         outcome = kind.settles(self._config, given[None][1]) if kind.settles and given else b""
         self.apply(st.Merged(turn.round * (kind is UPDATE), outcome.hex()), *[st.Closed()] * closes)
-        # A round that was merged before may have had other sums than it has now.
+        if kind is not UPDATE:
+            return work.Taken()
         accepted = {c: bit for c, bit in taken.accepted.items() if c in range(cohorts)}
-        if kind is UPDATE:
-            skipped = tuple(c for c in range(cohorts) if c not in {*opened, *rejected, *accepted})
-            merged = events.RoundMerged(round=turn.round, accepted=accepted, skipped=skipped)
-            self._journal.record_new(merged)
+        skipped = tuple(c for c in range(cohorts) if c not in {*opened, *rejected, *accepted})
+        merged = events.RoundMerged(round=turn.round, accepted=accepted, skipped=skipped)
+        self._journal.record_new(merged)
         if taken.keeps_rejecting:
             self._journal.record(events.KeepsRejecting(round=turn.round))
         return taken.model_copy(update={"accepted": accepted})

@@ -73,7 +73,7 @@ class Gate:
             witness=witness,
             extended_after=more.after if more and more.after < config.rounds else 0,
         )
-        self._outlet = outlet = Outlet(job, journal, budget_for if role.private else None)
+        self._outlet = outlet = Outlet(job, file, journal, budget_for if role.private else None)
         stack.callback(outlet.close)
         # The shape, and so the length of every sum, is fixed before the job is told of any data.
         describe = work.Describe(config=without_paths(config), site=role.site, home=str(place.home))
@@ -95,6 +95,8 @@ class Gate:
         made = state.turn.round if state.contribution and not state.turn.slot else 0
         if (loaded.merged or 0) < state.merged or not made <= loaded.stored <= state.turn.round:
             raise Refusal("damaged", f"{folder} lacks its newest checkpoint, update or record.")
+        if 0 < self._file.record.owes_noise <= loaded.stored:
+            raise Refusal("damaged", f"{folder} holds an update without its noise. Start afresh.")
         if loaded.merged is not None:
             self.journal.record(events.Restored(round=loaded.merged))
         if budget:
@@ -177,6 +179,8 @@ class Gate:
         if taken is None:
             return self._reply(), ()
         figures = {"epsilon": self.run.epsilon(), "test": None, "test_global": None}
+        # The training loss has no noise, so DP does not cover it.
+        figures |= {"loss": None} if self.run.role.private else {}
         reply = self._reply(taken.metrics and taken.metrics.model_copy(update=figures))
         # A round that was merged before may have had other sums than it has now.
         if not (session and taken.accepted and taken.accepted.keys() <= set(cohorts)):

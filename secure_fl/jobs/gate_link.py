@@ -22,6 +22,10 @@ class GateLink:
 
         The total comes back in a later request, so a job that is replaced meanwhile still gets it.
         """
+        if vector.dtype != np.float32:
+            # Only three types of number can pass between a job's process and its gate.
+            wide = np.int64 if vector.dtype.kind in "biu" else np.float64
+            vector = vector.astype(wide, casting="safe", copy=False)
         self.ask(work.SecureSum(name=name, arrays={"vector": vector}))
 
     def warn(self, caveat: Caveat, count: int | None) -> None:

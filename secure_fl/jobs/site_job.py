@@ -53,7 +53,7 @@ def _make_update(training: Training, gate: GateLink, request: work.Make) -> work
 
 
 def _vote(training: Training, gate: GateLink, request: work.Make) -> work.Made:
-    gate.secure_sum("votes", training.learner.votes().astype(np.int64))
+    gate.secure_sum("votes", training.learner.votes())
     return work.Made()
 
 
