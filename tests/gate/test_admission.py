@@ -5,9 +5,10 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code, Refusal
 from secure_fl.federation.meanings import MEANINGS
-from secure_fl.gate.admission import admit
+from secure_fl.jobs import site_job
 from secure_fl.storage.home import create_identity, site_home
-from tests.federation.harness import QuickLearner, Rig, amend_policy, make_homes
+from tests.federation.harness import Rig, amend_policy, make_homes
+from tests.gate.driver import admit_at
 from tests.studies import TINY_UNET, tiny_study
 
 DP = {"epsilon": 4}
@@ -41,18 +42,18 @@ LOOSENING = [
 def test_a_job_cannot_loosen_the_policy(job, code):
     approved = tiny_study(6, dp=DP)
     make_homes(approved, **STRICT, configurations=(approved.digest().hex(),))
-    admit("site-a", approved, site_home("site-a"), simulated=False)
+    admit_at("site-a", approved)
     with pytest.raises(Refusal) as refusal:
-        admit("site-a", tiny_study(**{"sites": 6, "dp": DP} | job), site_home("site-a"), False)
+        admit_at("site-a", tiny_study(**{"sites": 6, "dp": DP} | job))
     assert refusal.value.code == code
 
 
 def test_a_site_that_only_tests_needs_neither_dp_nor_cohort_mates():
     config = tiny_study(4, at={0: {"role": "test_only"}})
     make_homes(config, **STRICT, smallest_cohort=3)
-    admit("site-a", config, site_home("site-a"), simulated=False)
+    admit_at("site-a", config)
     with pytest.raises(Refusal) as refusal:
-        admit("site-b", config, site_home("site-b"), simulated=False)
+        admit_at("site-b", config)
     assert refusal.value.code == "policy_require_dp"
 
 
@@ -70,22 +71,24 @@ def test_a_site_without_its_own_valid_policy_takes_no_job(fault):
         other = (site_home("site-b") / "policy.yaml").read_text()
         path.write_text("roster: [" if fault == "unreadable" else other)
     with pytest.raises(Refusal) as refusal:
-        admit("site-a", tiny_study(), site_home("site-a"), False)
+        admit_at("site-a", tiny_study())
     assert refusal.value.code == "policy_file"
 
 
 def test_a_cap_forbids_training_without_dp():
     make_homes(tiny_study(), require_dp=False, epsilon_cap=4)
-    with pytest.raises(Refusal, match="requires `dp`"):
-        admit("site-a", tiny_study(), site_home("site-a"), False)
+    with pytest.raises(Refusal) as refusal:
+        admit_at("site-a", tiny_study())
+    assert refusal.value.code == "policy_require_dp"
 
 
 def test_a_site_may_approve_single_configurations_and_model_code():
     config = tiny_study(model={"backbone": "our.module:factory"})
     make_homes(config, configurations=(config.digest().hex(),), model_code=("our.module:factory",))
-    admit("site-a", config, site_home("site-a"), False)
-    with pytest.raises(Refusal, match="has not approved"):
-        admit("site-a", config.model_copy(update={"seed": 1}), site_home("site-a"), False)
+    admit_at("site-a", config)
+    with pytest.raises(Refusal) as refusal:
+        admit_at("site-a", config.model_copy(update={"seed": 1}))
+    assert refusal.value.code == "policy_configurations"
 
 
 def test_a_refusal_names_the_site_and_the_term_and_nothing_is_trained(tmp_path):
@@ -93,7 +96,7 @@ def test_a_refusal_names_the_site_and_the_term_and_nothing_is_trained(tmp_path):
     amend_policy(policies["site-b"], smallest_cohort=4)
     with pytest.raises(ConfigError, match=r"site site-b refuses the study.*`smallest_cohort`"):
         rig.run(tiny_study())
-    assert not any(each.at("train") for each in rig.exchanges)
+    assert not any(each.at("contribute") for each in rig.exchanges)
 
 
 def test_the_policy_and_not_the_job_says_where_the_data_is(tmp_path):
@@ -138,18 +141,20 @@ def test_a_wrong_key_or_roster_stops_before_round_one_and_names_the_site(tmp_pat
     rig = Rig(tmp_path / "out")
     with pytest.raises(ConfigError, match=f"^site '?{site}"):
         rig.run(tiny_study())
-    assert not any(each.at("train") for each in rig.exchanges)
+    assert not any(each.at("contribute") for each in rig.exchanges)
 
 
-def test_wrong_initial_weights_stop_before_round_one_and_name_the_site(tmp_path):
-    def learners(config, site, data, **options):
-        seed = 1 if site.name == "site-a" else 0
-        return QuickLearner(config.model_copy(update={"seed": seed}), site, data, **options)
+def test_wrong_initial_weights_stop_before_round_one_and_name_the_site(tmp_path, monkeypatch):
+    seeds, build = iter([1, 0, 0]), site_job.build_network
 
-    rig = Rig(tmp_path, learners=learners)
+    def build_with_the_next_seed(config):
+        return build(config.model_copy(update={"seed": next(seeds)}))
+
+    monkeypatch.setattr(site_job, "build_network", build_with_the_next_seed)
+    rig = Rig(tmp_path)
     with pytest.raises(ConfigError, match="site 'site-a' has other initial weights"):
         rig.simulate(tiny_study())
-    assert not any(each.at("train") for each in rig.exchanges)
+    assert not any(each.at("contribute") for each in rig.exchanges)
 
 
 def test_running_out_of_gpu_memory_has_its_own_code(tmp_path):
@@ -180,8 +185,10 @@ def test_a_layout_needs_the_operators_approval(dp, role, terms):
     layout = {"image": "another-study/{image}", "label": "another-study/{label}"}
     job = tiny_study(4, dp=dp, at={0: {"layout": layout, "role": role}})
     policy = make_homes(job, **terms)["site-a"]
-    with pytest.raises(Refusal, match=r"has not approved.*`layout`"):
-        admit("site-a", job, site_home("site-a"), simulated=False)
-    admit("site-b", job, site_home("site-b"), simulated=False)
+    with pytest.raises(Refusal) as refusal:
+        admit_at("site-a", job)
+    assert refusal.value.code == "policy_configurations"
+    assert "`layout`" in MEANINGS[refusal.value.code].text
+    admit_at("site-b", job)
     amend_policy(policy, configurations=(job.digest().hex(),))
-    admit("site-a", job, site_home("site-a"), simulated=False)
+    admit_at("site-a", job)

@@ -11,13 +11,13 @@ from secure_fl.cli.main import main
 from secure_fl.config.rehearsal import rehearsed
 from secure_fl.errors import ConfigError, RunError
 from secure_fl.federation.codes import Refusal
-from secure_fl.gate.admission import admit
 from secure_fl.gate.budget import check_budget
 from secure_fl.privacy.budget import cap_share
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.home import site_home
 from secure_fl.storage.policy_file import load_policy
 from tests.federation.harness import Rig, amend_policy, make_homes, run_folder
+from tests.gate.driver import admit_at
 from tests.privacy.sites import independent_epsilon
 from tests.studies import tiny_study
 
@@ -61,9 +61,9 @@ def test_a_study_that_spends_the_entire_cap_can_be_resumed(tmp_path):
     make_homes(study(8), **TERMS)
     Rig(tmp_path / "out").run(study(8))
     home, run = site_home("site-a"), run_folder("site-a").name
-    assert check_budget(study(8), load_policy(home), home, run, completed=1) is None
+    assert check_budget(study(8), load_policy(home), home, run) is None
     with pytest.raises(Refusal, match="past the lifetime cap of 8"):
-        check_budget(study(8), load_policy(home), home, "another run", completed=1)
+        check_budget(study(8), load_policy(home), home, "another run")
 
 
 def test_a_ledger_that_is_lost_or_older_than_a_run_stops_the_site(tmp_path):
@@ -98,7 +98,7 @@ def test_a_site_checks_the_limits_itself():
     config = study(dp={"epsilon": 1, "clip_norm": 1e-32})
     make_homes(config, **TERMS)
     with pytest.raises(Refusal, match=r"dp\.clip_norm: cannot be 1e-32"):
-        admit("site-a", config, site_home("site-a"), simulated=False)
+        admit_at("site-a", config)
 
 
 def test_a_rehearsal_of_the_approved_study_touches_neither_data_nor_ledger(tmp_path):
@@ -163,5 +163,5 @@ def test_the_start_of_a_real_study_says_what_it_spends(
 
 
 def test_a_range_that_clips_most_moments_is_an_error(tmp_path):
-    with pytest.raises(ConfigError, match=r"quantisation\.moments.*Raise that setting"):
+    with pytest.raises(ConfigError, match=r"quantisation\.moments.*Raise"):
         Rig(tmp_path).simulate(tiny_study(quantisation={"moments": 1e-3}))

@@ -6,9 +6,9 @@ import pytest
 
 from secure_fl.errors import ConfigError
 from secure_fl.federation.codes import Refusal
-from secure_fl.gate.admission import admit
 from secure_fl.storage.home import site_home
 from tests.federation.harness import Rig, amend_policy, make_homes
+from tests.gate.driver import admit_at
 from tests.models.studies import TINY_MONAI, save_monai
 from tests.studies import tiny_study
 
@@ -40,5 +40,5 @@ def test_only_one_listed_path_of_the_same_name_stands_for_local_weights(asked, l
     config = tiny_study(model={"weights": asked})
     make_homes(config, model_weights=listed)
     with pytest.raises(Refusal) as refusal:
-        admit("site-a", config, site_home("site-a"), simulated=False)
+        admit_at("site-a", config)
     assert refusal.value.code == "policy_model_weights"

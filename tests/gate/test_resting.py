@@ -38,7 +38,7 @@ def test_a_resumed_run_on_mapped_files_ends_as_one_in_memory(tmp_path, monkeypat
     monkeypatch.setattr(arrays, "LARGE_BYTES", 0)
     monkeypatch.setattr(Watched, "owned", [], raising=False)
     with pytest.raises(DriverKilled):
-        Rig(tmp_path / "mapped", once("kills_driver", "train", 2), Watched).simulate(config)
+        Rig(tmp_path / "mapped", once("kills_driver", "contribute", 2), Watched).simulate(config)
     found = Rig(tmp_path / "mapped", learners=Watched).simulate(config, resume=True)
     assert [site.metrics for site in found.sites.values()] == [
         site.metrics for site in expected.sites.values()

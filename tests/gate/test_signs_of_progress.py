@@ -14,6 +14,6 @@ def test_loading_training_and_testing_show_progress_and_a_handshake_none(tmp_pat
     gains = (after - before for before, after in pairwise(counts))
     shown = {each.request["step"]: gain for each, gain in zip(rig.exchanges, gains, strict=False)}
     assert shown["open_site"] >= 10
-    assert shown["train"] >= 7
+    assert shown["contribute"] >= 7
     assert shown["finish"] >= 1
     assert shown["hello"] == shown["position"] == 0

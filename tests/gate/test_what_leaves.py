@@ -81,10 +81,10 @@ def test_no_weight_key_metric_path_or_patient_leaves_in_the_clear(tmp_path, monk
     for text in (NAME, str(tmp_path), "manifest", ".png", "dice", "validation_score"):
         assert text.encode() not in seen
     kinds = {describe(m).kind for e in rig.exchanges if e.party != AGGREGATOR for m in e.parcel}
-    assert kinds == {"hello", "keys", "confirm", "position", "upload", "decision", "vote", "mask"}
+    assert kinds == {"hello", "keys", "confirm", "position", "upload", "decision"}
     assert {key for reply in site_replies(rig) for key in reply} == {
         *("version", "code", "round", "roster", "device", "shared_parameters"),
-        *("bytes_sent", "bytes_received", "wants_vote", "signed", "awaits_local_units"),
+        *("bytes_sent", "bytes_received", "position", "ending"),
     }
     assert all(not site.metrics and site.epsilon is None for site in summary.sites.values())
     assert NAME.encode() not in (run_folder("site-a") / "journal.jsonl").read_bytes()
@@ -98,8 +98,10 @@ def test_what_sites_say_does_not_depend_on_how_many_patients_they_have(tmp_path,
         rig = Rig(tmp_path / f"out-{patients}")
         rig.run(config)
         # Keys are drawn afresh, and the size of a serialised one varies.
-        drawn = ("roster", "bytes_sent", "bytes_received")
+        drawn = ("roster", "bytes_sent", "bytes_received", "ending")
         said = [{k: v for k, v in reply.items() if k not in drawn} for reply in site_replies(rig)]
+        for reply in said:
+            reply.get("position", {}).pop("receipt", None)
         return said, [message.size for message in rig.masked_messages()]
 
     assert observe(8) == observe(21)
@@ -114,15 +116,14 @@ def test_shared_metrics_are_in_the_journal(tmp_path):
     assert repr(shared[0]["loss"]) in journal
 
 
-def test_the_driver_cannot_make_a_sites_journal_name_another_recipient(tmp_path):
-    def meddle(exchange):
-        if exchange.at("train") and not exchange.request["repeat"]:
-            exchange.request["to"] = ["site-c"]
-
-    rig = Rig(tmp_path, meddle)
-    rig.simulate(tiny_study(rounds=1))
-    (upload,) = (each for each in entries(rig.site("site-a"), "sent") if each["type"] == "upload")
+def test_the_driver_cannot_make_a_sites_journal_name_another_recipient(make):
+    driver = make()
+    driver.start("abc")
+    driver.train("abc")
+    (upload,) = (each for each in entries(driver.folder("a"), "sent") if each["type"] == "upload")
     assert upload["to"] == [AGGREGATOR]
+    request = json.dumps({"version": 1, "step": "contribute", "to": ["site-c"]}).encode()
+    assert driver.host.call("site-a", request, [driver.positions("abc")])[1] == ()
 
 
 def test_a_corrupt_file_is_named_at_the_site_and_nowhere_else(tmp_path, capfd):
