@@ -6,26 +6,19 @@ __version__ = "0.2.0"
 
 # Each name loads on first use, which keeps `--help` quick. Their types are in __init__.pyi.
 _EXPORTS = {
-    "api": (
+    "api.hospitals": (
         "approve",
-        "audit_run",
-        "check",
         "check_join",
-        "compare",
         "coordinate",
         "deploy_local",
-        "evaluate",
         "finish",
-        "init",
         "join",
         "keygen",
-        "make_extract",
-        "plan",
-        "predict",
-        "run",
-        "simulate",
         "status",
     ),
+    "api.models": ("evaluate", "predict"),
+    "api.records": ("audit_run", "make_extract", "plan"),
+    "api.studies": ("check", "compare", "init", "run", "simulate"),
     "errors": ("ConfigError", "DataError", "InputError", "RunError", "SecureFLError"),
     "storage.summary": ("SiteSummary", "Summary"),
     "export.predict": ("Model", "load_model"),

@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 import secure_fl
-from secure_fl.api import DEMO
-from secure_fl.api.arguments import as_study
+from secure_fl.api.arguments import DEMO, as_study
 from secure_fl.config.load import load_config
 from tests.studies import tiny_study
 

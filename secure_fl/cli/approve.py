@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from secure_fl.cli.options import add_config, add_overrides
+import secure_fl
+from secure_fl.cli.options import add_config, add_overrides, read_study
 from secure_fl.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,11 +41,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
-    from secure_fl.config.load import load_config
-
-    config, confirm = load_config(args.config, args.overrides), partial(_confirm, args)
-    path = api.approve(config, site=args.site, data=args.data, loosen=args.loosen, confirm=confirm)
+    config, confirm = read_study(args), partial(_confirm, args)
+    path = secure_fl.approve(
+        config, site=args.site, data=args.data, loosen=args.loosen, confirm=confirm
+    )
     print(f"Wrote {path}. Next: secure-fl join --check")
     return 0
 

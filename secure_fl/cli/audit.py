@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+import secure_fl
 from secure_fl.errors import InputError
 
 _CANARIES = 200
@@ -65,12 +66,11 @@ def _run(args: argparse.Namespace) -> int:
         return _extract(args)
     if args.with_leakage:
         raise InputError("--with-leakage: is for an extract. Add --make-extract FILE.")
-    from secure_fl import api
     from secure_fl.audit.words import visible, whom
     from secure_fl.reports.audit import AUDIT_PAGE
     from secure_fl.reports.run import REPORT_PAGE
 
-    result = api.audit_run(
+    result = secure_fl.audit_run(
         args.folder,
         out=args.out,
         extracts=args.extracts,
@@ -100,9 +100,8 @@ def _extract(args: argparse.Namespace) -> int:
     audit_options = (args.out, args.extracts, args.plan, args.no_leakage, args.canary)
     if any(audit_options) or args.canaries is not None:
         raise InputError("--make-extract: makes no audit, and takes only --with-leakage.")
-    from secure_fl import api
 
-    api.make_extract(
+    secure_fl.make_extract(
         args.folder,
         args.make_extract,
         leakage=args.with_leakage,

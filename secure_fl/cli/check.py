@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from secure_fl.cli.options import add_config, add_overrides
+import secure_fl
+from secure_fl.cli.options import add_config, add_overrides, read_study
 from secure_fl.errors import DataError
 
 if TYPE_CHECKING:
@@ -51,12 +52,10 @@ def _show_site(site: "SiteCheck") -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
-    from secure_fl.config.load import load_config
     from secure_fl.storage.pins import pinned
 
-    config = load_config(args.config, args.overrides)
-    check = api.check(
+    config = read_study(args)
+    check = secure_fl.check(
         config,
         sites=args.site,
         out=args.out,

@@ -4,7 +4,8 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from secure_fl.cli.options import add_config, add_overrides
+import secure_fl
+from secure_fl.cli.options import add_config, add_overrides, read_study
 
 _METHODS = """\
 methods:
@@ -66,15 +67,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl.config.load import load_config
+    config = read_study(args)
 
-    config = load_config(args.config, args.overrides)
-
-    from secure_fl import api
     from secure_fl.lab.comparison.report import REPORT, markdown
 
     try:
-        comparison = api.compare(
+        comparison = secure_fl.compare(
             config,
             out=args.out,
             methods=args.methods,

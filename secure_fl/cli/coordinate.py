@@ -3,7 +3,14 @@
 import argparse
 from pathlib import Path
 
-from secure_fl.cli.options import add_config, add_overrides, add_rehearsal, lasting_folder
+import secure_fl
+from secure_fl.cli.options import (
+    add_config,
+    add_overrides,
+    add_rehearsal,
+    lasting_folder,
+    read_study,
+)
 from secure_fl.network.limits import QUOTA_MEGABYTES
 
 
@@ -45,13 +52,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
     from secure_fl.cli.progress import print_summary
-    from secure_fl.config.load import load_config
 
-    out, config = lasting_folder(args.config, args.out), load_config(args.config, args.overrides)
+    out, config = lasting_folder(args.config, args.out), read_study(args)
     try:
-        summary = api.coordinate(
+        summary = secure_fl.coordinate(
             config,
             out=out,
             listen=args.listen,

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import secure_fl
 from secure_fl.cli.options import add_config, add_overrides, study_or_demo
 
 
@@ -21,8 +22,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
-
-    api.deploy_local(study_or_demo(args), out=args.out)
+    secure_fl.deploy_local(study_or_demo(args), out=args.out)
     print(f"Each site's home is in {args.out / 'homes'}, and its log in {args.out / 'logs'}.")
     return 0

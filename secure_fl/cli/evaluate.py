@@ -4,6 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+import secure_fl
+from secure_fl.cli.options import add_model_options
+
 _SHOWN = {
     "dice": "Dice",
     "sensitivity": "Sensitivity",
@@ -21,14 +24,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Score an exported model on every case in DATA, whatever its split. "
         "Nothing leaves this machine.",
     )
-    parser.add_argument(
-        "model",
-        type=Path,
-        metavar="MODEL_DIR",
-        help="an exported model, as runs/a/sites/NAME/model",
-    )
+    add_model_options(parser)
     parser.add_argument("data", type=Path, metavar="DATA", help="a manifest or a folder")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where results go")
     parser.add_argument(
         "--set",
         action="append",
@@ -37,20 +34,16 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="KEY=VALUE",
         help="layout, part, label_map, ignore_values or annotates, as for a site (repeatable)",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
-    parser.add_argument("--trust-code", action="store_true", help="run code that the model names")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
     from secure_fl.config.options import read_values
     from secure_fl.config.study import SiteConfig
     from secure_fl.evaluation.scores import FILE_NAME
 
     texts = {key: value for key, _, value in (text.partition("=") for text in args.settings)}
-    scores = api.evaluate(
+    scores = secure_fl.evaluate(
         args.model,
         args.data,
         out=args.out,

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import secure_fl
+
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -21,8 +23,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
-
-    for model, round_ in api.finish(args.folder).items():
+    for model, round_ in secure_fl.finish(args.folder).items():
         print(f"Model after round {round_}:  {model}")
     return 0

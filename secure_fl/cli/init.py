@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+import secure_fl
+
 _FLIPS = {"": "none", "n": "none", "l": "left-right", "a": "all"}
 
 
@@ -70,13 +72,14 @@ def _ask(prompt: str, answers: Mapping[str, str]) -> str | None:
 
 
 def _write(args: argparse.Namespace) -> Path:
-    from secure_fl import api
     from secure_fl.data.layouts.evidence import Question
 
     options = {name: getattr(args, name) for name in ("task", "dims", "image", "label", "patient")}
     while True:
         try:
-            return api.init(*args.data, out=args.out, flips=args.flips, progress=print, **options)
+            return secure_fl.init(
+                *args.data, out=args.out, flips=args.flips, progress=print, **options
+            )
         except Question as question:
             if (answer := _ask(question.prompt, question.answers)) is None:
                 raise

@@ -5,7 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from secure_fl.cli.options import add_overrides, add_rehearsal, require_uploaded
+import secure_fl
+from secure_fl.cli.options import add_overrides, add_rehearsal, read_study, require_uploaded
 from secure_fl.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,20 +45,17 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
-    from secure_fl.config.load import load_config
-
     require_uploaded(args.config)
-    config = load_config(args.config, args.overrides)
+    config = read_study(args)
     options = {key: getattr(args, key) for key in ("site", "coordinator", "ca", "new_run")}
     if args.check:
-        checks = api.check_join(config, **options, progress=_show)
+        checks = secure_fl.check_join(config, **options, progress=_show)
         if failed := [check.name for check in checks if check.result == "failed"]:
             raise InputError(f"not ready to join: see {', '.join(failed)} above.")
         print("Ready to join. Nothing was trained, and no privacy budget was spent.")
         return 0
     try:
-        folder = api.join(config, **options)
+        folder = secure_fl.join(config, **options)
     except KeyboardInterrupt as stop:
         stop.add_note("Every stored round is kept. The same command goes on with this run.")
         raise

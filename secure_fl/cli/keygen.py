@@ -5,6 +5,8 @@ import re
 import socket
 import sys
 
+import secure_fl
+
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -24,7 +26,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl.api import keygen
     from secure_fl.network.keys import fingerprint
     from secure_fl.storage.home import IDENTITY, site_home
     from secure_fl.storage.policy import POLICY
@@ -32,7 +33,7 @@ def _run(args: argparse.Namespace) -> int:
     name = _machine_name() if args.name is None else args.name
     folder = site_home(name)
     kept = (folder / IDENTITY).exists()
-    print(entry := keygen(name), flush=True)
+    print(entry := secure_fl.keygen(name), flush=True)
     print(
         f"{'Kept the existing' if kept else 'Made the'} key {folder / IDENTITY}. Never share it.\n"
         f"Its fingerprint, for your partners to confirm, is {fingerprint(entry.split()[1])}.\n"

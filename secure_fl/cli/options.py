@@ -21,9 +21,15 @@ def add_config(parser: argparse.ArgumentParser, *, or_demo: bool = False) -> Non
     )
 
 
+def read_study(args: argparse.Namespace) -> "StudyConfig":
+    from secure_fl.config.load import load_config
+
+    return load_config(args.config, args.overrides)
+
+
 def study_or_demo(args: argparse.Namespace) -> "StudyConfig":
     """Read the study of a command whose CONFIG is optional, and say if its images are made up."""
-    from secure_fl.api import DEMO
+    from secure_fl.api.arguments import DEMO
     from secure_fl.config.load import load_config
 
     path, overrides = args.config, list(args.overrides)
@@ -72,6 +78,20 @@ def add_study_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", action="store_true", help="go on from the last stored round in DIR"
     )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        type=Path,
+        metavar="MODEL_DIR",
+        help="an exported model, as runs/a/sites/NAME/model",
+    )
+    add("--out", required=True, type=Path, metavar="DIR", help="where results go")
+    add("--overwrite", action="store_true", help="replace results that exist")
+    add("--device", default="auto", help="auto (default), cpu, cuda or mps")
+    add("--trust-code", action="store_true", help="run code that the model names")
 
 
 def require_uploaded(config: Path) -> None:

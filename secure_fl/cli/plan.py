@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from secure_fl.cli.options import add_config, add_overrides
+import secure_fl
+from secure_fl.cli.options import add_config, add_overrides, read_study
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -20,12 +21,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
     from secure_fl.audit.words import visible
-    from secure_fl.config.load import load_config
     from secure_fl.reports.plan import PLAN_PAGE
 
-    result = api.plan(load_config(args.config, args.overrides), out=args.out)
+    result = secure_fl.plan(read_study(args), out=args.out)
     for warning in result.warnings:
         print(f"Warning: {visible(warning.text)}")
     print(f"Cohorts:  {'; '.join(', '.join(cohort) for cohort in result.cohorts)}")

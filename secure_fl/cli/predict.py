@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from secure_fl.cli.options import add_model_options
+
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -11,25 +13,16 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Write a result for each image, under its name: a mask in the image's own "
         "format and geometry, or class probabilities.",
     )
-    parser.add_argument(
-        "model",
-        type=Path,
-        metavar="MODEL_DIR",
-        help="an exported model, as runs/a/sites/NAME/model",
-    )
+    add_model_options(parser)
     parser.add_argument(
         "images", nargs="+", type=Path, metavar="IMAGE", help="a file, a DICOM series or a folder"
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where results go")
-    parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
     parser.add_argument(
         "--dicom",
         choices=("seg", "capture"),
         help="write a DICOM image's mask as one DICOM SEG, which a PACS can show, or as a "
         "secondary capture for each file (default: as the model says; seg for a new one)",
     )
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or mps")
-    parser.add_argument("--trust-code", action="store_true", help="run code that the model names")
     parser.set_defaults(run=_run)
 
 

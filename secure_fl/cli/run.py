@@ -2,7 +2,8 @@
 
 import argparse
 
-from secure_fl.cli.options import add_config, add_study_options, lasting_folder
+import secure_fl
+from secure_fl.cli.options import add_config, add_study_options, lasting_folder, read_study
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -21,14 +22,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
     from secure_fl.cli.progress import print_summary, watching
-    from secure_fl.config.load import load_config
 
     out = lasting_folder(args.config, args.out)
-    config = load_config(args.config, args.overrides)
+    config = read_study(args)
     with watching(out) as listener:
-        summary = api.run(config, out=out, resume=args.resume, progress=listener)
+        summary = secure_fl.run(config, out=out, resume=args.resume, progress=listener)
     print_summary(summary)
     print(f"The driver's record is in {out.absolute()}. Each site's model is on its own node.")
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 
+import secure_fl
 from secure_fl.cli.options import add_config, add_study_options, study_or_demo
 
 
@@ -19,13 +20,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
     from secure_fl.cli.progress import print_summary, watching
     from secure_fl.storage.summary import SUMMARY
 
     config = study_or_demo(args)
     with watching(args.out) as listener:
-        summary = api.simulate(config, out=args.out, resume=args.resume, progress=listener)
+        summary = secure_fl.simulate(config, out=args.out, resume=args.resume, progress=listener)
     print_summary(summary)
     print(f"Summary:  {args.out / SUMMARY}")
     print(f"Models:   {args.out / 'sites' / '<site>' / 'model'}")

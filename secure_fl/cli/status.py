@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import secure_fl
+
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -18,7 +20,5 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _run(args: argparse.Namespace) -> int:
-    from secure_fl import api
-
-    print(api.status(args.folder))
+    print(secure_fl.status(args.folder))
     return 0

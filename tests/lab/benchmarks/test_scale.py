@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from secure_fl.cli.bench_scale import CASES
+from secure_fl.cli.bench import SCALE_CASES as CASES
 from secure_fl.lab.benchmarks import scale
 from secure_fl.models.build import build_network
 from secure_fl.simulation.simulate import simulate
