@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from secure_fl.config.conform import is_section
 from secure_fl.config.limits import RANGES
+from secure_fl.config.load import dependent_defaults
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
@@ -182,7 +183,7 @@ def _dependent_defaults() -> Iterator[str]:
     listed: list[str] = []
     for where, settings in _EXAMPLES.items():
         study = StudyConfig.model_validate(least | settings)
-        found = [each for each in study.dependent_defaults() if each not in listed]
+        found = [each for each in dependent_defaults(study) if each not in listed]
         listed += found
         yield f"| {where} | `{'`, `'.join(found)}` |"
 

@@ -52,6 +52,7 @@ def _show_site(site: "SiteCheck") -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from secure_fl.config.load import dependent_defaults
     from secure_fl.storage.pins import pinned
 
     config = read_study(args)
@@ -66,7 +67,7 @@ def _run(args: argparse.Namespace) -> int:
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
     _show("model", [config.model.backbone + " (not tried)" * args.data_only])
     _show("code", map(pinned, config.code))
-    _show("defaults", filter(None, [", ".join(config.dependent_defaults())]))
+    _show("defaults", filter(None, [", ".join(dependent_defaults(config))]))
     _show("estimate", (f"{name}: {needs}" for name, needs in check.estimates.items()))
     _show("warning", check.study_warnings)
     _show("PROBLEM", check.study_problems)

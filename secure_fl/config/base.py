@@ -1,9 +1,8 @@
 """What every section of the configuration has in common."""
 
-from collections.abc import Iterator
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -29,11 +28,10 @@ class Section(BaseModel):
         defaults = {key: value for key, value in values.items() if key not in stated}
         return self.model_construct(set(stated), **dict(self) | defaults)
 
-    def dependent_defaults(self, prefix: str = "") -> Iterator[str]:
-        """Yield `key=value` for each default that the study's other settings chose."""
-        for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if isinstance(value, Section):
-                yield from value.dependent_defaults(f"{prefix}{name}.")
-            elif name not in self.model_fields_set and value != field.default:
-                yield f"{prefix}{name}={'null' if value is None else value}"
+
+def _listed(value: object) -> object:
+    return (value,) if isinstance(value, int | str | dict | Section) else value
+
+
+ONE_OR_MORE = BeforeValidator(_listed)
+"""Marks a list for which a single value may stand."""

@@ -7,9 +7,9 @@ from importlib import invalidate_caches
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from secure_fl.config.base import Section
+from secure_fl.config.base import ONE_OR_MORE, Section
 from secure_fl.errors import InputError
 
 CODE_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
@@ -61,11 +61,7 @@ class Factory(Section):
         return value
 
 
-def _listed(value: object) -> object:
-    return (value,) if isinstance(value, str | dict | Factory) else value
-
-
-Factories = Annotated[tuple[Factory, ...], BeforeValidator(_listed)]
+Factories = Annotated[tuple[Factory, ...], ONE_OR_MORE]
 
 
 def search_working_folder(name: str) -> None:

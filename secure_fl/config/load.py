@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from secure_fl.config.base import Key
+from secure_fl.config.base import Key, Section
 from secure_fl.config.conform import Converter
 from secure_fl.config.exported import read_exported
 from secure_fl.config.limits import beyond_limits
@@ -126,3 +126,13 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
     if converter.mistakes:
         raise ConfigError(list_mistakes(path, converter))
     return rehearsed(config) if config.rehearsal else config
+
+
+def dependent_defaults(section: Section, prefix: str = "") -> Iterator[str]:
+    """Yield `key=value` for each default that the study's other settings chose."""
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, Section):
+            yield from dependent_defaults(value, f"{prefix}{name}.")
+        elif name not in section.model_fields_set and value != field.default:
+            yield f"{prefix}{name}={'null' if value is None else value}"

@@ -1,15 +1,16 @@
 """The `model` section."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from secure_fl.config.base import Count, Section
+from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.code import CODE_NAME
 
 BACKBONES = ("resnet18", "unet", "segresnet", "dinov2", "sam")
 BUNDLE = "bundle"
+_Patterns = Annotated[tuple[str, ...], ONE_OR_MORE]
 
 
 class ModelConfig(Section):
@@ -38,26 +39,16 @@ class ModelConfig(Section):
     """Passed to MONAI's constructor (`unet`, `segresnet`) or to your own factory."""
     head: str | None = None
     """The name of your own model's last linear or convolutional layer, if it is not found."""
-    frozen: tuple[str, ...] = ()
+    frozen: _Patterns = ()
     """Patterns, such as `encoder.*`, for parameters that are never trained or sent."""
-    local: tuple[str, ...] = ()
+    local: _Patterns = ()
     """Patterns for parameters that each site trains for itself and never sends."""
-    shared: tuple[str, ...] | None = None
+    shared: _Patterns | None = None
     """Patterns for the parameters that are merged; the rest stay local. Default: all."""
 
     @property
     def has_decoder(self) -> bool:
         return self.backbone in ("resnet18", "dinov2", "sam")
-
-    @property
-    def loss_weights(self) -> tuple[float, float]:
-        """How much Dice and cross-entropy count in the built-in loss on masks."""
-        return (0.9, 0.1) if self.decoder == "h_sam" else (1.0, 1.0)
-
-    @field_validator("frozen", "local", "shared", mode="before")
-    @classmethod
-    def _one_pattern(cls, value: object) -> object:
-        return (value,) if isinstance(value, str) else value
 
     @field_validator("backbone")
     @classmethod

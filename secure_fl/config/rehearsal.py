@@ -4,7 +4,7 @@
 cohort-mates rehearse, and subtract their predictable updates from the sum.
 """
 
-from secure_fl.config.study import PHANTOM, SiteConfig, StudyConfig
+from secure_fl.config.study import PHANTOM, StudyConfig
 
 _FEWEST_PATIENTS = 20
 
@@ -26,13 +26,3 @@ def approved_as(config: StudyConfig) -> set[str]:
     return {
         each.digest().hex() for each in (config, config.model_copy(update={"rehearsal": False}))
     }
-
-
-def for_generated_images(config: StudyConfig, site: SiteConfig) -> tuple[StudyConfig, SiteConfig]:
-    """Return what to load a rehearsal's images with: none of the settings that describe files."""
-    kept = site.model_dump(include={"name", "role", "annotates", "shift"})
-    unspaced = config.preprocessing.model_copy(update={"spacing": None})
-    return (
-        config.model_copy(update={"preprocessing": unspaced}),
-        SiteConfig(**kept, data=generated_data(config, site.name)),
-    )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from secure_fl.config.about import AboutConfig
-from secure_fl.config.base import Count, Section
+from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
 from secure_fl.config.data import PreprocessingConfig, check_channel_names
@@ -43,9 +43,9 @@ class SiteConfig(Section):
     """`2/3` takes the second third of the patients."""
     label_map: dict[int | str, str] | None = None
     """From this site's mask values or labels to names in `classes`. `'*'` takes all others."""
-    ignore_values: tuple[int | str, ...] = ()
+    ignore_values: Annotated[tuple[int | str, ...], ONE_OR_MORE] = ()
     """Mask values, or values in a finding's column, that count in no loss or score."""
-    annotates: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    annotates: Annotated[tuple[str, ...], Field(min_length=1), ONE_OR_MORE] | None = None
     """The only classes or regions that this site labels. It learns the others from its peers."""
     role: Literal["train_and_test", "train_only", "test_only"] = "train_and_test"
     """`train_only` trains on all its patients. `test_only` tests on all, and sends no update."""
@@ -69,11 +69,6 @@ class SiteConfig(Section):
     @property
     def tests(self) -> bool:
         return self.role != "train_only"
-
-    @field_validator("ignore_values", "annotates", mode="before")
-    @classmethod
-    def _one_value(cls, value: object) -> object:
-        return (value,) if isinstance(value, int | str) else value
 
     @field_validator("fault", mode="before")
     @classmethod

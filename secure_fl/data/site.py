@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from secure_fl.caveats import ABOUT_PIXELS
-from secure_fl.config.rehearsal import for_generated_images
+from secure_fl.config.rehearsal import generated_data
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import SIDES, Side
 from secure_fl.data.layouts.split import keep, read_kept
@@ -36,6 +36,16 @@ def _contents(survey: Survey) -> dict[str, str]:
     }
 
 
+def _for_generated_images(config: StudyConfig, site: SiteConfig) -> tuple[StudyConfig, SiteConfig]:
+    """Return what to load a rehearsal's images with: none of the settings that describe files."""
+    kept = site.model_dump(include={"name", "role", "annotates", "shift"})
+    unspaced = config.preprocessing.model_copy(update={"spacing": None})
+    return (
+        config.model_copy(update={"preprocessing": unspaced}),
+        SiteConfig(**kept, data=generated_data(config, site.name)),
+    )
+
+
 def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
     """Read, check, split and preprocess a site's data.
 
@@ -50,7 +60,7 @@ def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
 def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
     """As `load_site`, but store no split until `keep_split`: the study may yet be refused."""
     if config.rehearsal:
-        config, site = for_generated_images(config, site)
+        config, site = _for_generated_images(config, site)
     survey = survey_site(config, site, read_kept(folder), folder)
     if problems := survey.concerns.problems:
         lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]

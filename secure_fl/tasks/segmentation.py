@@ -39,7 +39,7 @@ class MaskTask(Task):
 
     def _combined(self, dice: Tensor, entropy: Tensor) -> Tensor:
         """Each image's loss, from its outputs' soft Dice and its cross-entropy."""
-        of_dice, of_entropy = self.config.model.loss_weights
+        of_dice, of_entropy = (0.9, 0.1) if self.config.model.decoder == "h_sam" else (1.0, 1.0)
         return of_dice * (1 - dice.mean(1)) + of_entropy * entropy
 
     def decide(self, probabilities: Floats, grid: Grid | None = None) -> Label:

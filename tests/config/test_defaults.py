@@ -2,6 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from secure_fl.config.learning import TrainingConfig
+from secure_fl.config.load import dependent_defaults
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.lab.comparison.methods import parse_methods
@@ -22,7 +23,7 @@ def test_defaults_fill_in_only_what_the_study_leaves_open():
     augmentation = found.training.augmentation
     assert (augmentation.rotation, augmentation.views, augmentation.flip_axes) == (5, None, ())
     assert found.tailoring_rounds == 8
-    chosen = " ".join(found.dependent_defaults())
+    chosen = " ".join(dependent_defaults(found))
     assert "model.encoder=adapted" in chosen
     assert "rotation" not in chosen
     assert found.model_dump(exclude_unset=True)["training"] == {"augmentation": {"rotation": 5}}
