@@ -18,9 +18,15 @@ _FIXED = ("spatial_dims", "in_channels", "out_channels", "use_conv_final")
 
 
 class _FromScratch(Network):
+    output: nn.Module
+
     def __init__(self, ladder: Ladder) -> None:
         super().__init__()
         self.ladder = ladder
+
+    @property
+    def head(self) -> nn.Module:
+        return self.output
 
     def encode(self, images: Tensor) -> Features:
         return (4 * images - 2,)
@@ -38,10 +44,6 @@ class _Segmenter(_FromScratch):
         self.output = CONVOLUTIONS[len(ladder.multiple)](channels, len(outputs), 1)
         bias_to_background(self.output, outputs)
 
-    @property
-    def head(self) -> nn.Module:
-        return self.output
-
     def decode(self, features: Features) -> Tensor:
         *skips, x = self._descend(features[0])
         for up in self.ladder.ups:
@@ -56,10 +58,6 @@ class _Classifier(_FromScratch):
         super().__init__(Ladder(list(ladder.downs), [], nn.Identity(), ladder.multiple))
         self.norm = nn.GroupNorm(1, channels)
         self.output = nn.Linear(channels, classes)
-
-    @property
-    def head(self) -> nn.Module:
-        return self.output
 
     def decode(self, features: Features) -> Tensor:
         x = nn.functional.leaky_relu(self.norm(self._descend(features[0])[-1]))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from secure_fl.liveness import note_progress
-from secure_fl.models.windows import Blend, Box, Windows
+from secure_fl.models.windows import Box, Windows
 
 Image = NDArray[np.float32]
 Inferer = Callable[[Tensor, nn.Module], Tensor]
@@ -63,12 +63,6 @@ def windows_of(
     return Windows(partial(_run, network), read, shape[1:], window, at_once)
 
 
-def _blended(network: nn.Module, image: Image, window: tuple[int, ...]) -> Tensor:
-    windows = windows_of(network, lambda box: image[:, *box], image.shape, window)
-    whole = tuple(slice(0, size) for size in image.shape[1:])
-    return Blend(windows, whole, image.shape[1]).part(whole)
-
-
 def _batches(images: Iterable[Image]) -> Iterator[Sequence[Image]]:
     for shape, alike in groupby(images, key=lambda image: image.shape):
         while batch := list(islice(alike, max(1, _VALUES_A_BATCH // math.prod(shape)))):
@@ -76,15 +70,9 @@ def _batches(images: Iterable[Image]) -> Iterator[Sequence[Image]]:
 
 
 def logits_of(
-    network: nn.Module,
-    images: Iterable[Image],
-    window: tuple[int, ...],
-    inferer: Inferer | None = None,
+    network: nn.Module, images: Iterable[Image], inferer: Inferer | None = None
 ) -> Iterator[Tensor]:
-    """Yield the images' logits in batches. An image larger than `window` gets a sliding window."""
+    """Yield the images' logits in batches."""
     for batch in _batches(images):
-        if inferer or batch[0].shape[1:] == window:
-            yield _run(network, batch, inferer).cpu()
-        else:
-            yield torch.stack([_blended(network, image, window) for image in batch]).cpu()
+        yield _run(network, batch, inferer).cpu()
         note_progress()

@@ -94,7 +94,7 @@ class Task(ABC):
         self, network: nn.Module, images: Iterable[Floats], inferer: Inferer | None = None
     ) -> Iterator[Floats]:
         """Run the network on whole images, and yield each one's probabilities."""
-        for logits in logits_of(network, images, self.image_size, inferer):
+        for logits in logits_of(network, images, inferer):
             yield from self.activate(logits).numpy()
 
     @abstractmethod

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import InputError
-from secure_fl.files.arrays import write_arrays
+from secure_fl.files.arrays import read_arrays, write_arrays
 from secure_fl.files.versions import Format
 from secure_fl.update import Source, Vector
 
@@ -86,16 +86,14 @@ def read_inputs(folder: Path) -> Inputs:
     if not path.exists():
         raise NotMeasurable(f"{INPUTS_FILE} is missing: the site has not finished. Resume the run")
     try:
-        with safe_open(path, "pt") as file:
-            metadata, names = file.metadata(), file.keys()
-            version, split = int(metadata["version"]), metadata["split"]
-            tensors = {name: file.get_tensor(name) for name in names}
+        arrays, metadata = read_arrays(path)
+        version, split = int(metadata["version"]), metadata["split"]
     except (SafetensorError, OSError, KeyError, TypeError, ValueError):
         raise _FORMAT.damaged(INPUTS_FILE, "it is not a safetensors file of ours") from None
     _FORMAT.check(version, INPUTS_FILE)
-    seen = tensors.pop(_SEEN, None)
-    own = {name.removeprefix(_OWN): tensor for name, tensor in tensors.items()}
-    return Inputs(own, None if seen is None else seen.numpy(), split)
+    seen = arrays.pop(_SEEN, None)
+    own = {name.removeprefix(_OWN): torch.as_tensor(array) for name, array in arrays.items()}
+    return Inputs(own, seen, split)
 
 
 def split_digest(data: SiteData) -> str:

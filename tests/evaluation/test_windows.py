@@ -8,7 +8,7 @@ from secure_fl.data.prepare.resample import pad
 from secure_fl.data.samples import Grid, Sample
 from secure_fl.liveness import progress_count
 from secure_fl.models import windows
-from secure_fl.models.inference import logits_of
+from secure_fl.models.inference import windows_of
 from secure_fl.tasks import whole_masks
 from secure_fl.tasks.table import task_of
 from tests.data.files import study
@@ -25,6 +25,13 @@ def scene(shape, outputs):
     return np.random.default_rng(0).random((1, *shape), np.float32) - 0.5, convolution
 
 
+def blended(network, image, window):
+    """The whole image's logits, as a batch of one."""
+    each = windows_of(network, lambda box: image[:, *box], image.shape, window)
+    whole = tuple(slice(0, size) for size in image.shape[1:])
+    return windows.Blend(each, whole, image.shape[1]).part(whole)[None]
+
+
 @pytest.mark.parametrize(
     ("shape", "window"), [((21, 30), (8, 8)), ((9, 40), (9, 7)), ((19, 8, 13), (6, 8, 5))]
 )
@@ -36,7 +43,7 @@ def test_windows_are_blended_as_monai_blends_them_and_run_in_batches(shape, wind
         )
     batches, before = [], progress_count()
     network.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
-    (found,) = logits_of(network, [image], window)
+    found = blended(network, image, window)
     assert torch.allclose(found, expected, atol=1e-5)
     assert min(batches) > 1
     assert progress_count() - before >= len(batches)
@@ -63,7 +70,7 @@ def test_tiles_and_columns_give_the_mask_that_the_whole_map_would(monkeypatch, g
     task.image_size = window
     image, network = scene(grid.scaled, len(task.outputs))
     sample = Sample(pad(image, window), np.zeros((), np.uint8))
-    expected = task.decide(next(task.probabilities(network, [sample.image])), grid)
+    expected = task.decide(task.activate(blended(network, sample.image, window))[0].numpy(), grid)
     monkeypatch.setattr(whole_masks, "_TILES", {2: (3, 9), 3: (4, 9, 9)})
     monkeypatch.setattr(whole_masks, "COLUMN_LIMITS", [(0, 2)])
     (found,) = whole_masks.predict_masks(task, network, [(sample, grid)])

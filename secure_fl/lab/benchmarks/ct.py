@@ -1,7 +1,6 @@
 """Made-up CT volumes of a hospital's size, and the study that reads them."""
 
 import gzip
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -58,15 +57,6 @@ def write_volumes(
         last = gzip.compress(np.int16(-1000 - number).tobytes())
         (folder / "images" / f"ct{number}.nii.gz").write_bytes(bulk + last)
         (folder / "labels" / f"ct{number}.nii.gz").write_bytes(label)
-    return folder
-
-
-def some_volumes(source: Path, folder: Path, count: int) -> Path:
-    """Copy the first few of `write_volumes`."""
-    for name in ("images", "labels"):
-        (folder / name).mkdir(parents=True)
-        for number in range(count):
-            shutil.copy(source / name / f"ct{number}.nii.gz", folder / name)
     return folder
 
 

@@ -14,7 +14,7 @@ from secure_fl.data.prepare.fingerprints import SETTLED_SECONDS
 from secure_fl.data.samples import IGNORED
 from secure_fl.errors import InputError, RunError
 from secure_fl.files.home import FOLDER_VARIABLE, LIMIT_VARIABLE
-from secure_fl.lab.benchmarks.ct import Shape, some_volumes, write_volumes
+from secure_fl.lab.benchmarks.ct import Shape, write_volumes
 
 Figures = dict[str, float]
 Measure = Callable[..., Figures]
@@ -55,7 +55,7 @@ def bench_loading(volumes: int, classes: int, shape: Shape, measure: Measure = _
     with TemporaryDirectory() as scratch:
         root, few = Path(scratch), volumes // 10
         data = write_volumes(root / "all", volumes, classes, shape)
-        tenth = some_volumes(data, root / "tenth", few)
+        tenth = write_volumes(root / "tenth", few, classes, shape)
         theirs = measure("with_monai", root, tenth)
         small = measure("start", root / "other cache", tenth, classes)
         # Files this new would be hashed at every start, which a hospital's are not.

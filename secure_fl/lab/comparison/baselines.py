@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import overload
 
 import numpy as np
 
@@ -133,30 +132,13 @@ def check_model(method: methods.Method) -> None:
     raise InputError(f"--methods {method.label}: {problem}. Leave it out")
 
 
-class _Joined(Sequence[Sample]):
-    def __init__(self, splits: Sequence[Split]) -> None:
-        self._places = [(s.samples, i) for s in splits for i in range(len(s.samples))]
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    @overload
-    def __getitem__(self, index: int) -> Sample: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Sample]: ...
-    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
-        if isinstance(index, slice):
-            return [samples[i] for samples, i in self._places[index]]
-        samples, i = self._places[index]
-        return samples[i]
-
-
 def _joined(splits: Sequence[Split]) -> Split:
-    patients, start = [], 0
+    samples: list[Sample] = []
+    patients = []
     for split in splits:
-        patients += [tuple(start + i for i in patient) for patient in split.patients]
-        start += len(split.samples)
-    return Split(_Joined(splits), tuple(patients))
+        patients += [tuple(len(samples) + i for i in patient) for patient in split.patients]
+        samples += split.samples
+    return Split(samples, tuple(patients))
 
 
 def _alone(trial: Trial) -> None:
