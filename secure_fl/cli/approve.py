@@ -1,4 +1,7 @@
-"""`secure-fl approve`."""
+"""Write the study's sites and keys, cohorts and hash into this site's policy.yaml. It first shows
+each key's fingerprint: confirm it with that site, by telephone or another channel than the one that
+brought the file.
+"""
 
 import argparse
 import json
@@ -15,14 +18,7 @@ if TYPE_CHECKING:
     from secure_fl.operations.approval import PolicyUpdate
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "approve",
-        help="at a site: agree to a study, and write that into the site's policy",
-        description="Write the study's sites and keys, cohorts and hash into this site's "
-        "policy.yaml. It first shows each key's fingerprint: confirm it with that site, by "
-        "telephone or another channel than the one that brought the file.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--site", required=True, metavar="NAME", help="this site's name")
     parser.add_argument(
@@ -37,10 +33,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--yes", action="store_true", help="do not ask: the fingerprints are confirmed"
     )
     add_overrides(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     config, confirm = read_study(args), partial(_confirm, args)
     path = secure_fl.approve(
         config, site=args.site, data=args.data, loosen=args.loosen, confirm=confirm

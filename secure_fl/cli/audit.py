@@ -1,4 +1,6 @@
-"""`secure-fl audit`."""
+"""Verify the journals and ledgers in DIR, measure leakage where the data is at hand, and write
+audit.html, audit.json and report.html. Exits 1 if the audit fails.
+"""
 
 import argparse
 import sys
@@ -10,13 +12,7 @@ from secure_fl.errors import InputError
 _CANARIES = 200
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "audit",
-        help="verify a run's records, and write its audit and report",
-        description="Verify the journals and ledgers in DIR, measure leakage where the data is at "
-        "hand, and write audit.html, audit.json and report.html. Exits 1 if the audit fails.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="a run's output folder, or one site's own")
     add("--out", type=Path, metavar="DIR", help="where to write (default: the audited folder)")
@@ -54,14 +50,13 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     add("--with-leakage", action="store_true", help="with --make-extract: add measured leakage")
     add("--trust-code", action="store_true", help="run code that the study names, to measure it")
-    parser.set_defaults(run=_run)
 
 
 def _tell(text: str) -> None:
     print(f"{text} ...", file=sys.stderr, flush=True)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     if args.make_extract:
         return _extract(args)
     if args.with_leakage:

@@ -1,4 +1,4 @@
-"""`secure-fl bench`."""
+"""Measure speed, traffic and memory on this machine, on synthetic data."""
 
 import argparse
 import json
@@ -15,17 +15,16 @@ _LINE = "{:>11} {:>6}  {:<9} {:>6} {:>6} {:>8} {:>8} {:>8} {:>8} {:>7} {:>8}"
 _HEADINGS = "parameters cohort method up down encrypt add decrypt outside peak_MB error"
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "bench",
-        help="measure speed, traffic and memory on this machine",
-        description="Measure speed, traffic and memory on this machine, on synthetic data.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     subjects = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for add in (_add_sums, _add_scale, _add_volumes, _add_training):
         add(subjects)
     for subject in subjects.choices.values():
         subject.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    return int(args.measure(args))
 
 
 def _add_sums(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -45,7 +44,7 @@ def _add_sums(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     crypto.add_argument(
         "--cohorts", type=int, nargs="+", metavar="N", help="sizes of the cohort (default: 3 8)"
     )
-    crypto.set_defaults(run=_crypto)
+    crypto.set_defaults(measure=_crypto)
 
     aggregator = subjects.add_parser(
         "aggregator",
@@ -59,7 +58,7 @@ def _add_sums(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") -
         metavar="N",
         help="size of the update (default: %(default)s)",
     )
-    aggregator.set_defaults(run=_aggregator)
+    aggregator.set_defaults(measure=_aggregator)
 
 
 def _crypto(args: argparse.Namespace) -> int:
@@ -114,14 +113,14 @@ def _add_scale(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         "memory and 35 GB in the temporary folder.",
     )
     parser.add_argument("case", choices=SCALE_CASES, help="the study to run")
-    parser.set_defaults(run=_scale)
+    parser.set_defaults(measure=_scale)
     network = subjects.add_parser(
         "network",
         help="the CPU time and memory that `coordinate` and `join` add",
         description="Run three sites with 25 million parameters over TLS on loopback, and again "
         "in one process. It takes over five CPU-minutes.",
     )
-    network.set_defaults(run=_network)
+    network.set_defaults(measure=_network)
 
 
 def _scale(args: argparse.Namespace) -> int:
@@ -160,7 +159,7 @@ def _add_volumes(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]"
     loading.add_argument(
         "--classes", type=int, default=14, metavar="N", help="in each mask (default: 14)"
     )
-    loading.set_defaults(run=_loading)
+    loading.set_defaults(measure=_loading)
     inference = subjects.add_parser(
         "inference",
         help="the memory of predicting and scoring a CT, by its number of classes",
@@ -174,7 +173,7 @@ def _add_volumes(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="N",
         help="numbers of classes to try (default: 2 30 104)",
     )
-    inference.set_defaults(run=_inference)
+    inference.set_defaults(measure=_inference)
     for subject in (loading, inference):
         subject.add_argument(
             "--shape",
@@ -239,7 +238,7 @@ def _add_training(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]
     parser.add_argument(
         "--repeats", type=int, default=3, metavar="N", help="rounds to time (default: 3)"
     )
-    parser.set_defaults(run=_training)
+    parser.set_defaults(measure=_training)
 
 
 def _training(args: argparse.Namespace) -> int:

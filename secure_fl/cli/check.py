@@ -1,4 +1,6 @@
-"""`secure-fl check`."""
+"""Read every image and label, try the model, estimate a round's cost, and list all problems. The
+output names files and patients, so run it where the data is.
+"""
 
 import argparse
 from collections.abc import Iterable
@@ -13,13 +15,7 @@ if TYPE_CHECKING:
     from secure_fl.jobs.check import SiteCheck
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "check",
-        help="list every problem with a configuration and its data",
-        description="Read every image and label, try the model, estimate a round's cost, and "
-        "list all problems. The output names files and patients, so run it where the data is.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
         "--site", action="append", default=[], metavar="NAME", help="only this site (repeatable)"
@@ -32,7 +28,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="for the pictures of images with their labels (default: each site's home)",
     )
     parser.add_argument("--data-only", action="store_true", help="do not load and try the model")
-    parser.set_defaults(run=_run)
 
 
 def _show(label: str, texts: Iterable[object]) -> None:
@@ -51,7 +46,7 @@ def _show_site(site: "SiteCheck") -> None:
     _show("PROBLEM", site.problems)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.config.load import dependent_defaults
     from secure_fl.storage.pins import pinned
 

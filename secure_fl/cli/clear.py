@@ -1,16 +1,12 @@
-"""`secure-fl clear`."""
+"""A site stops trusting a cohort whose sums fail their check, and stops training when no sum comes.
+Its site.log says which happened. Once you know why, run this at the site to let it go on. A running
+site notices before its next round.
+"""
 
 import argparse
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "clear",
-        help="at a site: go on after bad or missing sums, or delete the image cache",
-        description="A site stops trusting a cohort whose sums fail their check, and stops "
-        "training when no sum comes. Its site.log says which happened. Once you know why, run this "
-        "at the site to let it go on. A running site notices before its next round.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument(
         "site",
@@ -21,7 +17,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     what.add_argument(
         "--cache", action="store_true", help="instead delete this user's cache of prepared images"
     )
-    parser.set_defaults(run=_run)
 
 
 def _clear_cache() -> int:
@@ -34,7 +29,7 @@ def _clear_cache() -> int:
     return 0
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     if args.cache:
         return _clear_cache()
     from secure_fl.storage.strike_book import clear_strikes

@@ -1,4 +1,7 @@
-"""`secure-fl compare`."""
+"""Run methods on the same splits and seeds, and write tables and plots.
+It reads all sites' images in one process, so use only data that you may pool.
+Run it again to go on after an interruption, or to add methods, seeds or faults.
+"""
 
 import argparse
 from functools import partial
@@ -20,16 +23,9 @@ A method takes its own options and any setting of the study, after a colon:
 """
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "compare",
-        help="compare methods over several seeds, with or without faulty sites",
-        description="Run methods on the same splits and seeds, and write tables and plots.\n"
-        "It reads all sites' images in one process, so use only data that you may pool.\n"
-        "Run it again to go on after an interruption, or to add methods, seeds or faults.",
-        epilog=_METHODS,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _METHODS
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     several = partial(parser.add_argument, action="extend", nargs="+", default=[])
     add_config(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="for the results")
@@ -63,10 +59,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="METHOD",
         help="show differences from these (default: alone, fedavg, oracle)",
     )
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     config = read_study(args)
 
     from secure_fl.lab.comparison.report import REPORT, markdown

@@ -1,4 +1,6 @@
-"""`secure-fl coordinate`."""
+"""Run the rounds and add the encrypted updates, behind one port. Sites dial in with `secure-fl
+join`, and are known by `sites[].key`. While too few are there, the study pauses.
+"""
 
 import argparse
 from pathlib import Path
@@ -14,14 +16,7 @@ from secure_fl.cli.options import (
 from secure_fl.network.limits import QUOTA_MEGABYTES
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "coordinate",
-        help="run a study's coordinator, which hospitals join over HTTPS",
-        description="Run the rounds and add the encrypted updates, behind one port. Sites dial in "
-        "with `secure-fl join`, and are known by `sites[].key`. While too few are there, the "
-        "study pauses.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
         "--out", required=True, type=Path, metavar="DIR", help="a folder for the run"
@@ -48,10 +43,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     add_overrides(parser)
     add_rehearsal(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.cli.progress import print_summary
 
     out, config = lasting_folder(args.config, args.out), read_study(args)

@@ -1,4 +1,4 @@
-"""`secure-fl evaluate`."""
+"""Score an exported model on every case in DATA, whatever its split. Nothing leaves this machine."""
 
 import argparse
 import sys
@@ -17,13 +17,7 @@ _SHOWN = {
 }
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "evaluate",
-        help="score an exported model on labelled data",
-        description="Score an exported model on every case in DATA, whatever its split. "
-        "Nothing leaves this machine.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     parser.add_argument("data", type=Path, metavar="DATA", help="a manifest or a folder")
     parser.add_argument(
@@ -34,10 +28,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="KEY=VALUE",
         help="layout, part, label_map, ignore_values or annotates, as for a site (repeatable)",
     )
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.config.options import read_values
     from secure_fl.config.study import SiteConfig
     from secure_fl.evaluation.scores import FILE_NAME

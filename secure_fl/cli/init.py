@@ -1,4 +1,6 @@
-"""`secure-fl init`."""
+"""Look at each site's data and write a commented configuration, with a .rayignore beside it that
+keeps scans and keys out of a Ray job's upload.
+"""
 
 import argparse
 import shlex
@@ -12,13 +14,7 @@ import secure_fl
 _FLIPS = {"": "none", "n": "none", "l": "left-right", "a": "all"}
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "init",
-        help="write a starting configuration for your folders",
-        description="Look at each site's data and write a commented configuration, with a "
-        ".rayignore beside it that keeps scans and keys out of a Ray job's upload.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data", nargs="+", type=Path, metavar="DATA", help="a folder or manifest for each site"
     )
@@ -58,7 +54,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         choices=("none", "left-right", "all"),
         help="which mirror images are still valid for training (default: ask, or none)",
     )
-    parser.set_defaults(run=_run)
 
 
 def _ask(prompt: str, answers: Mapping[str, str]) -> str | None:
@@ -87,7 +82,7 @@ def _write(args: argparse.Namespace) -> Path:
             options[question.option] = [*given, answer] if isinstance(given, list) else answer
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.data.starter import FLIPS_QUESTION
 
     choices = "[n]o / [l]eft-right / [a]ny axis, as in microscopy"

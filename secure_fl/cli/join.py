@@ -1,4 +1,7 @@
-"""`secure-fl join`."""
+"""Take part in one run of the study in CONFIG, under this site's own policy. It opens no port, and
+takes no code or setting from the coordinator. Started again, it goes on with the same run. It uses
+HTTPS_PROXY and NO_PROXY.
+"""
 
 import argparse
 import textwrap
@@ -13,15 +16,10 @@ if TYPE_CHECKING:
     from secure_fl.operations.preflight import JoinCheck
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "join",
-        help="take part in a study as one hospital, dialling out to its coordinator",
-        description="Take part in one run of the study in CONFIG, under this site's own policy. "
-        "It opens no port, and takes no code or setting from the coordinator. Started again, it "
-        "goes on with the same run. It uses HTTPS_PROXY and NO_PROXY.",
-        epilog="As a Ray job: ray job submit -- secure-fl join /srv/study.yaml --site north "
-        "--coordinator https://fl.example.org",
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "As a Ray job: ray job submit -- secure-fl join /srv/study.yaml --site north "
+        "--coordinator https://fl.example.org"
     )
     parser.add_argument("config", type=Path, metavar="CONFIG", help="this site's copy of the study")
     parser.add_argument("--site", required=True, metavar="NAME", help="this site's name")
@@ -41,10 +39,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     add_overrides(parser)
     add_rehearsal(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     require_uploaded(args.config)
     config = read_study(args)
     options = {key: getattr(args, key) for key in ("site", "coordinator", "ca", "new_run")}

@@ -1,4 +1,7 @@
-"""`secure-fl keygen`."""
+"""Run once on a site's own machine. Makes its signing key and a starter policy in its home,
+$SECURE_FL_HOME/NAME (default ~/.secure-fl/NAME), and prints the public key for the study's
+`sites[].key`. An existing key or policy is never replaced.
+"""
 
 import argparse
 import re
@@ -8,24 +11,16 @@ import sys
 import secure_fl
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "keygen",
-        help="at a site: make its key, and print the public half",
-        description="Run once on a site's own machine. Makes its signing key and a starter policy "
-        "in its home, $SECURE_FL_HOME/NAME (default ~/.secure-fl/NAME), and prints the public key "
-        "for the study's `sites[].key`. An existing key or policy is never replaced.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "name",
         nargs="?",
         metavar="NAME",
         help="the site's name in the study (default: this machine's name)",
     )
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.network.keys import fingerprint
     from secure_fl.storage.home import IDENTITY, site_home
     from secure_fl.storage.policy import POLICY

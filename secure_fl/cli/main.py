@@ -12,28 +12,29 @@ from types import FrameType
 from secure_fl import __version__
 from secure_fl.errors import InputError, SecureFLError
 
-# Each is a module `NAME` beside this one, with a `register` function. Listed in order of use.
-COMMANDS: tuple[str, ...] = (
-    "simulate",
-    "init",
-    "check",
-    "plan",
-    "keygen",
-    "approve",
-    "coordinate",
-    "join",
-    "status",
-    "deploy_local",
-    "run",
-    "suspend",
-    "finish",
-    "clear",
-    "audit",
-    "predict",
-    "evaluate",
-    "compare",
-    "bench",
-)  # fmt: skip
+# In order of use. Each is a module beside this one, with `add_options` and `run`. The module's
+# docstring is the description that the command's --help shows.
+COMMANDS = {
+    "simulate": "run a study with every site on this machine",
+    "init": "write a starting configuration for your folders",
+    "check": "list every problem with a configuration and its data",
+    "plan": "write the document by which a study is approved",
+    "keygen": "at a site: make its key, and print the public half",
+    "approve": "at a site: agree to a study, and write that into the site's policy",
+    "coordinate": "run a study's coordinator, which hospitals join over HTTPS",
+    "join": "take part in a study as one hospital, dialling out to its coordinator",
+    "status": "show where a run stands, at the coordinator or at a site",
+    "deploy_local": "try `coordinate` and every site's `join` on this machine",
+    "run": "run a study on one organisation's Ray cluster, a node for each site",
+    "suspend": "leave a site out of a running study's sums, or let it back",
+    "finish": "at a site: end a run that cannot go on, and export its model",
+    "clear": "at a site: go on after bad or missing sums, or delete the image cache",
+    "audit": "verify a run's records, and write its audit and report",
+    "predict": "apply an exported model to images",
+    "evaluate": "score an exported model on labelled data",
+    "compare": "compare methods over several seeds, with or without faulty sites",
+    "bench": "measure speed, traffic and memory on this machine",
+}
 
 DEBUG_VARIABLE = "SECURE_FL_DEBUG"
 
@@ -71,8 +72,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"secure-fl {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        importlib.import_module(f"secure_fl.cli.{name}").register(commands)
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"secure_fl.cli.{name}")
+        command = commands.add_parser(
+            name.replace("_", "-"), help=summary, description=module.__doc__
+        )
+        module.add_options(command)
+        command.set_defaults(run=module.run)
     return parser
 
 

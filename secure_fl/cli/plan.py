@@ -1,4 +1,6 @@
-"""`secure-fl plan`."""
+"""Write plan.html and plan.json: what will leave each site, who could learn what, the planned
+epsilon and traffic, and the hash that sites pin. Reads no data.
+"""
 
 import argparse
 from pathlib import Path
@@ -7,20 +9,13 @@ import secure_fl
 from secure_fl.cli.options import add_config, add_overrides, read_study
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "plan",
-        help="write the document by which a study is approved",
-        description="Write plan.html and plan.json: what will leave each site, who could learn "
-        "what, the planned epsilon and traffic, and the hash that sites pin. Reads no data.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where to write")
     add_overrides(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.audit.words import visible
     from secure_fl.reports.plan import PLAN_PAGE
 

@@ -1,4 +1,6 @@
-"""`secure-fl predict`."""
+"""Write a result for each image, under its name: a mask in the image's own format and geometry, or
+class probabilities.
+"""
 
 import argparse
 from pathlib import Path
@@ -6,13 +8,7 @@ from pathlib import Path
 from secure_fl.cli.options import add_model_options
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "predict",
-        help="apply an exported model to images",
-        description="Write a result for each image, under its name: a mask in the image's own "
-        "format and geometry, or class probabilities.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     parser.add_argument(
         "images", nargs="+", type=Path, metavar="IMAGE", help="a file, a DICOM series or a folder"
@@ -23,10 +19,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="write a DICOM image's mask as one DICOM SEG, which a PACS can show, or as a "
         "secondary capture for each file (default: as the model says; seg for a new one)",
     )
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.export.predict import load_model
     from secure_fl.export.results import TABLE
 

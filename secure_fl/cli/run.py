@@ -1,4 +1,7 @@
-"""`secure-fl run`."""
+"""Run a study on an existing Ray cluster. Each site runs on the node that has the resource
+`site:NAME`, under that node's own policy. In a job, a relative DIR lies under the home folder of
+the node that runs the driver.
+"""
 
 import argparse
 
@@ -6,22 +9,16 @@ import secure_fl
 from secure_fl.cli.options import add_config, add_study_options, lasting_folder, read_study
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "run",
-        help="run a study on one organisation's Ray cluster, a node for each site",
-        description="Run a study on an existing Ray cluster. Each site runs on the node that has "
-        "the resource `site:NAME`, under that node's own policy. In a job, a relative DIR lies "
-        "under the home folder of the node that runs the driver.",
-        epilog="As a Ray job: "
-        "ray job submit --working-dir . -- secure-fl run study.yaml --out /srv/runs/study",
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "As a Ray job: "
+        "ray job submit --working-dir . -- secure-fl run study.yaml --out /srv/runs/study"
     )
     add_config(parser)
     add_study_options(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.cli.progress import print_summary, watching
 
     out = lasting_folder(args.config, args.out)

@@ -1,4 +1,6 @@
-"""`secure-fl simulate`."""
+"""Run a study with every site on this machine, encrypted as it would be on a cluster. Without
+CONFIG, run an offline demo on synthetic images.
+"""
 
 import argparse
 import shlex
@@ -7,19 +9,12 @@ import secure_fl
 from secure_fl.cli.options import add_config, add_study_options, study_or_demo
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "simulate",
-        help="run a study with every site on this machine",
-        description="Run a study with every site on this machine, encrypted as it would be on a "
-        "cluster. Without CONFIG, run an offline demo on synthetic images.",
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add_config(parser, or_demo=True)
     add_study_options(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from secure_fl.cli.progress import print_summary, watching
     from secure_fl.storage.summary import SUMMARY
 
