@@ -1,4 +1,7 @@
-"""Score an exported model on every case in DATA, whatever its split. Nothing leaves this machine."""
+"""Score an exported model on every case in DATA, whatever its split.
+
+Nothing leaves this machine.
+"""
 
 import argparse
 import sys

@@ -36,7 +36,7 @@ def test_error_ends_in_its_exit_code_and_no_traceback(monkeypatch, capsys, error
         raise error
 
     monkeypatch.delenv("SECURE_FL_DEBUG", raising=False)
-    monkeypatch.setattr(keygen, "_run", fail)
+    monkeypatch.setattr(keygen, "run", fail)
     assert main(["keygen"]) == code
     printed = capsys.readouterr().err
     assert text in printed
@@ -45,7 +45,7 @@ def test_error_ends_in_its_exit_code_and_no_traceback(monkeypatch, capsys, error
 
 def test_sigterm_unwinds_like_ctrl_c(monkeypatch, capsys):
     before = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr(keygen, "_run", lambda args: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr(keygen, "run", lambda args: os.kill(os.getpid(), signal.SIGTERM))
     assert main(["keygen"]) == 1
     assert "interrupted" in capsys.readouterr().err
     assert signal.getsignal(signal.SIGTERM) == before
