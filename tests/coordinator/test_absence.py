@@ -63,7 +63,7 @@ def test_one_of_five_is_away_for_a_third_of_the_rounds_and_the_others_do_as_well
 
 def test_a_site_lost_in_mid_round_costs_that_round_its_sum_and_no_more(tmp_path):
     def meddle(exchange):
-        gone = any(each.at("train", 2, "site-d") for each in rig.exchanges)
+        gone = any(each.at("contribute", 2, "site-d") for each in rig.exchanges)
         return "away" if gone and exchange.party == "site-d" else None
 
     rig = Rig(tmp_path, meddle)
@@ -108,7 +108,7 @@ def test_the_operator_suspends_a_site_and_lets_it_back(tmp_path, capsys):
         for round_, options in ((1, []), (3, ["--lift"])):
             if exchange.at("decisions", round_):
                 assert main(["suspend", str(tmp_path), "site-b", *options]) == 0
-        return "kills_driver" if exchange.at("train", 3, "site-a") and not resumed else None
+        return "kills_driver" if exchange.at("contribute", 3, "site-a") and not resumed else None
 
     rig, config, resumed = Rig(tmp_path, meddle), tiny_study(4, rounds=4, **CONTINUE), False
     with pytest.raises(DriverKilled):
@@ -131,10 +131,10 @@ def test_no_site_can_be_suspended_from_a_study_that_waits(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("settings", "sites", "first_step"),
-    [({}, "d", step) for step in ("open_site", "position", "train", "merge", "finish")]
-    + [(CONTINUE, "cd", "train")],
+    [({}, "d", step) for step in ("open_site", "position", "contribute", "merge", "finish")]
+    + [(CONTINUE, "cd", "contribute")],
 )
-def test_a_patient_study_pauses_says_who_is_missing_and_goes_on(
+def test_a_coordinated_study_pauses_says_who_is_missing_and_goes_on(
     tmp_path, settings, sites, first_step
 ):
     def meddle(exchange):
@@ -151,7 +151,7 @@ def test_a_patient_study_pauses_says_who_is_missing_and_goes_on(
     assert len(entries(run_folder("site-a"), "epoch")) <= 2
 
 
-def test_a_patient_study_waits_for_a_site_to_correct_its_policy_under_the_same_run(tmp_path):
+def test_a_coordinated_study_waits_for_a_site_to_correct_its_policy_under_the_same_run(tmp_path):
     config = tiny_study(rounds=1)
     policy = make_homes(config)["site-b"]
     amend_policy(policy, smallest_cohort=4)
@@ -165,7 +165,7 @@ def test_a_patient_study_waits_for_a_site_to_correct_its_policy_under_the_same_r
     assert read_run_state(tmp_path).run == run
 
 
-def test_a_patient_study_says_once_that_it_has_no_sum_though_every_site_is_there(tmp_path):
+def test_a_coordinated_study_says_once_that_it_has_no_sum_though_every_site_is_there(tmp_path):
     def drop_uploads(exchange):
         if exchange.at("add") and rig.now < 60:
             exchange.parcels = []
@@ -176,10 +176,10 @@ def test_a_patient_study_says_once_that_it_has_no_sum_though_every_site_is_there
     assert rig.notices.count("Round 1 has no sum, though every site is there") == 1
 
 
-def test_a_site_that_is_alive_is_never_late_in_a_patient_study(tmp_path):
+def test_a_site_that_is_alive_is_never_late_in_a_coordinated_study(tmp_path):
     config, rig = tiny_study(rounds=1, deadlines={"round": 1}), Rig(tmp_path)
     make_homes(config)
-    rig.meddle = lambda e: "works_on" if e.at("train", party="site-a") and rig.now < 7200 else None
+    rig.meddle = lambda e: "works_on" if e.at("contribute", party="site-a") and rig.now < 7200 else None
     assert rig.coordinate(config).rounds_completed == 1
     assert rig.now >= 7200
     assert not rig.notices

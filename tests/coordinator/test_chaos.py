@@ -4,12 +4,14 @@ import itertools
 import os
 import random
 import signal
+from collections import Counter
 from typing import get_args
 
 import pytest
 
 from secure_fl.errors import RunError
-from secure_fl.federation.steps import Endorse, Request
+from secure_fl.federation.aggregator_steps import AggregatorStep, OpenAggregator
+from secure_fl.federation.steps import OpenSite, SiteStep
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.journal import read_journal
@@ -18,22 +20,24 @@ from secure_fl.storage.run_state import read_run_state
 from tests.federation.harness import DriverKilled, Rig, entries, states
 from tests.studies import tiny_study
 
-# A global model rules out the vote. tests/lifecycle has the deaths at its step.
-STEPS = [kind.model_fields["step"].default for kind in get_args(Request) if kind is not Endorse]
-EVERY_ROUND = [
-    "position",
-    "start_round",
-    "train",
-    "add",
-    "close_round",
-    "sum",
-    "merge",
-    "decisions",
+# A global model rules out the vote, so no one study takes every step.
+STEPS = [
+    step
+    for kind in (OpenSite, *get_args(SiteStep), OpenAggregator, *get_args(AggregatorStep))
+    for step in get_args(kind.model_fields["step"].annotation)
+    if step != "endorse"
 ]
+IN_A_TURN = ["start_turn", "contribute", "add", "close_turn", "sum", "merge"]
+EVERY_ROUND = ["position", *IN_A_TURN, "decisions"]
 # Losing a party in one of these puts the vote off to a later round, which changes the result.
-VOTING = ["vote", "vote_sum", "sign", "keep_signatures"]
+VOTING = [f"vote {step}" for step in IN_A_TURN]
 BINARY = {"merge": "fca_binary", "fca": {"warmup_rounds": 1, "specificity": 0}, "rounds": 3}
 PARTY_FATES = ["dies_before", "dies_after", "freezes"]
+
+
+def step_of(exchange):
+    step = exchange.request["step"]
+    return f"vote {step}" if exchange.slot and step in IN_A_TURN else step
 
 
 class Chaos:
@@ -45,9 +49,9 @@ class Chaos:
         self._rounds = {step: self._rng.choice([2, 3]) for step in steps if step in EVERY_ROUND}
 
     def __call__(self, exchange):
-        step, round_ = exchange.request["step"], exchange.request.get("round", 0)
+        step, round_ = step_of(exchange), exchange.round
         # Before the first round there is no run to lose.
-        self._begun |= step == "train"
+        self._begun |= step == "contribute"
         if not (self._begun and self.waiting.get(step)) or round_ < self._rounds.get(step, 0):
             return None
         if exchange.party in ("site-a", "site-b") and self._rng.random() < 0.5:
@@ -78,20 +82,20 @@ def resume_until_finished(rig, config):
 
 def assert_sound(rig, config):
     """No pad was used twice, and every journal verifies."""
-    # Pads derive from the epoch, the round and the kind; a tiny update has one part.
-    uses = [(m.sender, m.kind, m.epoch, m.round) for m in rig.masked_messages()]
-    assert len(set(uses)) == len(uses) > 0
+    # Pads derive from the epoch and the turn; a tiny update has one part.
+    uses = Counter((m.sender, m.epoch, m.round, m.slot) for m in rig.masked_messages())
+    assert set(uses.values()) == {1}
     for folder in [rig.out / "aggregator", *map(rig.site, config.site_names)]:
         assert "finished" in {entry.event for entry in read_journal(folder)}
 
 
 def test_the_study_under_test_takes_every_step(calm):
-    assert {each.request["step"] for each in calm[0].exchanges} == set(STEPS)
+    assert set(map(step_of, calm[0].exchanges)) == {*STEPS, *VOTING}
 
 
 @pytest.mark.parametrize("fate", ["kills_driver", *PARTY_FATES])
 def test_deaths_at_every_step_leave_the_same_models_as_an_undisturbed_run(tmp_path, calm, fate):
-    chaos = Chaos([s for s in STEPS if fate == "kills_driver" or s not in VOTING], [fate], fate)
+    chaos = Chaos(STEPS + VOTING * (fate == "kills_driver"), [fate], fate)
     rig, config = Rig(tmp_path, chaos), tiny_study(**BINARY)
     assert states(resume_until_finished(rig, config)) == calm[1]
     assert not chaos.spared
@@ -117,7 +121,7 @@ def test_whoever_dies_epsilon_never_falls_and_each_round_is_charged_once(tmp_pat
     charges = {name: [] for name in config.site_names}
 
     def meddle(exchange):
-        if exchange.at("train"):
+        if exchange.at("contribute"):
             ledger = read_ledger(rig.site(exchange.party) / "ledger")
             charges[exchange.party].append(len(ledger.entries))
         return chaos(exchange)
@@ -137,12 +141,34 @@ def test_whoever_dies_epsilon_never_falls_and_each_round_is_charged_once(tmp_pat
 
 
 def test_with_two_cohorts_a_run_goes_on_through_deaths_at_every_step(tmp_path):
-    chaos = Chaos(STEPS, ["dies_after"])
+    chaos = Chaos(STEPS + VOTING, ["dies_after"])
     rig, config = Rig(tmp_path, chaos), tiny_study(6, **BINARY | {"rounds": 9}, screening="none")
     assert resume_until_finished(rig, config).rounds_completed == 9
     assert not chaos.spared
     assert any(rig.skipped.values())
     assert_sound(rig, config)
+
+
+@pytest.mark.parametrize("fate", ["dies_before", "dies_after", "kills_driver"])
+def test_a_study_that_goes_on_without_sites_ends_through_deaths_at_every_step(tmp_path, fate):
+    chaos = Chaos(STEPS, [fate], fate)
+    config = tiny_study(4, rounds=5, absence="continue", screening="none")
+    summary = resume_until_finished(rig := Rig(tmp_path, chaos), config)
+    assert {(site.status, site.rounds) for site in summary.sites.values()} == {("finished", 5)}
+    assert not chaos.spared
+    assert_sound(rig, config)
+
+
+@pytest.mark.parametrize("fate", ["dies_before", "dies_after", "kills_driver"])
+def test_deaths_at_every_step_leave_every_site_the_last_rounds_global_model(tmp_path, fate):
+    chaos = Chaos([*STEPS, "endorse"], [fate], fate)
+    config = tiny_study(rounds=4, global_model=True, screening="none")
+    resume_until_finished(rig := Rig(tmp_path, chaos, learners=None), config)
+    assert not chaos.spared
+    assert_sound(rig, config)
+    for site in map(rig.site, config.site_names):
+        assert entries(site, "global_model")[-1] == {"round": 4, "cohorts": [0]}
+    assert len({path.read_bytes() for path in tmp_path.glob("sites/*/global/weights.*")}) == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -30,7 +30,7 @@ def short_of_memory(sites, rounds):
 
 def test_a_deadline_that_is_always_missed_costs_no_budget(tmp_path):
     config = tiny_study(dp=DP)
-    rig = Rig(tmp_path, lambda exchange: "freezes" if exchange.at("train") else None)
+    rig = Rig(tmp_path, lambda exchange: "freezes" if exchange.at("contribute") else None)
     with pytest.raises(
         RunError, match=r"round 1 failed 3 times.*deadline.*No round is charged twice"
     ):

@@ -7,7 +7,7 @@ import pytest
 
 from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.federation.messages import Reply, encode_reply
-from secure_fl.federation.steps import Train
+from secure_fl.federation.steps import Contribute
 from secure_fl.federation.transport import Answer
 from secure_fl.liveness import note_progress
 from secure_fl.simulation.in_process import InProcess
@@ -23,7 +23,7 @@ class Timed:
         self.dispatcher = Dispatcher(self, lambda: self.now)
 
     def ask_all(self, seconds):
-        ask = Train(round=1)
+        ask = Contribute()
         return [self.dispatcher.submit(party, ask, (), seconds, Reply) for party in self.durations]
 
     def outcomes(self, tickets, patience=math.inf):
@@ -95,7 +95,7 @@ def test_a_slow_party_in_the_drivers_process_is_late_only_without_progress(work,
     now = [0]
     host, clock = SimpleNamespace(call=call, drop=lambda party: None), lambda: now[-1]
     dispatcher = Dispatcher(InProcess(host, clock), clock)
-    (ticket,) = dispatcher.as_done([dispatcher.submit("a", Train(round=1), (), 10, Reply)])
+    (ticket,) = dispatcher.as_done([dispatcher.submit("a", Contribute(), (), 10, Reply)])
     assert (ticket.reply.code, len(now)) == (code, 2)
 
 

@@ -3,9 +3,11 @@
 import shutil
 
 import pytest
-from secure_fl.gate.party import Site
 
-from secure_fl.protocol.session import Session
+from secure_fl.federation.global_model import newest_global
+from secure_fl.gate import site as gate
+from secure_fl.gate.record import read_run_record
+from secure_fl.protocol.position import Position
 from secure_fl.storage.run_state import read_run_state
 from secure_fl.storage.site_state import Endorsed
 from tests.federation.harness import DriverKilled, Rig, amend_policy, entries, make_homes, once
@@ -67,41 +69,21 @@ def test_a_site_that_returns_alone_exports_no_older_global_model(tmp_path):
     assert "in round 2. site-d missed that round, and exported none" in rig.notices
 
 
-@pytest.mark.parametrize(
-    ("liars", "round_", "cohorts"),
-    [("b", 1, (0, 1)), ("b", 2, (0,)), ("bc", 10**6, (0,))],
-)
-def test_a_false_claim_to_a_global_model_does_not_displace_the_true_one(
-    tmp_path, monkeypatch, liars, round_, cohorts
-):
-    reply, claim = Site._reply, {"endorsed": Endorsed(round=round_, cohorts=cohorts)}
-
-    def claiming(site, *arguments, **fields):
-        honest = reply(site, *arguments, **fields)
-        return honest.model_copy(update=claim) if site._name[-1] in liars else honest
-
-    def stop_before_the_export(exchange):
-        if exchange.at("finish"):
-            raise DriverKilled
-
-    monkeypatch.setattr(Site, "_reply", claiming)
-    rig = Rig(tmp_path, stop_before_the_export)
-    with pytest.raises(DriverKilled):
-        rig.simulate(tiny_study(4, rounds=1, global_model=True, screening="none"))
-    assert rig.exchanges[-1].request["endorsed"] == {"round": 1, "cohorts": [0]}
+@pytest.mark.parametrize("claim", [(1, 0, 1), (2, 0), (10**6, 0)])
+def test_a_false_claim_to_a_global_model_does_not_displace_the_true_one(claim):
+    positions = [Position(endorsed=each) for each in ((1, 0), claim, (1, 0))]
+    config = tiny_study(global_model=True)
+    assert newest_global(config, positions) == Endorsed(round=1, cohorts=(0,))
 
 
 def test_one_sites_malformed_decision_does_not_cost_the_others_their_global_model(
     tmp_path, monkeypatch
 ):
-    decide = Session.decide
-
-    def garbling(session, *arguments):
-        return decide(session, *arguments)[: -1 if session.name == "site-b" else None]
-
-    monkeypatch.setattr(Session, "decide", garbling)
+    body, cuts = gate.decision_body, iter([None, -1, None])
+    monkeypatch.setattr(gate, "decision_body", lambda *arguments: body(*arguments)[: next(cuts)])
     rig = Rig(tmp_path, once("kills_driver", "position", 2))
     with pytest.raises(DriverKilled):
         rig.simulate(tiny_study(global_model=True, screening="none"))
-    assert read_run_state(tmp_path).endorsed == Endorsed(round=1, cohorts=(0,))
+    for site in ("site-a", "site-c"):
+        assert read_run_record(rig.site(site)).endorsed == Endorsed(round=1, cohorts=(0,))
     assert len(entries(rig.site("site-a"), "refused")) == 1

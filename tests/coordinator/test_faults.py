@@ -43,7 +43,7 @@ def test_a_site_whose_training_yields_nan_rolls_back_and_touches_no_other_model(
 
 
 def test_a_late_site_silences_only_its_cohort_and_rejoins_under_a_new_epoch(tmp_path):
-    rig = Rig(tmp_path, once("freezes", "train", 2, "site-b"))
+    rig = Rig(tmp_path, once("freezes", "contribute", 2, "site-b"))
     summary = rig.simulate(tiny_study(6, rounds=3))
     assert rig.skipped == {1: (), 2: (0,), 3: ()}
     assert "site-b missed its deadline" in rig.notices
@@ -55,11 +55,11 @@ def test_a_late_site_silences_only_its_cohort_and_rejoins_under_a_new_epoch(tmp_
 
 
 def test_a_late_upload_is_never_used_even_if_it_turns_up_later(tmp_path):
-    freeze = once("freezes", "train", 1, "site-b")
+    freeze = once("freezes", "contribute", 1, "site-b")
 
     def meddle(exchange):
         if exchange.at("add", 2) and describe(exchange.parcels[0][0]).sender == "site-b":
-            exchange.parcels = [next(e.parcel for e in rig.exchanges if e.at("train", 1, "site-b"))]
+            exchange.parcels = [next(e.parcel for e in rig.exchanges if e.at("contribute", 1, "site-b"))]
         return freeze(exchange)
 
     rig = Rig(tmp_path, meddle)
@@ -92,7 +92,7 @@ def test_when_no_cohort_is_complete_the_run_stops_and_can_be_resumed(tmp_path):
     dead = set()
 
     def meddle(exchange):
-        if exchange.at("train", 2, "site-a") or exchange.at("train", 3, "site-f"):
+        if exchange.at("contribute", 2, "site-a") or exchange.at("contribute", 3, "site-f"):
             dead.add(exchange.party)
         return "dies_before" if exchange.party in dead else None
 
@@ -109,7 +109,7 @@ def test_when_no_cohort_is_complete_the_run_stops_and_can_be_resumed(tmp_path):
 
 def test_a_site_that_never_returns_does_not_cost_the_others_their_models(tmp_path):
     def meddle(exchange):
-        gone = any(each.at("train", 2, "site-a") for each in rig.exchanges)
+        gone = any(each.at("contribute", 2, "site-a") for each in rig.exchanges)
         return "dies_before" if gone and exchange.party == "site-a" else None
 
     rig, config = Rig(tmp_path, meddle), tiny_study(6)
@@ -127,7 +127,7 @@ def test_an_aggregator_that_always_dies_ends_the_run(tmp_path):
 
 
 def test_a_frozen_aggregator_is_replaced(tmp_path):
-    rig = Rig(tmp_path, once("freezes", "close_round", 1, AGGREGATOR))
+    rig = Rig(tmp_path, once("freezes", "close_turn", 1, AGGREGATOR))
     assert rig.simulate(tiny_study(rounds=1)).rounds_completed == 1
     assert "aggregator missed its deadline" in rig.notices
 

@@ -23,7 +23,7 @@ from tests.studies import tiny_study
 
 
 def interrupt(out, config, real=False):
-    rig = Rig(out, once("kills_driver", "train", 2))
+    rig = Rig(out, once("kills_driver", "contribute", 2))
     with pytest.raises(DriverKilled):
         rig.run(config) if real else rig.simulate(config)
 
@@ -146,7 +146,7 @@ def test_a_site_refuses_a_reshuffle_even_if_its_operator_has_pinned_it(tmp_path,
 def test_a_site_that_missed_the_agreed_mask_adopts_it_after_an_amendment(tmp_path):
     everyone = tiny_study(4, merge="fca_binary", fca={"warmup_rounds": 1, "specificity": 0})
     with pytest.raises(DriverKilled):
-        Rig(tmp_path, once("kills_driver", "adopt", 2, "site-a")).simulate(everyone)
+        Rig(tmp_path, once("kills_driver", "contribute", 2, "site-a")).simulate(everyone)
     rig = Rig(tmp_path)
     assert rig.simulate(keeping(everyone, *"abc"), resume=True).rounds_completed == 2
     first, second = (entries(rig.site(name), "mask_adopted") for name in ("site-a", "site-b"))
@@ -219,7 +219,7 @@ def test_two_runs_cannot_spend_one_ledger_at_once(tmp_path):
     make_homes(config)
 
     def meddle(exchange):
-        if exchange.at("train"):
+        if exchange.at("contribute"):
             with pytest.raises(RunError, match="privacy ledger") as refusal:
                 Rig(tmp_path / "second").run(config)
             refusals.append(refusal)

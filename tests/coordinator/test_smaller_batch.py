@@ -85,7 +85,7 @@ def test_a_policy_must_list_the_smaller_batch_and_the_batch_never_grows(tmp_path
     *_, strict = make_homes(study(4)).values()
     amend_policy(strict, configurations=(study(4).digest().hex(),))
     with pytest.raises(DriverKilled):
-        Rig(tmp_path, once("kills_driver", "train", 2)).run(study(4))
+        Rig(tmp_path, once("kills_driver", "contribute", 2)).run(study(4))
     with pytest.raises(ConfigError, match=r"batch_size` was 4 and is now 8"):
         Rig(tmp_path).run(study(8), resume=True)
     with pytest.raises(ConfigError, match=r"site-c refuses .* not approved"):

@@ -11,6 +11,7 @@ import pytest
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.federation.transport import AGGREGATOR
+from secure_fl.gate.record import read_run_record
 from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.simulate import simulate
 from secure_fl.storage.journal import read_journal
@@ -170,22 +171,23 @@ def test_all_sites_adopt_one_mask_and_local_units_leave_the_upload(tmp_path):
     assert rig.skipped == {1: (), 2: ()}
 
 
-def test_a_mask_is_not_adopted_while_a_signature_is_withheld(tmp_path):
+def test_local_units_are_not_adopted_while_one_site_lacks_the_votes_result(tmp_path):
     def withhold(exchange):
-        if exchange.at("adopt"):
-            exchange.parcels = [exchange.parcels[0][1:]]
+        if exchange.at("merge", party="site-a", slot=1):
+            exchange.request["cohorts"], exchange.parcels = [], []
 
-    rig = Rig(tmp_path, withhold)
-    rig.simulate(tiny_study(merge="fca_binary", fca={"warmup_rounds": 1}))
-    assert not entries(rig.site("site-b"), "mask_adopted")
-    assert "has not signed" in entries(rig.site("site-b"), "refused")[0]["reason"]
+    config, rig = tiny_study(merge="fca_binary", fca={"warmup_rounds": 1}), Rig(tmp_path, withhold)
+    rig.simulate(config)
+    assert read_run_record(rig.site("site-b")).state.outcome
+    assert not any(entries(rig.site(name), "mask_adopted") for name in config.site_names)
+    assert rig.skipped == {1: (), 2: ()}
 
 
 def test_uploads_are_added_as_they_arrive(tmp_path):
     rig = Rig(tmp_path)
     rig.simulate(tiny_study(rounds=1))
-    steps = [each.request["step"] for each in rig.exchanges if each.at("train") or each.at("add")]
-    assert steps == ["train", "add"] * 3
+    steps = [each.request["step"] for each in rig.exchanges if each.at("contribute") or each.at("add")]
+    assert steps == ["contribute", "add"] * 3
 
 
 def test_memory_is_flat_over_rounds(tmp_path):

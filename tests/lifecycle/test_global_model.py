@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 from safetensors.numpy import load_file
-from secure_fl.jobs.global_model import _accepted_by_most
 
 import secure_fl
 from secure_fl.errors import ConfigError
+from secure_fl.federation.global_model import accepted_by_most
 from secure_fl.models.build import build_network
 from secure_fl.protocol.decisions import Decision
 from secure_fl.simulation.faulty_learner import FaultyLearner
@@ -72,16 +72,16 @@ def test_withheld_decisions_and_testers_never_make_a_majority():
     config = tiny_study(5, at={4: {"role": "test_only"}}, cohort_size=4)
 
     def accepted(*sites):
-        return _accepted_by_most(config, {s: Decision(s, 1, {0: True}) for s in sites})
+        return accepted_by_most(config, {s: Decision(s, 1, {0: True}) for s in sites})
 
     assert accepted("site-a", "site-b", "site-e") == ()
     assert accepted("site-a", "site-b", "site-c") == (0,)
 
 
-@pytest.mark.parametrize("step", ["endorse", "finish"])
-def test_a_site_that_dies_at_the_end_still_exports_the_same_model(tmp_path, step):
+@pytest.mark.parametrize(("step", "round_"), [("endorse", 2), ("finish", None)])
+def test_a_site_that_dies_at_the_end_still_exports_the_same_model(tmp_path, step, round_):
     config = tiny_study(global_model=True, screening="none")
-    meddle = once("dies_before", step, 2, "site-b")
+    meddle = once("dies_before", step, round_, "site-b")
     rig = Rig(tmp_path, meddle, learners=None)
     rig.simulate(config)
     assert meddle.struck()
