@@ -19,7 +19,7 @@ from secure_fl.federation.messages import Metrics, SiteReply
 from secure_fl.federation.programme import UPDATE
 from secure_fl.federation.progress import Listener, Notice, RoundStarted, SiteProgress, SiteRound
 from secure_fl.federation.transport import Handle
-from secure_fl.protocol.position import Position, Readiness
+from secure_fl.protocol.position import START, Position, Readiness
 from secure_fl.protocol.sums import Turn
 
 _THIS_TURN_ONLY: frozenset[Readiness] = frozenset({"lost", "regrouped"})
@@ -83,10 +83,12 @@ class Rounds:
         if needs_sum and not sums:
             raise self._no_sum()
         groups = parties.groups(turn)
+        unmoved = parties.playing == parties.epoch and not self._at(turn)
         merged, decisions = self._deliver(turn, sums)
         # A turn counts once all the members of some sum have stored it.
         stored = any(merged.keys() >= set(groups[c]) for c in sums if c in groups)
-        if not (stored if needs_sum else merged or kind.settles):
+        # A vote that no site has begun would only be called again.
+        if not (stored if needs_sum else merged or (kind.settles and not unmoved)):
             raise self._no_sum()
         if kind is not UPDATE:
             return Played(turn)
@@ -97,13 +99,16 @@ class Rounds:
     def _prepare(self) -> tuple[list[Handle], Turn | None]:
         """Open an epoch if need be, and collect each site's signed position."""
         parties, second_chance, closed = self._parties, True, False
+        furthest = START
         while True:
             epochs.open_epoch(parties)
             before = parties.playing, parties.wanted()
             tickets = list(parties.ask_sites(steps.StatePosition(), parties.playing))
             positions = self._positions()
             turn = self._programme.next_turn(positions)
-            parties.turn = turn or parties.turn
+            # If it could fall again, a site that trains no further might be left out of the epoch
+            # and let back in for ever.
+            parties.turn = furthest = max(furthest, turn or parties.turn)
             if before != (parties.playing, parties.wanted()):
                 if second_chance:
                     # This is where a site that has restarted since the last turn is first missed.

@@ -126,7 +126,8 @@ class _Study:
                 "spent or lost. See each site's log and ledger, and start a new run."
             )
         if self._state.completed < self._config.rounds:
-            self._listener(Notice("No site has privacy budget left, so the study ends here."))
+            cause = "has privacy budget left" if parties.capped else "trains any further"
+            self._listener(Notice(f"No site {cause}, so the study ends here."))
         summary = self._finish(finished)
         self._commit(status="finished")
         for site, result in summary.sites.items():

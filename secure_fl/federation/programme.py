@@ -99,7 +99,8 @@ class Programme:
         stopped = {s for s, each in positions.items() if each.onward in ("capped", "finished")}
         if stopped.issuperset(self._trainers):
             return None
-        level = all(site in positions and positions[site].turn == front for site in self.sites)
+        there = {s for s, p in positions.items() if p.turn == front and p.onward != "finished"}
+        level = there.issuperset(self.sites)
         for turn in self.turns[bisect_right(self.turns, front) :]:
             if not self.kind(turn).settles or (level and not self.outcome(positions)):
                 return turn
@@ -108,7 +109,9 @@ class Programme:
     def front(self, positions: Mapping[str, Position]) -> Turn:
         """The latest turn that a site has begun. One site's word counts for only a few rounds."""
         turns = sorted(each.turn for each in positions.values() if each.turn in self._known)
-        vouched = turns[-2:][0].round if turns else 0
+        going = [p.turn for p in positions.values() if p.onward not in ("capped", "finished")]
+        # A site that has outlasted all the others needs nobody to vouch for it.
+        vouched = turns[-1 if going == turns[-1:] else -2 :][0].round if turns else 0
         return max((t for t in turns if t.round <= vouched + self.most_alone), default=START)
 
     def outcome(self, positions: Mapping[str, Position]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
@@ -13,22 +14,21 @@ from secure_fl.federation.host import Host, Party
 from secure_fl.federation.messages import Reply
 from secure_fl.federation.programme import UPDATE
 from secure_fl.federation.steps import Contribute, OpenSite, Parcel, SiteStep
-from secure_fl.gate.site import Gate
 from secure_fl.protocol.position import read_position
 from secure_fl.protocol.wire import parse
-from secure_fl.site.opening import Sites
 from secure_fl.storage.run_state import SITES
 
-# Jobs and faults are imported where they are used, so that a worker that hosts only the
-# aggregator never loads torch.
+# Gates, jobs and faults are imported where they are used, so that a worker that hosts only the
+# aggregator loads neither torch nor the code that decrypts.
+if TYPE_CHECKING:
+    from secure_fl.gate.site import Gate
 
 
 def simulated_host(
     out: Path, job: Callable[[StudyConfig], work.Job] | None = None, own_process: bool = False
 ) -> Host:
     """A host for every party of the simulation in `out`. Each job shares its gate's process."""
-    sites = Sites(job or partial(_job, own_process), (out / SITES).joinpath, simulated=True)
-    return Host(_SimulatedSites(sites), aggregator_in(out))
+    return Host(_SimulatedSites(out, job or partial(_job, own_process)), aggregator_in(out))
 
 
 def _job(own_process: bool, config: StudyConfig) -> work.Job:
@@ -38,18 +38,24 @@ def _job(own_process: bool, config: StudyConfig) -> work.Job:
 
 
 class _SimulatedSites:
-    def __init__(self, sites: Sites) -> None:
-        self._sites, self.home = sites, sites.home
+    def __init__(self, out: Path, job: Callable[[StudyConfig], work.Job]) -> None:
+        self._homes, self._job = out / SITES, job
         self._struck: set[tuple[str, int]] = set()
 
+    def home(self, name: str) -> Path:
+        return self._homes / name
+
     def open(self, name: str, request: OpenSite) -> Party:
-        return _UnreliableSite(self._sites.open(name, request), self._struck)
+        from secure_fl.site.opening import Sites
+
+        gate = Sites(self._job, self.home, simulated=True).open(name, request)
+        return _UnreliableSite(gate, self._struck)
 
 
 class _UnreliableSite:
     """A real site that crashes before training, or is late after it, as its `fault` says."""
 
-    def __init__(self, gate: Gate, struck: set[tuple[str, int]]) -> None:
+    def __init__(self, gate: "Gate", struck: set[tuple[str, int]]) -> None:
         self.gate, self._struck = gate, struck
         self.journal, self.opened, self.close = gate.journal, gate.opened, gate.close
 

@@ -179,7 +179,9 @@ def test_a_coordinated_study_says_once_that_it_has_no_sum_though_every_site_is_t
 def test_a_site_that_is_alive_is_never_late_in_a_coordinated_study(tmp_path):
     config, rig = tiny_study(rounds=1, deadlines={"round": 1}), Rig(tmp_path)
     make_homes(config)
-    rig.meddle = lambda e: "works_on" if e.at("contribute", party="site-a") and rig.now < 7200 else None
+    rig.meddle = lambda e: (
+        "works_on" if e.at("contribute", party="site-a") and rig.now < 7200 else None
+    )
     assert rig.coordinate(config).rounds_completed == 1
     assert rig.now >= 7200
     assert not rig.notices

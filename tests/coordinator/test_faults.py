@@ -22,6 +22,7 @@ from tests.federation.harness import (
     DriverKilled,
     QuickLearner,
     Rig,
+    damage_first_sum,
     entries,
     make_homes,
     once,
@@ -59,7 +60,9 @@ def test_a_late_upload_is_never_used_even_if_it_turns_up_later(tmp_path):
 
     def meddle(exchange):
         if exchange.at("add", 2) and describe(exchange.parcels[0][0]).sender == "site-b":
-            exchange.parcels = [next(e.parcel for e in rig.exchanges if e.at("contribute", 1, "site-b"))]
+            exchange.parcels = [
+                next(e.parcel for e in rig.exchanges if e.at("contribute", 1, "site-b"))
+            ]
         return freeze(exchange)
 
     rig = Rig(tmp_path, meddle)
@@ -148,17 +151,10 @@ def test_the_operator_is_told_which_cohort_keeps_being_rejected(tmp_path):
     assert entries(tmp_path / "aggregator", "keeps_rejected") == [{"round": 3, "cohort": 2}]
 
 
-def _corrupt_first_sum(exchange):
-    message = bytearray(exchange.parcels[0][0])
-    middle = len(message) // 2
-    message[middle : middle + 32] = bytes(32)
-    exchange.parcels[0] = (bytes(message),)
-
-
 def test_a_failed_tag_brings_a_new_epoch_and_a_second_a_ban_that_outlives_a_resume(tmp_path):
     def meddle(exchange):
         if exchange.at("merge", party="site-a"):
-            _corrupt_first_sum(exchange)
+            damage_first_sum(exchange)
         return "kills_driver" if exchange.at("merge", 3, "site-f") else None
 
     rig, config = Rig(tmp_path, meddle), tiny_study(6, rounds=4, screening="none")
@@ -184,7 +180,7 @@ def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_pa
 
     def meddle(exchange):
         if exchange.at("merge", party="site-a"):
-            _corrupt_first_sum(exchange)
+            damage_first_sum(exchange)
 
     rig = Rig(tmp_path, meddle, Watched)
     rig.simulate(tiny_study(rounds=1))
@@ -197,7 +193,7 @@ def test_a_disk_too_full_to_count_a_failed_tag_leaves_the_run_resumable(tmp_path
 
     def meddle(exchange):
         if exchange.at("merge", party="site-a"):
-            _corrupt_first_sum(exchange)
+            damage_first_sum(exchange)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="full disk"):
         patch.setattr(StrikeBook, "write", no_room)

@@ -70,12 +70,37 @@ def test_a_simulation_cannot_be_resumed_as_a_real_run(stopped):
         Rig(stopped).run(tiny_study(), resume=True)
 
 
-@pytest.mark.parametrize("lost", ["checkpoints/round-000001.safetensors", "journal.*", "*.head"])
+@pytest.mark.parametrize(
+    "lost",
+    ["checkpoints/round-000001.*", "journal.*", "*.head", "record.json", "update.safetensors"],
+)
 def test_a_site_that_lost_its_state_stops_the_resume_and_never_starts_afresh(stopped, lost):
-    for path in (stopped / "sites" / "site-b").glob(lost):
+    for path in (stopped / "sites" / "site-a").glob(lost):
         path.unlink()
-    with pytest.raises(RunError, match=r"site site-b: .*(lacks|cannot be read)"):
+    with pytest.raises(RunError, match=r"site site-a: .*(lacks|cannot be read)"):
         Rig(stopped).simulate(tiny_study(), resume=True)
+
+
+@pytest.fixture(scope="module")
+def two_moments(tmp_path_factory):
+    """A run in round 3, and a copy of site-a's folder from round 2."""
+    folder, config = tmp_path_factory.mktemp("moments"), tiny_study(rounds=3)
+    interrupt(folder / "run", config)
+    shutil.copytree(folder / "run/sites/site-a", folder / "earlier")
+    with pytest.raises(DriverKilled):
+        Rig(folder / "run", once("kills_driver", "contribute", 3)).simulate(config, resume=True)
+    return folder
+
+
+@pytest.mark.parametrize("old", ["record.json", "journal.jsonl", "checkpoints", "update.*", "*"])
+def test_a_site_whose_state_was_rolled_back_stops_the_resume(two_moments, tmp_path, old):
+    out = shutil.copytree(two_moments / "run", tmp_path / "run")
+    for path in (two_moments / "earlier").glob(old):
+        if path.is_dir():
+            shutil.rmtree(out / "sites/site-a" / path.name)
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, out / "sites/site-a" / path.name)
+    with pytest.raises(RunError, match=r"site site-a: .*(lacks|damaged|cut)"):
+        Rig(out).simulate(tiny_study(rounds=3), resume=True)
 
 
 def test_a_site_refuses_a_change_that_the_driver_lets_through(tmp_path):

@@ -197,6 +197,13 @@ def once(fate, step, round_=None, party=None, skip=0, slot=0):
     return meddle
 
 
+def damage_first_sum(exchange):
+    message = bytearray(exchange.parcels[0][0])
+    middle = len(message) // 2
+    message[middle : middle + 32] = bytes(32)
+    exchange.parcels[0] = (bytes(message),)
+
+
 def states(summary):
     return {name: site.metrics["accuracy"] for name, site in summary.sites.items()}
 

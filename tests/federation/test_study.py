@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from secure_fl.config.load import load_config
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.federation.transport import AGGREGATOR
@@ -19,7 +20,7 @@ from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.summary import read_summary
 from tests.federation.harness import QuickLearner, Rig, entries, host, states
-from tests.studies import tiny_study
+from tests.studies import TINY_UNET, tiny_study
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +144,18 @@ def test_encrypted_averaging_gives_every_site_the_mean(tmp_path):
         np.testing.assert_allclose(learner.weights(), np.mean(uploads, axis=0), atol=5e-5)
 
 
+def test_a_study_file_gives_the_same_result_with_and_without_a_version(tmp_path):
+    sites = [{"name": f"site-{i}", "data": f"phantom:{i}:8"} for i in (1, 2, 3)]
+    study = {"classes": ["background", "organ"], "image_size": [16, 16], "channels": 1}
+    study |= {"model": TINY_UNET, "training": {"steps": 2}, "rounds": 1, "sites": sites}
+    results = []
+    for name, version in (("without", {}), ("with", {"version": 2})):
+        (path := tmp_path / f"{name}.yaml").write_text(json.dumps(version | study))
+        config = load_config(path)
+        results.append((config.digest(), states(Rig(tmp_path / name).simulate(config))))
+    assert results[0] == results[1]
+
+
 def test_sites_that_train_alone_upload_nothing(tmp_path):
     rig = Rig(tmp_path)
     summary = rig.simulate(tiny_study(merge="none"))
@@ -186,7 +199,9 @@ def test_local_units_are_not_adopted_while_one_site_lacks_the_votes_result(tmp_p
 def test_uploads_are_added_as_they_arrive(tmp_path):
     rig = Rig(tmp_path)
     rig.simulate(tiny_study(rounds=1))
-    steps = [each.request["step"] for each in rig.exchanges if each.at("contribute") or each.at("add")]
+    steps = [
+        each.request["step"] for each in rig.exchanges if each.at("contribute") or each.at("add")
+    ]
     assert steps == ["contribute", "add"] * 3
 
 

@@ -30,7 +30,9 @@ def test_two_extensions_give_the_model_of_a_run_that_was_long_from_the_start(tmp
     Rig(out).simulate(tiny_study(rounds=1, **STEADY))
     Rig(out).simulate(tiny_study(rounds=2, **STEADY), resume=True)
     with pytest.raises(DriverKilled):
-        Rig(out, once("kills_driver", "contribute", 4)).simulate(tiny_study(rounds=4, **STEADY), True)
+        Rig(out, once("kills_driver", "contribute", 4)).simulate(
+            tiny_study(rounds=4, **STEADY), True
+        )
     assert states(Rig(out).simulate(tiny_study(rounds=4, **STEADY), resume=True)) == states(long)
 
 

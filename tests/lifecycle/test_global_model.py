@@ -12,7 +12,7 @@ from secure_fl.models.build import build_network
 from secure_fl.protocol.decisions import Decision
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.training.parameters import Parameters
-from tests.federation.harness import Rig, entries, once
+from tests.federation.harness import Rig, damage_first_sum, entries, once
 from tests.studies import TINY_UNET, tiny_study
 
 
@@ -95,6 +95,29 @@ def test_a_site_that_missed_its_round_exports_none_and_the_driver_says_so(tmp_pa
     assert [(rig.site(name) / "global").exists() for name in config.site_names] == [1, 0, 1]
     assert "global" not in summary.sites["site-b"].metrics
     assert "site-b missed that round" in rig.notices
+
+
+@pytest.mark.parametrize(
+    ("round_", "victims", "endorsed", "without"),
+    [(1, "a", 2, ""), (1, "abc", 2, ""), (2, "abc", 1, ""), (2, "a", 2, "a")],
+)
+def test_a_damaged_sum_gives_new_keys_and_the_study_finishes(
+    tmp_path, round_, victims, endorsed, without
+):
+    def damage(exchange):
+        if exchange.at("merge", round_) and exchange.party[-1] in victims:
+            damage_first_sum(exchange)
+
+    config, rig = tiny_study(global_model=True, screening="none"), Rig(tmp_path, damage, None)
+    summary = rig.simulate(config)
+    assert rig.notices.count("failed its tag") == len(victims)
+    assert "tried again" not in rig.notices
+    for name, site in summary.sites.items():
+        assert (site.status, site.rounds) == ("finished", 2)
+        assert len(entries(rig.site(name), "epoch")) == 1 + (round_ < 2)
+        exported = [each["round"] for each in entries(rig.site(name), "global_model")]
+        assert exported == ([] if name[-1] in without else [endorsed])
+    assert len({path.read_bytes() for path in tmp_path.glob("sites/*/global/weights.*")}) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import pytest
 
+import secure_fl
 from secure_fl.cli.main import main
 from secure_fl.config.load import load_config
 from secure_fl.privacy.ledger import read_ledger
-from secure_fl.storage.checkpoints import Checkpoints
-from secure_fl.storage.run_state import read_run_state
-from tests.federation.harness import DriverKilled, Rig, entries, run_folder, states
+from tests.federation.harness import Rig, entries, run_folder
 
 
 @pytest.fixture
@@ -28,26 +27,24 @@ def stored(tmp_path, monkeypatch):
     return tmp_path
 
 
-def stop_before_round_2(exchange):
-    if exchange.request.get("round") == 2:
-        raise DriverKilled
-
-
 @pytest.mark.parametrize("run", ["simulated", "voted"])
-def test_a_simulation_ends_as_an_undisturbed_one_does_from_the_same_first_round(stored, run):
+def test_a_simulation_goes_on_to_its_end_with_the_same_local_units_at_every_site(stored, run):
     config, rig = load_config(stored / "simulated.yaml"), Rig(stored / run)
-    begun = read_run_state(rig.out).config
-    with pytest.raises(DriverKilled):
-        Rig(stored / "calm", stop_before_round_2).simulate(begun)
-    calm = Rig(stored / "calm")
-    # Another processor trained the first round, and would not give the same bits as this one.
-    # Both runs had the same first round, and in `simulated` every site holds the local units.
-    for site in config.site_names:
-        first = Checkpoints(stored / "simulated/sites" / site).read(1)
-        Checkpoints(calm.site(site)).write(first)
-    assert states(rig.simulate(config, resume=True)) == states(calm.simulate(begun, resume=True))
-    assert rig.skipped == calm.skipped == {2: (), 3: ()}
+    (adopted,) = entries(rig.site("site-a"), "mask_adopted")
+    summary = rig.simulate(config, resume=True)
+    assert rig.skipped[3] == ()
+    results = {(site.rounds, site.shared_parameters) for site in summary.sites.values()}
+    assert results == {(3, adopted["shared_parameters"])}
     assert main(["audit", str(rig.out), "--no-leakage"]) == 0
+
+
+def test_a_real_site_can_end_its_run_alone_at_no_cost_to_its_ledger(stored):
+    folder, ledger = run_folder("site-a"), stored / "homes/site-a/ledger"
+    before = read_ledger(ledger).entries
+    assert secure_fl.finish(folder) == {folder / "model": 1}
+    assert read_ledger(ledger).entries == before
+    assert secure_fl.load_model(folder / "model", "cpu").network
+    assert main(["audit", str(folder), "--no-leakage"]) == 0
 
 
 def test_real_sites_pass_over_the_round_in_which_they_had_uploaded(stored):
@@ -62,6 +59,6 @@ def test_real_sites_pass_over_the_round_in_which_they_had_uploaded(stored):
     ):
         ledger = read_ledger(stored / "homes" / site / "ledger")
         assert [e.round for e in ledger.entries if e.release.kind == "gradients"] == charged
-        assert [each.get("wire") for each in entries(run_folder(site), "pinned")] == [None, 3]
+        assert [each.get("wire") for each in entries(run_folder(site), "pinned")] == [None, 4]
         assert main(["audit", str(run_folder(site)), "--make-extract", str(extracts / site)]) == 0
     assert main(["audit", str(rig.out), "--no-leakage"]) == 0
