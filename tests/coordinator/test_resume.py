@@ -168,14 +168,15 @@ def test_a_site_refuses_a_reshuffle_even_if_its_operator_has_pinned_it(tmp_path,
     assert "would split up" in (site_home("site-a") / "site.log").read_text()
 
 
-def test_a_site_that_missed_the_agreed_mask_adopts_it_after_an_amendment(tmp_path):
-    everyone = tiny_study(4, merge="fca_binary", fca={"warmup_rounds": 1, "specificity": 0})
-    with pytest.raises(DriverKilled):
-        Rig(tmp_path, once("kills_driver", "contribute", 2, "site-a")).simulate(everyone)
+def test_a_site_that_missed_the_agreed_units_adopts_them_after_an_amendment(tmp_path):
+    fca = {"warmup_rounds": 1, "specificity": 0}
+    everyone = tiny_study(4, rounds=3, merge="fca_binary", fca=fca)
+    interrupt(tmp_path, everyone)
     rig = Rig(tmp_path)
-    assert rig.simulate(keeping(everyone, *"abc"), resume=True).rounds_completed == 2
-    first, second = (entries(rig.site(name), "mask_adopted") for name in ("site-a", "site-b"))
-    assert first == second != []
+    rig.simulate(keeping(everyone, *"abc"), resume=True)
+    (first,), (second,) = (entries(rig.site(name), "mask_adopted") for name in ("site-a", "site-b"))
+    assert first | {"round": 3} == second
+    assert rig.skipped == {2: (0,), 3: ()}
 
 
 def test_no_site_can_join_after_the_vote(tmp_path):
