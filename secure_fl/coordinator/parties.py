@@ -277,6 +277,8 @@ class Parties:
                 self.fresh_losses[site] = f"{self._absences.get(site, '')} {cost}".strip()
         if reply.failed_tag:
             self._listener(Notice(describe_failed_tag(site, reply.failed_tag)))
+        if reply.position.onward == "finished" and site in self.state.capped:
+            self.capped.add(site)
         if reply.position.onward == "capped" and site not in self.capped:
             self.capped.add(site)
             self._listener(SiteProgress(site, "capped"))

@@ -213,6 +213,8 @@ class _Study:
         return {site: result for site, result in results if result and result.status != "absent"}
 
     def _commit(self, **changes: Any) -> None:
+        unheard = set(self._state.capped) - self._parties.latest.keys()
+        changes |= {"capped": tuple(sorted(self._parties.capped | unheard))}
         state = self._state.model_copy(update={**changes, "seconds": self._elapsed()})
         write_run_state(self._out, state)
         self._parties.state = state

@@ -38,6 +38,8 @@ class RunState(Versioned):
     """The last stored turn of that round."""
     held: dict[str, int] = Field(default_factory=dict)
     """The last round that each site finished, so that a lost checkpoint is noticed."""
+    capped: tuple[str, ...] = ()
+    """The sites whose privacy budget is spent. Once a site has finished, it no longer says so."""
     mask_agreed: bool = False
     endings: dict[str, str] = Field(default_factory=dict)
     """What each finished site has signed, from which a site that returns learns of the end."""

@@ -56,7 +56,7 @@ def test_a_coordinator_goes_on_from_an_old_backup_of_its_folder(tmp_path):
 def test_a_site_that_returns_alone_exports_no_older_global_model(tmp_path):
     def away_from_round_2(exchange):
         ended = [each for each in rig.exchanges if each.at("finish")]
-        if len(ended) == 3 and not exchange.at("finish"):
+        if ended and not exchange.at("finish"):
             raise DriverKilled
         late = read_run_state(tmp_path).completed > 0
         return "away" if late and exchange.party == "site-d" else None

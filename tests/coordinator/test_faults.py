@@ -188,7 +188,7 @@ def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_pa
 
 
 def test_a_disk_too_full_to_count_a_failed_tag_leaves_the_run_resumable(tmp_path, monkeypatch):
-    def no_room(book, counts):
+    def no_room(path, counts):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def meddle(exchange):
@@ -196,7 +196,7 @@ def test_a_disk_too_full_to_count_a_failed_tag_leaves_the_run_resumable(tmp_path
             damage_first_sum(exchange)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="full disk"):
-        patch.setattr(StrikeBook, "write", no_room)
+        patch.setattr("secure_fl.storage.strike_book.write_record", no_room)
         Rig(tmp_path, meddle).simulate(tiny_study(rounds=1))
     assert Rig(tmp_path).simulate(tiny_study(rounds=1), resume=True).rounds_completed == 1
 
