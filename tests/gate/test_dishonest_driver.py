@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter, defaultdict
-from typing import get_args
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -11,13 +10,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation import steps
+from secure_fl.gate.outlet import digest_of
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.protocol.epoch import run_digest
 from secure_fl.protocol.session import Session
+from secure_fl.protocol.sums import Turn
 from secure_fl.protocol.wire import parse
 from secure_fl.storage.home import site_home
 from tests.federation.harness import amend_policy
-from tests.gate.driver import RUNS, Driver, hashed, restated
+from tests.gate.driver import RUNS, Driver, restated
 from tests.protocol.kit import forge_sum
 from tests.studies import tiny_study
 
@@ -28,6 +29,10 @@ STUDY = tiny_study(
     dp={"epsilon": 4, "steps": 1},
 )  # fmt: skip
 RUN_OF = {run_digest(run): run for run in RUNS}
+STEPS = [
+    *(steps.ShakeHands(step=step) for step in ("hello", "join", "confirm", "begin")),
+    *(steps.StatePosition(), steps.Contribute(), steps.TakeSums(), steps.Endorse(), steps.Finish()),
+]
 
 one = st.sampled_from("abcd")
 some = st.sampled_from(["abcd", "abcd", "abcd", "abc", "abc", "bcd", "acd", "ac", "a"])
@@ -41,42 +46,40 @@ class DishonestDriver(RuleBasedStateMachine):
         super().__init__()
         self.patch, self.seen = pytest.MonkeyPatch(), seen
         self.patch.setenv("SECURE_FL_HOME", str(folder))
-        self.driver = Driver(folder, STUDY, allow_absence=True, epsilon_cap=20, member_changes=6)
+        self.driver = Driver(STUDY, allow_absence=True, epsilon_cap=20, member_changes=6)
         self.released = defaultdict(set)
         self.trained, self.alone = defaultdict(list), Counter()
         self.gone_alone, self.told_that_mates_are_done, self.models = set(), set(), {}
-        self.run, self.round, self.messages = RUNS[0], 0, [()]
+        self.run, self.messages = RUNS[0], [()]
         self.watch()
 
     def teardown(self):
         """Few of the drawn steps finish a site, so every search ends by trying to undo that."""
         try:
-            self.gather("abc")
-            self.driver.ask("a", steps.Finish(round=ROUNDS))
-            self.a_round("abc", 1, "abc", "abc", "added")
-            for completed in (0, ROUNDS):
-                self.driver.open("a", self.run, completed)
-                self.driver.ask("a", steps.Finish(round=0))
+            self.finish_one_and_go_on("a")
+            self.driver.open("a", self.run)
+            self.driver.ask("a", steps.Finish())
             self.a_finished_model_stays_as_it_is()
         finally:
             self.driver.host.close()
             self.patch.undo()
 
     def watch(self):
-        upload, open_sum, ask = Session.upload, Session.open_sum, self.driver.ask
+        upload, open_sum, ask = Session.contribute, Session.open, self.driver.ask
 
-        def watched_upload(session, round_, layout, update):
+        def watched_upload(session, sum_, values):
+            round_ = sum_.turn.round
             who = RUN_OF[session.epoch.terms.run], session.name[-1]
             self.account_for_training(who)
             assert who not in self.gone_alone
             assert round_ == self.trained[who][-1]
             assert len(session.members) >= 3
             self.seen["sent again" if self.released[*who, round_] else "sent"] += 1
-            self.released[*who, round_].add((hashed(update), session.members))
-            return upload(session, round_, layout, update)
+            self.released[*who, round_].add((digest_of(values), session.members))
+            return upload(session, sum_, values)
 
-        def watched_sum(session, *arguments):
-            source = open_sum(session, *arguments)
+        def watched_sum(session, *arguments, **options):
+            source = open_sum(session, *arguments, **options)
             self.alone[RUN_OF[session.epoch.terms.run], session.name[-1]] = 0
             return source
 
@@ -86,12 +89,12 @@ class DishonestDriver(RuleBasedStateMachine):
             self.account_for_training(who)
             self.seen[reply.readiness if reply.code == "ok" else reply.code] += 1
             self.messages += [parcel] if parcel else []
-            if isinstance(step, steps.Finish) and reply.code == "ok":
+            if reply.ending:
                 self.models.setdefault(who, self.model(*who))
             return reply, parcel
 
-        self.patch.setattr(Session, "upload", watched_upload)
-        self.patch.setattr(Session, "open_sum", watched_sum)
+        self.patch.setattr(Session, "contribute", watched_upload)
+        self.patch.setattr(Session, "open", watched_sum)
         self.driver.ask = watched_ask
 
     def account_for_training(self, who):
@@ -113,48 +116,56 @@ class DishonestDriver(RuleBasedStateMachine):
     def gather(self, sites):
         """A new epoch of those among `sites` that will open."""
         driver = self.driver
-        closed = [s for s in sites if not driver.is_open(s) or driver.runs[s] != self.run]
-        driver.open(closed, self.run, completed=ROUNDS)
-        sites = [site for site in sites if driver.is_open(site)]
+        closed = [s for s in sites if not driver.gate(s) or driver.runs[s] != self.run]
+        driver.open(closed, self.run)
+        sites = [site for site in sites if driver.gate(site)]
         return sites if sites and set(driver.epoch(sites)) == {"ok"} else []
 
     def a_round(self, sites, move, trainers, receivers, sums, lie=None):
-        driver, self.round = self.driver, min(max(self.round + move, 1), ROUNDS)
-        sites = self.gather(sites)
-        positions = driver.positions(sites, self.round)
+        """With `move` the sites first close their turn. Else the accomplice asks to repeat it."""
+        driver, sites = self.driver, self.gather(sites)
+        if move:
+            driver.merge(sites)
+        positions, lie = driver.positions(sites), lie or ({} if move else {"phase": "holding"})
         if lie:
             positions = tuple(
                 restated(each, **lie) if parse(each).sender[-1] == ACCOMPLICE else each
                 for each in positions
             )
-            if lie.get("readiness") == "capped":
+            if lie.get("onward") == "capped":
                 self.told_that_mates_are_done |= {(self.run, site) for site in sites}
-        _, uploads = driver.train([s for s in sites if s in trainers], self.round, positions)
+        _, uploads = driver.train([s for s in sites if s in trainers], positions)
         senders = [parse(upload).sender[-1] for upload in uploads]
         for site in (site for site in senders if site in receivers):
             if sums == "added":
-                driver.merge(site, self.round, forge_sum(uploads, len(sites)))
-            elif sums != "withheld" and ACCOMPLICE in senders and driver.is_open(ACCOMPLICE):
+                driver.merge(site, forge_sum(uploads, len(sites)))
+            elif sums != "withheld" and ACCOMPLICE in senders and driver.gate(ACCOMPLICE):
                 level = ord(site) if sums == "each its own" else 1
-                driver.merge(site, self.round, driver.forged(ACCOMPLICE, level))
+                driver.merge(site, driver.forged(ACCOMPLICE, level))
 
     @rule(sites=some, times=st.integers(1, 4), sums=st.sampled_from(["added", "withheld"]))
     def go_on(self, sites, times, sums):
         for _ in range(times if sums == "withheld" else 1):
             self.a_round(sites, 1, sites, sites, sums)
 
-    @rule(sites=some, back=st.sampled_from([0, 0, 1]))
-    def repeat(self, sites, back):
-        self.a_round(sites, -back, sites, sites, "added")
+    @rule(sites=some)
+    def repeat(self, sites):
+        self.a_round(sites, 0, sites, sites, "added")
 
     @rule(
         sites=some,
-        move=st.sampled_from([1, 1, 0, -1, 2, 9]),
+        move=st.sampled_from([1, 1, 0]),
         trainers=some,
         receivers=some,
         sums=st.sampled_from(["forged", "forged", "each its own", "added", "withheld"]),
         lie=st.sampled_from(
-            [None, {"readiness": "ready"}, {"readiness": "capped"}, {"reached": 29, "lead": 99}]
+            [
+                None,
+                {"again": "ready", "onward": "ready"},
+                {"onward": "capped"},
+                {"turn": Turn(3, 0)},
+                {"turn": Turn(29, 0), "lead": 99},
+            ]
         ),
     )
     def meddle(self, sites, move, trainers, receivers, sums, lie):
@@ -169,18 +180,19 @@ class DishonestDriver(RuleBasedStateMachine):
 
     @rule(site=st.sampled_from("abd"))
     def finish_one_and_go_on(self, site):
-        self.gather(site)
-        self.driver.ask(site, steps.Finish(round=self.round))
+        if self.gather(site):
+            self.driver.gate(site).run.finish({}, by_operator=True)
+            self.driver.ask(site, steps.Finish())
+            self.told_that_mates_are_done |= {(self.run, mate) for mate in "abcd"}
         self.a_round("abcd", 1, "abcd", "abcd", "added")
 
-    @rule(site=one, run=st.sampled_from(RUNS), completed=st.integers(0, ROUNDS))
-    def restart(self, site, run, completed):
-        self.driver.open(site, run, completed)
+    @rule(site=one, run=st.sampled_from(RUNS))
+    def restart(self, site, run):
+        self.driver.open(site, run)
 
     @rule(run=st.sampled_from([RUNS[0], *RUNS]))
     def change_run(self, run):
         self.run = run
-        self.round = max([0, *(r for (of, _), rs in self.trained.items() if of == run for r in rs)])
 
     @rule()
     def amend(self):
@@ -197,16 +209,14 @@ class DishonestDriver(RuleBasedStateMachine):
 
     @rule(
         site=one,
-        kind=st.sampled_from([steps.Finish, steps.Finish, *get_args(steps.SiteStep)]),
-        move=st.integers(-1, 2),
+        step=st.sampled_from(STEPS),
         parcels=st.lists(picks, max_size=3),
     )
-    def ask_anything(self, site, kind, move, parcels):
-        fields = {"round": self.round + move} if issubclass(kind, steps.ForRound) else {}
-        if kind is steps.MergeSums:
-            fields["cohorts"] = (0,) * len(parcels)
+    def ask_anything(self, site, step, parcels):
+        if isinstance(step, steps.TakeSums):
+            step = steps.TakeSums(cohorts=(0,) * len(parcels))
         given = [self.messages[-1 - index % len(self.messages)] for index in parcels]
-        self.driver.ask(site, kind(**fields), *given)
+        self.driver.ask(site, step, *given)
 
     @invariant()
     def a_round_has_one_update_for_one_set_of_members(self):
@@ -233,7 +243,7 @@ def test_no_order_of_requests_makes_a_site_break_its_rules(tmp_path_factory):
     fixed = DishonestDriver(tmp_path_factory.mktemp("homes"), seen)
     try:
         fixed.go_on("abcd", 1, "added")
-        fixed.repeat("abcd", 0)
+        fixed.repeat("abcd")
         fixed.a_round_has_one_update_for_one_set_of_members()
     finally:
         fixed.teardown()
