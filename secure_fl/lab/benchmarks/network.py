@@ -22,12 +22,12 @@ from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.summary import Summary
 
 Deployer = Callable[[StudyConfig, Path, Callable[[Mapping[str, Any]], None]], Summary]
-"""`network.local.deploy`."""
+"""`operations.local.deploy`."""
 
 
 @dataclass
 class _Meter:
-    """Notes the CPU time of every party's process as each round is stored."""
+    """Notes the CPU time of every party's process and every job as each round is stored."""
 
     folder: Path
     cpu_seconds: dict[int, float] = field(default_factory=dict)
@@ -54,10 +54,12 @@ def bench_network(
     config = synthetic_study(sites, rounds, engine="in_process", resources={"cpus": 1}, **settings)
     with tempfile.TemporaryDirectory() as folder:
         meter = _Meter(Path(folder, "coordinator"))
-        site = next(iter(deploy(config, Path(folder), meter).sites.values()))
+        # A site exports as soon as it has merged the last round, so that round is not measured.
+        longer = config.model_copy(update={"rounds": rounds + 1})
+        site = next(iter(deploy(longer, Path(folder), meter).sites.values()))
     first = min(round_ for round_ in meter.cpu_seconds if round_)
     deployed = (meter.cpu_seconds[rounds] - meter.cpu_seconds[first]) / max(1, rounds - first)
-    alone, sums = _in_one_process(config), site.bytes_received / rounds
+    alone, sums = _in_one_process(config), site.bytes_received / longer.rounds
     return {
         "sites": sites,
         "shared_parameters": site.shared_parameters,
