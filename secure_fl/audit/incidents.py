@@ -107,9 +107,11 @@ def incidents(evidence: Evidence) -> tuple[Incident, ...]:
 
 
 def together(found: Iterable[Incident]) -> list[tuple[Incident, list[str]]]:
-    """Merge consecutive equal incidents into one, with the parties that recorded it."""
-    runs = (list(run) for _, run in groupby(found, lambda event: (event.round, event.text)))
-    return [(run[0], list(dict.fromkeys(event.party for event in run))) for run in runs]
+    """Merge equal incidents that are consecutive or in one round, and list their parties."""
+    merged: dict[object, list[Incident]] = {}
+    for place, ((round_, text), run) in enumerate(groupby(found, lambda e: (e.round, e.text))):
+        merged.setdefault(place if round_ is None else (round_, text), []).extend(run)
+    return [(run[0], list(dict.fromkeys(e.party for e in run))) for run in merged.values()]
 
 
 def _own(log: Log) -> _Told:

@@ -16,7 +16,7 @@ _COMMON_KEYS_BYTES = 250_000
 
 
 def key_bytes(sites: int) -> int:
-    """About what every site receives in a handshake. The first site sends much of it."""
+    """About the most that a site receives in a handshake. The first site sends much of it."""
     pairs = sites * (sites - 1) // 2
     return _COMMON_KEYS_BYTES + sites * HELLO_BYTES + pairs * (ENCAPSULATION_BYTES + SEAL_OVERHEAD)
 
