@@ -58,6 +58,9 @@ class Run:
         for event in happened:
             state, more = rules.step(self.role, state, event)
             actions += more
+        # The new state forgets the sums that differed, so a crash must not come before the strike.
+        for strike in (each for each in actions if isinstance(each, st.StrikeOff)):
+            self.sums.strike_off(self.role.cohort, strike.round)
         self._file.update(state=state)
         return actions
 
@@ -102,8 +105,7 @@ class Run:
                     self._sent = self.sum_of(turn, session.cohort), values
                     parts = tuple(session.contribute(*self._sent))
                     self._cpu_seconds["encrypt"] = time.process_time() - began
-                case st.StrikeOff(round_):
-                    self.sums.strike_off(self.role.cohort, round_)
+                case st.StrikeOff():
                     readiness = "stopped"
                 case st.HoldBack(turn, readiness):
                     self._report_holding_back(turn, readiness, worked=len(actions) > 1)
@@ -133,8 +135,7 @@ class Run:
         own_cohort = session.cohort if session else None
         own_sum = opened.get(own_cohort) if not kind.everyone else None
         own_hash = own_sum.digest.hex() if own_sum and own_sum.members > 1 else ""
-        if self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort}))):
-            self.sums.strike_off(self.role.cohort, turn.round)
+        self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort})))
         if kind is not UPDATE and self.state.phase == "closed" and not opened:
             return None  # The job may hold this turn's totals, and must not hear that it has none.
         self._means = opened if kind is UPDATE and whole else {}
