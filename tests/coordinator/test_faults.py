@@ -153,19 +153,20 @@ def test_the_operator_is_told_which_cohort_keeps_being_rejected(tmp_path):
 
 def test_a_failed_tag_brings_a_new_epoch_and_a_second_a_ban_that_outlives_a_resume(tmp_path):
     def meddle(exchange):
-        if exchange.at("merge", party="site-a"):
+        if exchange.at("merge", party="site-a") and exchange.round in (1, 3):
             damage_first_sum(exchange)
-        return "kills_driver" if exchange.at("merge", 3, "site-f") else None
+        return "kills_driver" if exchange.at("merge", 4, "site-f") else None
 
-    rig, config = Rig(tmp_path, meddle), tiny_study(6, rounds=4, screening="none")
+    rig, config = Rig(tmp_path, meddle), tiny_study(6, rounds=5, screening="none")
     with pytest.raises(DriverKilled):
         rig.simulate(config)
     assert "will not decrypt that sum again" in rig.notices
     assert len(entries(rig.site("site-a"), "epoch")) == 3
     Rig(tmp_path).simulate(config, resume=True)
     reasons = [[v.reason for v in each.decisions] for each in read_metrics(rig.site("site-a"))]
-    assert reasons == [["failed_tag"], ["failed_tag"], ["unscreened"]]
-    assert [each["round"] for each in entries(rig.site("site-a"), "held_back")] == [3, 4]
+    failed, merged = ["failed_tag"], ["unscreened"]
+    assert reasons == [failed, merged * 2, failed, merged, merged]
+    assert [each["round"] for each in entries(rig.site("site-a"), "held_back")] == [4, 5]
 
 
 def test_a_failed_tag_is_counted_on_disk_before_the_site_goes_on_to_merge(tmp_path):
