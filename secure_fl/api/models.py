@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from secure_fl.api.arguments import Overrides, StrPath, as_path, silent
+from secure_fl.api.arguments import Overrides, StrPath, as_path
 
 
 def predict(
@@ -36,8 +36,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score an exported model on every case in `data`; return the summary of evaluation.json.
 
-    `settings` are those of a site, such as `label_map`. `progress` is given the data's warnings.
+    `settings` are those of a site, such as `label_map`. `progress` is given the data's warnings,
+    which are otherwise logged.
     """
+    from secure_fl.export.inputs import warn
     from secure_fl.jobs.outside import evaluate_exported
 
     return evaluate_exported(
@@ -48,5 +50,5 @@ def evaluate(
         device=device,
         overwrite=overwrite,
         trust_code=trust_code,
-        warn=progress or silent,
+        warn=progress or warn,
     ).summary()

@@ -1,13 +1,13 @@
 """Formats numbers and lists for readers."""
 
 import math
-import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
 
+from secure_fl.config.text import visible as visible_lines
+
 EVERY_SITE = "every site"
 
-_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 _LETTERS_A_NAME = 12
 
 
@@ -73,10 +73,4 @@ def small(number: float) -> str:
 
 def visible(text: str) -> str:
     """Escape the characters that would move a cursor, or reverse the direction of text."""
-    line = text.replace("\n", " ")
-    return "".join(ascii(letter)[1:-1] if _acts(letter) else letter for letter in line)
-
-
-def _acts(letter: str) -> bool:
-    control = unicodedata.category(letter) in ("Cc", "Cs")
-    return control or unicodedata.bidirectional(letter) in _DIRECTION_CONTROLS
+    return visible_lines(text.replace("\n", " "))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import secure_fl
 from secure_fl.cli.options import add_config, add_overrides, read_study
+from secure_fl.config.text import visible
 from secure_fl.errors import DataError
 
 if TYPE_CHECKING:
@@ -32,11 +33,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def _show(label: str, texts: Iterable[object]) -> None:
     for text in texts:
-        print(f"  {label:<9} {text}", flush=True)
+        print(visible(f"  {label:<9} {text}").replace("\n", "\n" + " " * 12), flush=True)
 
 
 def _show_site(site: "SiteCheck") -> None:
-    print(f"{site.name}: {site.layout}")
+    print(visible(f"{site.name}: {site.layout}"))
     if any(site.patients.values()):
         for label in ("patients", "images", "classes"):
             _show(label, [", ".join(f"{n} {name}" for name, n in getattr(site, label).items())])

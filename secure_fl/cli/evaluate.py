@@ -9,6 +9,7 @@ from pathlib import Path
 
 import secure_fl
 from secure_fl.cli.options import add_model_options
+from secure_fl.config.text import visible
 
 _SHOWN = {
     "dice": "Dice",
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         device=args.device,
         overwrite=args.overwrite,
         trust_code=args.trust_code,
-        progress=lambda warning: print(f"warning: {warning}", file=sys.stderr),
+        progress=lambda warning: print(f"warning: {visible(warning)}", file=sys.stderr),
     )
     for key, title in _SHOWN.items():
         if (value := scores.get(key)) is not None:

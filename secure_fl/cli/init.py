@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import secure_fl
+from secure_fl.config.text import visible
 
 _FLIPS = {"": "none", "n": "none", "l": "left-right", "a": "all"}
 
@@ -61,9 +62,13 @@ def _ask(prompt: str, answers: Mapping[str, str]) -> str | None:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         return None
     try:
-        return answers.get(input(f"{prompt}: ").strip().strip("'").casefold())
+        return answers.get(input(visible(f"{prompt}: ")).strip().strip("'").casefold())
     except EOFError:
         return None
+
+
+def _tell(text: str) -> None:
+    print(visible(text))
 
 
 def _write(args: argparse.Namespace) -> Path:
@@ -73,7 +78,7 @@ def _write(args: argparse.Namespace) -> Path:
     while True:
         try:
             return secure_fl.init(
-                *args.data, out=args.out, flips=args.flips, progress=print, **options
+                *args.data, out=args.out, flips=args.flips, progress=_tell, **options
             )
         except Question as question:
             if (answer := _ask(question.prompt, question.answers)) is None:

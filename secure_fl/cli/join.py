@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import secure_fl
 from secure_fl.cli.options import add_overrides, add_rehearsal, read_study, require_uploaded
+from secure_fl.config.text import visible
 from secure_fl.errors import InputError
 
 if TYPE_CHECKING:
@@ -62,5 +63,5 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(check: "JoinCheck") -> None:
     result = "FAILED" if check.result == "failed" else check.result
-    text = textwrap.indent(check.text, " " * 21).lstrip()
+    text = textwrap.indent(visible(check.text), " " * 21).lstrip()
     print(f"{check.name:<12} {result:<7} {text}".rstrip(), flush=True)

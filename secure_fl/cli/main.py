@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from secure_fl import __version__
+from secure_fl.config.text import visible
 from secure_fl.errors import InputError, SecureFLError
 
 # In order of use. Each is a module beside this one, with `add_options` and `run`. The module's
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get(DEBUG_VARIABLE):
             raise
-        print(f"secure-fl: {_explain(error)}", file=sys.stderr)
+        print(f"secure-fl: {visible(_explain(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from secure_fl.cli.options import add_model_options
+from secure_fl.config.text import visible
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +30,11 @@ def run(args: argparse.Namespace) -> int:
     written = model.predict_files(args.images, args.out, overwrite=args.overwrite, dicom=args.dicom)
     print(f"Wrote {len(written)} result{'s' * (len(written) != 1)} to {args.out}")
     if model.outputs.per_pixel:
-        print("Mask values: " + ", ".join(f"{i} {name}" for i, name in enumerate(model.classes)))
+        values = ", ".join(f"{i} {name}" for i, name in enumerate(model.classes))
+        print(visible(f"Mask values: {values}"))
         if not model.outputs.exclusive:
             for name, members in zip(model.outputs.names, model.outputs.members, strict=True):
-                print(f"Region {name}: {', '.join(members)}")
+                print(visible(f"Region {name}: {', '.join(members)}"))
     else:
         print(f"All in one table: {args.out / TABLE}")
     return 0

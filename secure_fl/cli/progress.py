@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secure_fl.caveats import SENTENCES, SUMMARY_KEY
+from secure_fl.config.text import visible
 from secure_fl.errors import InputError, RunStopped
 from secure_fl.federation.lines import Lines, count, describe_start, duration, mean
 from secure_fl.federation.progress import (
@@ -96,7 +97,7 @@ class Board:
                 if round_ == self._rounds:
                     self._heading = "Testing and exporting"
             case Notice(text):
-                self._console.print(text, style="yellow")
+                self._console.print(visible(text), style="yellow")
 
     def __rich__(self) -> RenderableType:
         if not self._cohorts:

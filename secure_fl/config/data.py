@@ -67,6 +67,8 @@ class PreprocessingConfig(Section):
     least 1.5 times as thick as a pixel is wide, and otherwise axial ones."""
     dicom_padding: Literal["ignored", "kept"] = "ignored"
     """Pixels that DICOM marks as padding become 0 and count in no percentile, unless `kept`."""
+    dicom_units: Literal["converted", "stored"] = "converted"
+    """PET becomes SUV and a parametric map its stated quantity, unless `stored`."""
     bits: Literal[16, 32] = 32
     """Bits of a prepared pixel. 16 halves the cache and resamples masks faster, but may give a
     voxel that two classes share equally to the other one. Default: 16 in 3D or with `patches`."""

@@ -22,12 +22,13 @@ def _in_full(fields: Fields) -> Fields:
     first = fields["written_by"] == "0.1.0"
     recipe: Fields = {"regions": None, "channel_names": None, **fields["recipe"]}
     implied = {"slices": "auto", "bits": 32, "dicom_padding": "kept" if first else "ignored"}
-    recipe["preprocessing"] = implied | recipe["preprocessing"]
+    recipe["preprocessing"] = implied | {"dicom_units": "stored"} | recipe["preprocessing"]
     model = {"encoder": "frozen", **fields["model"]}
     if model["backbone"] in ("resnet18", "dinov2", "sam") and recipe["task"] == "segmentation":
         model["decoder"] = model["decoder"] or "pyramid"
     return {
         "site_channels": [],
+        "units": [],
         "unnamed_channels": "alphabetical" if first else "refused",
         "dicom_output": "capture",
         **fields,

@@ -20,6 +20,12 @@ def plain_lines(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
 
 
+def visible(text: str) -> str:
+    """Spell out what would steer a terminal or reverse the direction of text. Lines stay lines."""
+    acting = "[\0-\t\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(acting, lambda found: ascii(found[0])[1:-1], text)
+
+
 def fold(text: str) -> str:
     """Return a name without the differences that people and spreadsheets make by accident."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -1,6 +1,8 @@
 """The cases that a site's manifest or folder lists, and what is wrong with them."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,6 +18,7 @@ SIDE_NAMES: dict[str, Side] = {
     **dict.fromkeys(("test", "testing"), SIDES[2]),
 }
 MAX_CASES = 1_000_000
+_EXAMPLES = 5
 
 Marks = Mapping[str, str]
 """One row's cells in a table that has a column for each class, by heading."""
@@ -106,10 +109,25 @@ class Concerns:
         self.warnings += other.warnings
         self._caveats |= other._caveats
 
+    def shorten(self) -> None:
+        """Keep a few examples of each kind of problem, and count the rest. The remedy tells it."""
+        kinds = defaultdict(list)
+        for text in self.problems:
+            kinds["its mask" in text, re.sub("[0-9]", "", text.rpartition(". ")[2])].append(text)
+        self.problems = []
+        for texts in kinds.values():
+            self.problems += texts if len(texts) <= 2 * _EXAMPLES else texts[:_EXAMPLES]
+            if len(texts) > 2 * _EXAMPLES:
+                self.problems[-1] += f". There are {len(texts):,} such problems in all"
+
     @property
     def caveats(self) -> tuple[Caveat, ...]:
         found = {self._caveats.get(text, "other") for text in self.warnings}
         return tuple(caveat for caveat in SENTENCES if caveat in found)
+
+
+def shared_note(names: Sequence[str], note: str) -> str:
+    return f"{len(names)} of the images ({some(names, 2)}) {note}"
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

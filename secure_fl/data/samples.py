@@ -124,6 +124,8 @@ class Origin:
     """What the site calls them, in its own order, where `predict` needs to know."""
     slice_of: tuple[str, int, float | None] | None = None
     """If it was cut from a volume: that one's name, its index, and the mm between slices."""
+    units: tuple[str, ...] = ()
+    """Each channel's unit, or nothing if the files state none."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,3 +163,10 @@ class SiteData:
         origins = [*self.train.origins, *self.val.origins, *self.test.origins]
         orders = {origin.channels for origin in origins}
         return orders.pop() if len(orders) == 1 < len({o.patient for o in origins}) else ()
+
+    @property
+    def units(self) -> tuple[str, ...]:
+        """The units on which the images agree. DP covers training patients, so none has a say."""
+        stated = [o.units for o in (*self.val.origins, *self.test.origins) if o.units]
+        channels = (set(each) - {""} for each in zip(*stated, strict=False))
+        return tuple(each.pop() if len(each) == 1 else "" for each in channels)

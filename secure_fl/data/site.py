@@ -65,7 +65,7 @@ def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
     if problems := survey.concerns.problems:
         lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]
         if more := problems[_PROBLEMS_SHOWN:]:
-            lines.append(f"and {len(more)} more. `secure-fl check` lists them all")
+            lines.append(f"and {len(more)} more. `secure-fl check` lists every kind")
         raise DataError("\n  ".join(lines))
 
     def keep_split() -> None:

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
+from secure_fl.config.text import visible
 from secure_fl.data.cases import some
 from secure_fl.data.formats.channel_names import are_names
 from secure_fl.data.guess import Guess, as_multilabel, guess, lists_findings
@@ -71,7 +72,7 @@ class Answers:
 
 def _text(value: str) -> str:
     plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", value) and value.lower() != "null"
-    return value if plain else json.dumps(value, ensure_ascii=False)
+    return value if plain else json.dumps(value, ensure_ascii=visible(value) != value)
 
 
 def _list(values: Iterable[object]) -> str:

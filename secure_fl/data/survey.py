@@ -127,6 +127,7 @@ def _survey(config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path
     )
     if listing.cases or not concerns.problems:
         _judge_split(survey, config, site)
+    concerns.shorten()
     return survey
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from secure_fl.config.text import visible
+
 Figures = Mapping[str, Any]
 
 _TITLES = {
@@ -40,7 +42,7 @@ class Scores(Protocol):
 
 def as_text(name: str) -> str:
     """A user's words in a form that Markdown shows as they are, in a table's cell too."""
-    one_line = html.escape(" ".join(name.split()), quote=False)
+    one_line = html.escape(visible(" ".join(name.split())), quote=False)
     return _MARKUP.sub(r"\\\g<0>", one_line).translate(_NEVER_ESCAPED)
 
 

@@ -3,11 +3,12 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from secure_fl.config.data import channel_key
+from secure_fl.config.text import visible
 from secure_fl.data.cases import Concerns, some
 from secure_fl.data.formats.channel_names import is_numbered, named_channel, order_by_paths
 from secure_fl.data.formats.channels import UNCONFIRMED
@@ -23,6 +24,7 @@ from secure_fl.data.formats.scan import Scan, Unusable
 from secure_fl.data.layouts.descriptions import channels_of, read_dataset_json
 from secure_fl.data.layouts.walk import find_images, is_series
 from secure_fl.data.prepare.slices import read_image
+from secure_fl.data.prepare.units import Units, compare_units
 from secure_fl.errors import DataError, InputError
 from secure_fl.export.model_files import Description
 
@@ -41,10 +43,25 @@ class Job:
     as_seg: bool = False
 
 
+def warn(text: str) -> None:
+    _LOG.warning("%s", visible(text))
+
+
+def check_units(description: Description, owners: Mapping[Units, str]) -> list[str]:
+    """Refuse images in other units than a model's window is set for. Returns any warnings."""
+    concerns = Concerns()
+    for units, owner in owners.items():
+        both = {description.units: "the model's images were", units: owner}
+        compare_units(both, description.recipe.preprocessing, concerns)
+    if concerns.problems:
+        raise DataError("\n  ".join(concerns.problems))
+    return concerns.warnings
+
+
 def _in_folder(folder: Path, dims: int, whole_series: bool) -> list[Job]:
     items = find_images(folder, dims, concerns := Concerns())
     for warning in concerns.warnings:
-        _LOG.warning("%s", warning)
+        warn(warning)
     jobs = [Job((item.path,), Path(*item.folders), True) for item in items]
     if any(is_read_as_dicom(item.path) for item in items):
         from secure_fl.data.formats import dicom
@@ -89,7 +106,7 @@ def _by_name(files: Sequence[Job], names: Sequence[str]) -> list[Job] | None:
         )
     if others:
         left = some(job.files[0].name for job in others)
-        _LOG.warning("Left out, as they are named like none of the model's channels: %s", left)
+        warn(f"Left out, as they are named like none of the model's channels: {left}")
     return [_joined([job for _, job in own]) for own in ordered]
 
 
@@ -177,7 +194,7 @@ class Inputs:
     def _check_unordered(self, job: Job) -> None:
         names = some(path.name for path in job.files)
         if self._unnamed_channels == "alphabetical":
-            _LOG.warning("The model names no channels, so they are taken in this order: %s", names)
+            warn(f"The model names no channels, so they are taken in this order: {names}")
             return
         own = f" ({', '.join(self._site_channels)})" if self._site_channels else ""
         raise Unusable(

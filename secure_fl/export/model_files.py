@@ -42,6 +42,8 @@ class Description(Versioned):
     """Above 1 where the site keeps each channel in its own file."""
     site_channels: tuple[str, ...]
     """What all of the site's cases call their channels, in its order, if `predict` needs that."""
+    units: tuple[str, ...]
+    """Each channel's unit at the site, such as `HU` or `SUV`. Empty where it is not known."""
     unnamed_channels: Literal["refused", "alphabetical"]
     """How `predict` takes a folder's files, if nothing says which channel each one holds."""
     dicom_output: DicomOutput
@@ -78,6 +80,7 @@ def write_model(
     site: SiteConfig | None = None,
     files: int = 1,
     channels: tuple[str, ...] = (),
+    units: tuple[str, ...] = (),
 ) -> Description:
     """Write both files. Without `site` it is the global model, the same at every site."""
     with system_errors(folder / WEIGHTS):
@@ -93,6 +96,7 @@ def write_model(
         recipe=Recipe.of(config, site),
         files_an_image=files,
         site_channels=channels if files > 1 or config.channel_names else (),
+        units=units,
         unnamed_channels="refused",
         dicom_output="seg" if config.outputs.per_pixel else "capture",
         model=model,

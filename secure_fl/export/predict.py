@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,13 +15,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from secure_fl.data.cases import shared_note
 from secure_fl.data.formats.files import write_labels
 from secure_fl.data.formats.scan import Unusable
-from secure_fl.data.prepare.pipeline import prepare_sample
+from secure_fl.data.prepare.pipeline import examined, prepare_sample
 from secure_fl.data.prepare.slices import Slicing
+from secure_fl.data.prepare.units import units_of
 from secure_fl.data.samples import Grid, Sample
 from secure_fl.errors import DataError, InputError
-from secure_fl.export.inputs import Inputs, Job
+from secure_fl.export.inputs import Inputs, Job, check_units, warn
 from secure_fl.export.model_files import (
     Description,
     DicomOutput,
@@ -39,6 +42,8 @@ from secure_fl.tasks.table import task_of
 from secure_fl.tasks.whole_masks import predict_masks
 
 StrPath = str | os.PathLike[str]
+Notes = dict[str, list[str]]
+"""Each note, with the images of which it is true."""
 
 
 def _check_targets(targets: Sequence[Path], jobs: Sequence[Job], overwrite: bool) -> None:
@@ -67,6 +72,17 @@ def _named(job: Job) -> Iterator[None]:
         raise DataError(f"{job.files[0]}: {error}") from None
 
 
+@contextmanager
+def _noting() -> Iterator[Notes]:
+    """Collect notes, and then log each once, in the words of `check`."""
+    notes: Notes = defaultdict(list)
+    try:
+        yield notes
+    finally:
+        for note, names in notes.items():
+            warn(shared_note(names, note))
+
+
 class Model:
     """A site's exported model, with its preprocessing. `load_model` makes one."""
 
@@ -84,6 +100,7 @@ class Model:
         self._task = task_of(description.as_study())
         self._inputs = Inputs(description)
         self._dicom = description.dicom_output
+        self._description = description
 
     @classmethod
     def for_bundle(cls, description: str, trust_code: bool = False) -> Self:
@@ -102,7 +119,8 @@ class Model:
 
         For a volume and a 2D model, a first axis runs over the slices.
         """
-        prepared, slicing = self._prepare(Job(tuple(map(Path, files))))
+        with _noting() as notes:
+            prepared, slicing = self._prepare(Job(tuple(map(Path, files))), notes)
         images = [sample.image for sample, _ in prepared]
         return np.stack(images) if slicing else images[0]
 
@@ -111,7 +129,8 @@ class Model:
 
         Pixels are as a viewer shows them: rows and columns, or RAS axes.
         """
-        return self._run(Job(tuple(map(Path, files))))
+        with _noting() as notes:
+            return self._run(Job(tuple(map(Path, files))), notes)
 
     def predict_files(
         self,
@@ -138,10 +157,10 @@ class Model:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder}: is a file. Name a folder for the results")
         rows, failures = [], []
-        with output_folder(folder):
+        with output_folder(folder), _noting() as notes:
             for job in jobs:
                 try:
-                    rows.append(self._write(job, folder / job.target))
+                    rows.append(self._write(job, folder / job.target, notes))
                 except DataError as error:
                     failures.append(str(error))
             if tables and rows:
@@ -151,27 +170,30 @@ class Model:
             raise DataError("\n  ".join([done + "; the rest are done:" * bool(rows), *failures]))
         return [folder / job.target for job in jobs]
 
-    def _prepare(self, job: Job) -> tuple[list[tuple[Sample, Grid]], Slicing | None]:
+    def _prepare(self, job: Job, notes: Notes) -> tuple[list[tuple[Sample, Grid]], Slicing | None]:
         """Return the network's input: one image, or each slice of a volume for a 2D model."""
         if not job.files:
             raise InputError("no image was named. Give a file, or one for each channel")
         with _named(job):
-            scan = self._inputs.read(job)
+            scan, name = examined(self._inputs.read(job), self._recipe), str(job.files[0])
+            doubts = check_units(self._description, {units_of(scan): name})
+            for note in (*scan.notes, *(text.removeprefix(f"{name}: ") for text in doubts)):
+                notes[note].append(name)
             slicing = Slicing.of(scan, self._recipe)
             parts = slicing.scans(scan) if slicing else [scan]
             return [prepare_sample(part, self._recipe) for part in parts], slicing
 
-    def _run(self, job: Job) -> NDArray[Any]:
+    def _run(self, job: Job, notes: Notes) -> NDArray[Any]:
         """Return an image's mask, or else its probabilities."""
-        prepared, slicing = self._prepare(job)
+        prepared, slicing = self._prepare(job, notes)
         if isinstance(self._task, MaskTask):
             masks = list(predict_masks(self._task, self.network, prepared, self._inferer))
             return slicing.stack(masks) if slicing else masks[0]
         return next(self._task.probabilities(self.network, [prepared[0][0].image], self._inferer))
 
-    def _write(self, job: Job, target: Path) -> dict[str, Any]:
+    def _write(self, job: Job, target: Path, notes: Notes) -> dict[str, Any]:
         """Write one result atomically, and return its row of the table."""
-        output = self._run(job)
+        output = self._run(job, notes)
         drafts = target.parent / f".draft-{os.getpid()}"
         drafts.mkdir(parents=True, exist_ok=True)
         draft, row = drafts / target.name, {}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from secure_fl.config.outputs import Outputs
+from secure_fl.config.text import visible
 from secure_fl.tasks.base import Floats, Label
 
 TABLE = "predictions.csv"
@@ -30,7 +31,7 @@ def decided(outputs: Outputs, label: Label, probabilities: Floats) -> dict[str, 
 def write_table(path: Path, outputs: Outputs, results: Iterable[Mapping[str, Any]]) -> None:
     """Write a row for each result of `decided`, to which `image` has been added."""
     key = _key(outputs)
-    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+    with path.open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(map(_as_text, ["image", key, *outputs.names]))
         for result in results:
@@ -41,4 +42,4 @@ def write_table(path: Path, outputs: Outputs, results: Iterable[Mapping[str, Any
 
 def _as_text(cell: str) -> str:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+    return "'" * cell.lstrip().startswith(_FORMULA_STARTS) + visible(cell)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from statistics import fmean
 
+from secure_fl.config.text import visible
 from secure_fl.federation.progress import Event, Notice, Paused, Resumed, RoundFinished, Started
 
 
 def _print(text: str) -> None:
-    print(text, flush=True)
+    print(visible(text), flush=True)
 
 
 class Lines:

@@ -6,6 +6,7 @@ import traceback
 from datetime import UTC, datetime
 from pathlib import Path
 
+from secure_fl.config.text import visible
 from secure_fl.errors import DataError, SecureFLError
 
 LOG = "site.log"
@@ -33,4 +34,4 @@ def append(path: Path, text: str) -> None:
         contextlib.suppress(OSError),
         open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
     ):
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(visible(text).encode())

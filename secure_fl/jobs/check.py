@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
+from statistics import mode
 
 from secure_fl.config.limits import require_round_length
 from secure_fl.config.roles import never_learnt
@@ -11,6 +12,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.data.cases import Concerns
 from secure_fl.data.formats.channel_names import order_clashes
 from secure_fl.data.labels.label_clashes import between_sites
+from secure_fl.data.prepare.units import compare_units
 from secure_fl.data.report import SHEET, SiteCheck, check_site
 from secure_fl.data.survey import Survey
 from secure_fl.errors import InputError
@@ -111,6 +113,9 @@ def check_study(
     uses = {name: survey.value_use for name, survey in surveys.items()}
     study = Concerns(warnings=[*_shared_images(digests), *never_learnt(config)])
     study.problems += order_clashes(orders)
+    # A site has compared its own images, so its usual units stand for it.
+    stated = {n: [e.origin.units for e in s.entries if e.origin.units] for n, s in surveys.items()}
+    compare_units({mode(own): n for n, own in stated.items() if own}, config.preprocessing, study)
     between_sites(uses, config.classes, study)
     estimates = _try_training(config, surveys, study) if model else {}
     return Check(tuple(reports), tuple(study.problems), tuple(study.warnings), estimates)

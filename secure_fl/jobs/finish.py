@@ -63,7 +63,7 @@ def export_tested(
 
     draft, model, task = _draft(folder), folder / "model", task_of(config, site)
     files = min((origin.files for origin in data.test.origins or data.train.origins), default=1)
-    description = write_model(network, config, draft, site, files, data.channels)
+    description = write_model(network, config, draft, site, files, data.channels, data.units)
     write_bundle(network, description, draft)
     write_card(draft, None)
     for earlier in (FILE_NAME, EXAMPLES):

@@ -1,5 +1,6 @@
 """Scoring an exported model on the data of a hospital that need not have trained it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from pydantic import ValidationError
 from secure_fl.config.conform import Converter
 from secure_fl.config.reader import list_mistakes
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.cases import some
 from secure_fl.data.site import read_site
 from secure_fl.errors import ConfigError, DataError, InputError
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.evaluation.examples import draw_examples
 from secure_fl.evaluation.scores import FILE_NAME, Evaluation
+from secure_fl.export.inputs import check_units
 from secure_fl.export.model_files import Description, read_description
 from secure_fl.export.predict import load_model
 from secure_fl.files.atomic import write_atomically
@@ -53,7 +56,11 @@ def evaluate_exported(
             f"{data}: the model takes the channels {', '.join(expected)}, in that order. Give the "
             "files of each case those names"
         )
-    for warning in cases.warnings:
+    names = defaultdict(list)
+    for origin in cases.test.origins:
+        names[origin.units].append(origin.name)
+    owners = {units: some(own, 2) for units, own in names.items()}
+    for warning in (*cases.warnings, *check_units(description, owners)):
         warn(warning)
     network = load_model(folder, device, trust_code=trust_code).network
     task = task_of(config, site)

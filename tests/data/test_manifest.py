@@ -8,7 +8,7 @@ from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Concerns
 from secure_fl.data.layouts import table
 from secure_fl.data.layouts.recognise import Wanted, list_cases
-from tests.data.files import load, paired, save, scene
+from tests.data.files import concerns, load, manifest, paired, save, scene
 
 HEADER = "image,label,patient,split\n"
 ROWS = (
@@ -141,3 +141,36 @@ def test_a_table_that_is_mostly_umlauts_is_read(read, encoding):
     rows = "".join(f"äöüß{n}.png,äöüß{n}.png,ÅÄÖ,val\n" for n in range(40))
     cases, problems = read((HEADER + rows).encode(encoding))
     assert (problems, len(cases), cases[0][3]) == ([], 40, "åäö")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name", "shown"),
+    [("cp1250", "Paweł", "'Pawe³'"), ("shift_jis", "田", "'“c'"), ("cp1252", "Søren", "'Søren'")],
+)
+def test_a_table_in_a_code_page_shows_how_it_was_read(encoding, name, shown, tmp_path):
+    path = manifest(paired(tmp_path, 3), [(0, name), (1, "p1"), (2, "p2")], "image,label,patient")
+    assert concerns(path).warnings == []
+    path.write_bytes(path.read_bytes().decode().encode(encoding))
+    (warning,) = concerns(path).warnings
+    assert shown in warning and "save it as CSV in UTF-8" in warning
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1250", "Šťastný"), ("shift_jis", "佐藤")])
+def test_a_table_that_cannot_be_windows_1252_is_refused(read, encoding, name):
+    _, (problem,) = read(f"{HEADER}a.png,a.png,{name},val\n".encode(encoding))
+    assert "Save it as CSV in UTF-8" in problem
+
+
+def test_one_row_past_the_limit_is_refused_before_any_is_parsed(read, monkeypatch):
+    monkeypatch.setattr(table, "MAX_CASES", 3)
+    assert read("A title\n\n" + CLEAN + ",,,\n\n")[1] == []
+    cases, (problem,) = read(CLEAN + "images/a.png,labels/a.png,p4,val\n")
+    assert not cases and "past the limit of 3 rows" in problem
+
+
+def test_many_problems_of_a_kind_are_counted_and_do_not_hide_another(tmp_path):
+    rows = [(n, f"p{n}", "train") for n in range(300)] + [(0, "p0", "other")] * 50
+    save(paired(tmp_path, 3) / "labels/c1.png", scene(1, (5, 5))[1])
+    problems = "\n".join(concerns(manifest(tmp_path, rows)).problems)
+    assert problems.count("There are 297 such") == 2 and "There are 50 such" in problems
+    assert "is 5 x 5" in problems and len(problems) < 3000

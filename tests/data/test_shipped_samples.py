@@ -35,6 +35,8 @@ def expected_dicom(path):
     array = file.pixel_array
     if file.PhotometricInterpretation == "PALETTE COLOR":
         array = pixels.apply_color_lut(array, file)
+    if "GridFrameOffsetVector" in file and array.ndim == 3:
+        return array.T[None, ::-1, ::-1]
     if array.ndim == 3:
         return np.moveaxis(array, -1, 0)
     if file.PhotometricInterpretation == "MONOCHROME1":
@@ -89,7 +91,7 @@ def test_one_image_reads_alike_in_each_transfer_syntax():
         (DICOM / "MR_truncated.dcm", 2, "cut short"),
         (DICOM / "rtstruct.dcm", 2, "not an image"),
         (DICOM / "liver_1frame.dcm", 2, "not an image"),
-        (DICOM / "rtdose.dcm", 3, "Convert it to NIfTI"),
+        (DICOM / "examples_ybr_color.dcm", 3, "Convert it to NIfTI"),
         (NIFTI / "0.dcm", 2, "mosaic"),
         (NIFTI / "row_major.dconn.nii", 3, "surface"),
     ],

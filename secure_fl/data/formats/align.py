@@ -22,6 +22,10 @@ ONE_SIDED = "and their masks do not both state an orientation; see that they lin
 CROPPED = "have a mask that covers only a part of them; the rest is taken as background"
 SLICE_FOR_SLICE = "have tilted or uneven slices and a mask that does not; it is read slice by slice"
 RESAMPLED = "have a mask on another grid, which is resampled to theirs"
+OTHER_AFFINE = (
+    "have a mask that lies on another transform or unit of their header, as ITK or nibabel saves "
+    "it; it is read voxel for voxel"
+)
 _REMEDY = "Save the mask on the grid of its image"
 _MARGIN = 3
 """The most empty pixels that a crop to a structure's extent leaves around it."""
@@ -243,15 +247,36 @@ def _placed(array: NDArray[Any], mask: Geometry, image: Geometry) -> Placed | No
     return (resampled(array, mask, image), (RESAMPLED,)) if _has_same_field(mask, image) else None
 
 
+def _readings(mask: Geometry, image: Geometry) -> list[tuple[Geometry, tuple[str, ...]]]:
+    """Return where the mask lies if it was made on each of the image's affines, likeliest first."""
+    readings: list[tuple[Geometry, tuple[str, ...]]] = [(mask, ())]
+
+    def is_the_masks(affine: Affine) -> bool:
+        close = 1e-3 * np.abs(affine[:3, :3]).max()
+        return any(np.allclose(own, affine, atol=close) for own in mask.file_affines[:1])
+
+    for other in image.file_affines[1:] if mask.affine is not None else ():
+        used = image.file_affines[0]
+        if np.isfinite(other).all() and np.linalg.det(other) and not np.allclose(other, used):
+            back = (used @ np.linalg.inv(other))[:3]
+            moved = back[:, :3] @ np.asarray(mask.affine)
+            moved[:, -1] += back[:, 3]
+            # A mirrored transform covers the same box as the one in use, so both would fit.
+            first = is_the_masks(other) and not is_the_masks(used)
+            at = 0 if first else len(readings)
+            readings.insert(at, (replace(mask, affine=moved), (OTHER_AFFINE,)))
+    return readings
+
+
 def onto(mask: Scan, image: Geometry) -> Scan:
     """Return the mask on the image's grid. Raises `Unusable` if they do not line up."""
-    own, placed = mask.geometry, None
-    if is_same_grid(own, image):
-        placed = mask.array, (ONE_SIDED,) * ((own.affine is None) != (image.affine is None))
-    elif own.affine is not None and image.affine is not None and mask.spacing:
-        own = solid(own)
-        placed = _placed(mask.array.reshape(-1, *own.shape), own, solid(image))
-    if placed is None:
-        raise Unusable(f"{difference(mask.geometry, image)}. {_REMEDY}")
-    array = placed[0].reshape(-1, *image.shape)
-    return replace(mask, array=array, affine=image.affine, uneven=image.uneven, notes=placed[1])
+    for own, notes in _readings(mask.geometry, image):
+        placed = None
+        if is_same_grid(own, image):
+            placed = mask.array, (ONE_SIDED,) * ((own.affine is None) != (image.affine is None))
+        elif own.affine is not None and image.affine is not None and (mask.spacing or notes):
+            placed = _placed(mask.array.reshape(-1, *solid(own).shape), solid(own), solid(image))
+        if placed:
+            array, notes = placed[0].reshape(-1, *image.shape), (*notes, *placed[1])
+            return replace(mask, array=array, affine=image.affine, uneven=image.uneven, notes=notes)
+    raise Unusable(f"{difference(mask.geometry, image)}. {_REMEDY}")

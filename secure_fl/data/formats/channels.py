@@ -14,13 +14,18 @@ from secure_fl.data.formats.channel_names import (
     order_by_paths,
 )
 from secure_fl.data.formats.files import grid_difference, read_scan
-from secure_fl.data.formats.scan import CT_NOTE, Scan, Unusable, check_size, in_memory
+from secure_fl.data.formats.scan import CT_NOTE, Measure, Scan, Unusable, check_size, in_memory
 
 UNCONFIRMED = (
     "have channels that neither their file names nor the data's description name; they are taken "
     "in the order of `channel_names`"
 )
 MISPLACED_CT = "hold Hounsfield units in another channel than the one named CT. Check their order"
+ALPHA = (
+    "have an alpha channel that varies, and it is dropped as transparency. If it holds data, count "
+    "it in `channels` or `channel_names`"
+)
+FURTHER = "have more channels than `channel_names` lists, and those are left out"
 
 
 def _order_by_modality(scan: Scan, wanted: Sequence[str]) -> list[int] | None:
@@ -49,15 +54,28 @@ def _picked(scan: Scan, order: list[int]) -> Scan:
         array=scan.array[order],
         colour=False,
         modalities=tuple(scan.modalities[index] for index in order if scan.modalities),
+        measures=tuple(scan.measures[index] for index in order if scan.measures),
         padding=None if scan.padding is None else scan.padding[order],
+        notes=(*scan.notes, *[FURTHER] * (len(order) < len(scan.array))),
     )
 
 
-def _joined(paths: Sequence[Path], dims: int) -> Scan:
-    scans = [first := read_scan(paths[0], dims)]
+def _with_alpha_settled(scan: Scan, channels: int = 0) -> Scan:
+    """Take alpha for a channel if the network has one for it. Otherwise drop it."""
+    if scan.alpha is None:
+        return scan
+    if len(scan.array) + 1 == channels:
+        array = np.concatenate([scan.array, scan.alpha])
+        return replace(scan, array=array, colour=False, alpha=None)
+    varies = bool(scan.alpha.min() != scan.alpha.max())
+    return replace(scan, alpha=None, notes=(*scan.notes, *[ALPHA] * varies))
+
+
+def _joined(paths: Sequence[Path], dims: int, channels: int) -> Scan:
+    scans = [first := _with_alpha_settled(read_scan(paths[0], dims), channels * (len(paths) == 1))]
     for path in paths[1:]:
         try:
-            scans.append(read_scan(path, dims))
+            scans.append(_with_alpha_settled(read_scan(path, dims)))
             if difference := grid_difference(first, scans[-1]):
                 raise Unusable(f"{difference}. Register the channels to one grid")
         except Unusable as error:
@@ -73,6 +91,8 @@ def _joined(paths: Sequence[Path], dims: int) -> Scan:
         colour=False,
         eight_bit=first.eight_bit and array.itemsize == 1,
         modalities=tuple(m for s in scans for m in s.modalities or [""] * len(s.array)),
+        measures=tuple(m for s in scans for m in s.measures or [Measure()] * len(s.array)),
+        notes=tuple(dict.fromkeys(note for s in scans for note in s.notes)),
         padding=np.concatenate(padding) if any(s.padding is not None for s in scans) else None,
     )
 
@@ -105,19 +125,26 @@ def _with_ct(scan: Scan, names: Sequence[str]) -> Scan:
 
 @in_memory()
 def read_channels(
-    paths: Sequence[Path], dims: int, stated: Sequence[str] = (), wanted: Sequence[str] = ()
+    paths: Sequence[Path],
+    dims: int,
+    stated: Sequence[str] = (),
+    wanted: Sequence[str] = (),
+    channels: int = 0,
 ) -> Scan:
     """Read one image, from a single file or from a file for each channel.
 
     `stated` is what the data's description calls each file, or each channel of a single one.
     `wanted` is the study's `channel_names`: the result has those channels, in that order.
+    `channels` is how many the network takes from the file, which tells alpha from data.
     """
     stated = stated if are_names(stated) else ()
     files = None
     if wanted:
         by_description = len(stated) == len(paths) > 1
         files = order_by_names(stated, wanted) if by_description else order_by_paths(paths, wanted)
-    scan = _joined([paths[index] for index in files] if files else paths, dims)
+    scan = _joined([paths[index] for index in files] if files else paths, dims, channels)
+    if files and len(files) < len(paths):
+        scan = replace(scan, notes=(*scan.notes, FURTHER))
     count = 1 if scan.colour and len(wanted) == 1 else len(scan.array)
     if not wanted or (scan.colour and count == 1):
         return _with_ct(scan, stated)

@@ -14,19 +14,28 @@ from pydicom import pixels, uid
 
 from secure_fl.data.formats.dicom_frames import (
     Frame,
+    Stack,
     accompanies_images,
     holds_outlines,
     ids_of,
     image_frames,
+    is_map,
     open_header,
     referenced_series,
     stack_frames,
 )
+from secure_fl.data.formats.dicom_units import measure_of
 from secure_fl.data.formats.files import is_dicom, reading, series_files
-from secure_fl.data.formats.geometry import LPS_TO_RAS, place, unplace
-from secure_fl.data.formats.scan import Scan, Unusable, wrong_axes
+from secure_fl.data.formats.geometry import LPS_TO_RAS, Affine, place, unplace
+from secure_fl.data.formats.scan import Measure, Scan, Unusable, wrong_axes
 
 UNEVEN = "have unevenly spaced slices, and are resampled to even ones"
+_IDENTIFYING = {
+    "BurnedInAnnotation": "declare burnt-in text that identifies the patient. Black it out, since "
+    "a model can learn it and pictures of the data show it",
+    "RecognizableVisualFeatures": "declare features by which the patient can be recognised, such "
+    "as a face. A model can learn them, and pictures of the data show them",
+}
 SERIES_NUMBER = 9001
 SERIES_DESCRIPTION = "secure-fl prediction, for research"
 _COPIED = (
@@ -52,11 +61,14 @@ def _headers(path: Path) -> Iterator[Any]:
 
 def _first_stated(path: Path, keyword: str) -> str | None:
     """Return an attribute of the first image that has it. An index or a report is no image."""
+    of_map = None
     with suppress(Exception):  # Reading the image will report the damage.
         for header in _headers(path):
-            if not accompanies_images(header) and (text := str(header.get(keyword) or "").strip()):
+            text = str(header.get(keyword) or "").strip()
+            if text and not accompanies_images(header):
                 return text
-    return None
+            of_map = of_map or (text if is_map(header) else None)
+    return of_map or None
 
 
 def patient_id(path: Path) -> str | None:
@@ -144,11 +156,32 @@ def _values(frame: Frame, mask: bool) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     return _grey(stored, frame, _is_inverted(header) and not mask), _padding(stored, header)
 
 
+def _unplaced(stack: Stack) -> list[Affine]:
+    """Return the affines that ITK gives one file's frames if it does not find where they lie."""
+    first, last = stack.frames[0], stack.frames[-1]
+    if first.path != last.path:
+        return []
+    onward = np.sign(last.index - first.index)
+    order = np.array([[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, onward, first.index], [0, 0, 0, 1]])
+    down, across, deep = np.linalg.norm(stack.affine[:3, :3], axis=0)
+    return [LPS_TO_RAS @ np.diag(sizes) @ order for sizes in ([1] * 4, [across, down, deep, 1])]
+
+
+def _measures(frames: Sequence[Frame], scan: Scan, affine: Affine | None) -> tuple[Measure, ...]:
+    """`affine` is that of the frames' stack, if they are several."""
+    if len(scan.array) > 1:
+        return ()
+    measure = measure_of(frames)
+    if affine is not None and measure.line is not None:
+        measure = replace(measure, line=place(measure.line.T[None, None], affine, 3).array)
+    return (measure,)
+
+
 def _volume(frames: Sequence[Frame], mask: bool) -> Scan:
     stack = stack_frames(frames)
     decoded = zip(*(_values(frame, mask) for frame in stack.frames), strict=True)
     array, padding = (np.stack(slices, axis=2) for slices in decoded)
-    scan = place(array, stack.affine, 3, centres=stack.centres)
+    scan = place(array, stack.affine, 3, centres=stack.centres, others=_unplaced(stack))
     onward = np.linalg.solve(np.asarray(scan.affine)[:, :3], stack.affine[:3, 2])
     axis = int(np.abs(onward).argmax())
     return replace(
@@ -157,19 +190,21 @@ def _volume(frames: Sequence[Frame], mask: bool) -> Scan:
         first_slice=(axis, len(frames) - 1 if onward[axis] > 0 else 0),
         padding=place(padding, stack.affine, 3).array if padding.any() else None,
         notes=(UNEVEN,) * (stack.centres is not None and not mask),
+        measures=_measures(stack.frames, scan, stack.affine),
     )
 
 
 def _picture(frame: Frame, mask: bool) -> Scan:
     array, padding = (np.moveaxis(each, -1, 0) for each in _values(frame, mask))
     spacing, plane = frame.spacing(), frame.plane()
-    return Scan(
+    scan = Scan(
         array,
         None if spacing is None else tuple(spacing.tolist()),
         None if plane is None else LPS_TO_RAS[:3, :3] @ plane,
         eight_bit=array.dtype == np.uint8 and frame.header.get("BitsStored") == 8,
         padding=padding if padding.any() else None,
     )
+    return replace(scan, measures=_measures([frame], scan, None))
 
 
 def read(path: Path, dims: int, mask: bool) -> Scan:
@@ -179,7 +214,13 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
         raise wrong_axes((first.Rows, first.Columns, len(frames))[: 5 - dims], dims)
     scan = _volume(frames, mask) if dims == 3 else _picture(frames[0], mask)
     modalities = (str(first.get("Modality") or ""),) * len(scan.array)
-    return replace(scan, colour=len(scan.array) == 3, modalities=modalities, ids=ids_of(first))
+    declared = (
+        note
+        for keyword, note in _IDENTIFYING.items()
+        if any(str(frame.header.get(keyword)).upper() == "YES" for frame in frames)
+    )
+    scan = replace(scan, notes=(*scan.notes, *declared), ids=ids_of(first))
+    return replace(scan, colour=len(scan.array) == 3, modalities=modalities)
 
 
 def as_frames(source: Path, labels: NDArray[np.uint8]) -> tuple[list[Frame], NDArray[Any]]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydicom import pixels, uid
 
 from secure_fl.data.formats import dicom_jpeg
+from secure_fl.data.formats.dicom_places import other_spacing, place_frames
 from secure_fl.data.formats.files import series_files
 from secure_fl.data.formats.geometry import LPS_TO_RAS, Affine
 from secure_fl.data.formats.scan import DicomIds, Unusable, check_size
@@ -32,6 +33,8 @@ _GROUPS = {
     "SpacingBetweenSlices": "PixelMeasuresSequence",
     "RescaleSlope": "PixelValueTransformationSequence",
     "RescaleIntercept": "PixelValueTransformationSequence",
+    "RescaleType": "PixelValueTransformationSequence",
+    "ImagerPixelSpacing": "FramePixelDataPropertiesSequence",
     "ReferencedSegmentNumber": "SegmentIdentificationSequence",
     "SourceImageSequence": "DerivationImageSequence",
 }
@@ -45,13 +48,17 @@ class Frame:
     header: Any
     index: int
 
+    def items(self, sequence: str) -> list[Any]:
+        """Return the items of a functional group: the frame's own, and then the shared ones."""
+        own = self.header.get("PerFrameFunctionalGroupsSequence", [])[self.index : self.index + 1]
+        holders = (*own, *self.header.get("SharedFunctionalGroupsSequence", []))
+        return [item for groups in holders for item in groups.get(sequence, [])]
+
     def value(self, keyword: str) -> Any:
         """Return an attribute, from wherever an enhanced or a classic file keeps it."""
-        own = self.header.get("PerFrameFunctionalGroupsSequence", [])[self.index : self.index + 1]
-        for groups in (*own, *self.header.get("SharedFunctionalGroupsSequence", [])):
-            for item in groups.get(_GROUPS[keyword], []):
-                if item.get(keyword) is not None:
-                    return item.get(keyword)
+        for item in self.items(_GROUPS[keyword]):
+            if item.get(keyword) is not None:
+                return item.get(keyword)
         return self.header.get(keyword)
 
     def _numbers(self, keyword: str, count: int) -> NDArray[np.float64] | None:
@@ -60,8 +67,8 @@ class Frame:
 
     def spacing(self) -> NDArray[np.float64] | None:
         """Return the millimetres between rows, then between columns."""
-        stated = self.value("PixelSpacing") or self.header.get("ImagerPixelSpacing") or []
-        values = np.array(stated, dtype=np.float64)
+        stated = self.value("PixelSpacing") or self.value("ImagerPixelSpacing")
+        values = np.array(stated or other_spacing(self.header), dtype=np.float64)
         return values if values.shape == (2,) and (values > 0).all() else None
 
     def plane(self) -> NDArray[np.float64] | None:
@@ -119,6 +126,11 @@ def accompanies_images(header: Any) -> bool:
     return other or holds_outlines(header)
 
 
+def is_map(header: Any) -> bool:
+    """Whether this has pixels though its class is not called an image, as a parametric map has."""
+    return "Rows" in header and not holds_outlines(header) and "Spectroscopy" not in _kind(header)
+
+
 def referenced_series(header: Any) -> list[str]:
     """Return the UIDs of the series on which a SEG or RTSTRUCT was drawn."""
     found = list(header.get("ReferencedSeriesSequence", []))
@@ -138,6 +150,7 @@ def _frames_of(path: Path, header: Any, within: str) -> list[Frame]:
         raise Unusable(f"{within}is a Siemens mosaic of many slices. {_CONVERT}")
     count = int(header.get("NumberOfFrames") or 1)
     check_size((count, header.Rows, header.Columns, header.get("SamplesPerPixel", 1)))
+    place_frames(header, count)
     return [Frame(path, header, index) for index in range(count)]
 
 
@@ -147,6 +160,7 @@ def image_frames(path: Path) -> list[Frame]:
         return _frames_of(path, open_header(path), "")
     headers = {file: open_header(file) for file in series_files(path)}
     images = {file: h for file, h in headers.items() if not accompanies_images(h)}
+    images = images or {file: h for file, h in headers.items() if is_map(h)}
     if not images:
         raise Unusable("is a folder without DICOM images. Name an image, or the folder of a series")
     frames = [

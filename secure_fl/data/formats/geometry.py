@@ -1,5 +1,6 @@
 """Turning arrays that have an affine into the one orientation of `Scan`, and back."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -57,21 +58,23 @@ def place(
     colour: bool = False,
     notes: tuple[str, ...] = (),
     centres: NDArray[np.float64] | None = None,
+    others: Iterable[Affine] = (),
 ) -> Scan:
     """Make a `Scan` of (three axes, channels) and a RAS affine, by swapping and reversing axes.
 
-    `centres` are the places of uneven slices along the third axis.
+    `centres` are the places of uneven slices along the third axis. `others` are the affines that
+    other libraries may give the same file.
     """
-    turn = _orientation(affine)
+    turn, in_file = _orientation(affine), (affine, *others)
     affine = (affine @ orientations.inv_ornt_aff(turn, array.shape[:3]))[:3]
     array = np.moveaxis(orientations.apply_orientation(array, turn), -1, 0)
     if dims == 2:
         array, affine = _as_displayed(array, affine)
     spacing = tuple(np.linalg.norm(affine[:, :-1], axis=0).tolist()) if measured else None
     eight_bit = dims == 2 and array.dtype == np.uint8
-    uneven = None if centres is None else Uneven(2, tuple(centres.tolist()))
+    uneven = turned_slices(None if centres is None else Uneven(2, tuple(centres.tolist())), turn)
     return Scan(
-        array, spacing, affine, colour, eight_bit, notes, uneven=turned_slices(uneven, turn)
+        array, spacing, affine, colour, eight_bit, notes, uneven=uneven, file_affines=in_file
     )
 
 

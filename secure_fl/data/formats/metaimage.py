@@ -90,7 +90,8 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
     components = header.GetNumberOfComponents()
     array = array.reshape(-1, *shape[::-1], components).transpose(3, 2, 1, 0, 4).reshape(*shape, -1)
     colour = dims == 2 and array.dtype == np.uint8 and components in (3, 4)
-    return place(array[..., :3] if colour else array, affine, dims, colour=colour)
+    scan = place(array, affine, dims, colour=colour)
+    return scan.with_alpha_apart() if colour and components == 4 else scan
 
 
 def write(source: Path, labels: NDArray[np.uint8], target: Path) -> None:

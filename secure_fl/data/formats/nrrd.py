@@ -30,6 +30,8 @@ class _Space:
     shape: tuple[int, ...]
     affine: Affine
     measured: bool
+    without_units: Affine
+    """The affine as ITK reads it."""
 
 
 def _header(file: IO[bytes]) -> dict[str, Any]:
@@ -93,8 +95,8 @@ def _space(header: dict[str, Any]) -> _Space:
     per_axis = [header["units"][axis] for axis in axes if axis < len(header.get("units", ()))]
     units = _units(header.get("space units", [])[:3] or per_axis)
     signs = _SIGNS.get(header.get("space", "").lower().removesuffix("-time"), _LPS)
-    affine[:3] *= (units * signs)[:, None]
-    return _Space(axes, (*(int(header["sizes"][i]) for i in axes), 1)[:3], affine, measured)
+    affine, shape = np.diag([*signs, 1]) @ affine, (*(int(header["sizes"][i]) for i in axes), 1)
+    return _Space(axes, shape[:3], np.diag([*units, 1]) @ affine, measured, affine)
 
 
 def data_files(path: Path) -> list[str]:
@@ -114,8 +116,9 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
     # ITK marks colour pictures as vectors.
     picture = dims == 2 and array.dtype == np.uint8 and array.shape[-1] == 3 and not mask
     colour = "rgb" in kinds or picture
-    array = array[..., :3] if colour else array
-    scan = place(array, space.affine, dims, measured=space.measured, colour=colour)
+    others = [space.without_units]
+    scan = place(array, space.affine, dims, measured=space.measured, colour=colour, others=others)
+    scan = scan.with_alpha_apart() if colour and len(scan.array) == 4 else scan
     return replace(scan, segments=_segments(header, len(scan.array))) if mask else scan
 
 

@@ -49,10 +49,10 @@ def palette_mask(indices: NDArray[Any], palette: NDArray[np.uint8]) -> NDArray[A
     return np.moveaxis(palette[indices], -1, 0) if grey_levels or black_moved else indices[None]
 
 
-def without_alpha(array: NDArray[Any], mask: bool) -> NDArray[Any]:
-    """Drop the last channel. In a mask, what is transparent is background."""
+def without_alpha(array: NDArray[Any]) -> NDArray[Any]:
+    """Drop a mask's last channel. What is transparent is background."""
     colour, alpha = array[:-1], array[-1:]
-    if not mask or alpha.min() == alpha.max():
+    if alpha.min() == alpha.max():
         return colour
     visible = colour * (alpha > 0)
     return visible if visible.any() else alpha
@@ -79,7 +79,7 @@ def _channels(picture: Image.Image, mask: bool) -> NDArray[Any]:
     elif picture.mode in ("P", "PA", "CMYK", "YCbCr"):
         picture = picture.convert("RGBA")
     array = np.moveaxis(np.atleast_3d(np.asarray(picture)), -1, 0)
-    return without_alpha(array, mask) if picture.mode in ("LA", "RGBA") else array
+    return without_alpha(array) if mask and picture.mode in ("LA", "RGBA") else array
 
 
 def _is_deep_colour(picture: Image.Image) -> bool:
@@ -102,13 +102,14 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
         lossy = picture.format in ("JPEG", "MPO")
     notes = (TURNED,) * (orientation in _TURNS)
     notes += ("are 16-bit colour, of which the upper 8 bits are read; TIFF keeps all",) * deep
-    return Scan(
+    scan = Scan(
         upright(array, orientation),
         colour=len(array) == 3,
         eight_bit=array.dtype == np.uint8 and not deep,
         notes=notes,
         lossy=lossy,
     )
+    return scan.with_alpha_apart() if len(array) in (2, 4) else scan
 
 
 def write(source: Path, labels: NDArray[np.uint8], target: Path) -> None:

@@ -4,7 +4,7 @@ import errno
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,19 @@ class DicomIds:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Measure:
+    """What one channel's values stand for. A unit is empty where the file states none."""
+
+    unit: str = ""
+    converted: str = ""
+    """The unit after `line`."""
+    line: NDArray[np.float64] | None = None
+    """A slope and an intercept, each of which broadcasts over the channel."""
+    doubt: str = ""
+    """A note that says why PET does not become SUV."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Geometry:
     """Where a scan's pixels lie, without the pixels. The fields are those of `Scan`."""
 
@@ -81,6 +94,7 @@ class Geometry:
     uneven: Uneven | None = None
     ids: DicomIds = DicomIds()
     first_slice: tuple[int, int] | None = None
+    file_affines: tuple[NDArray[np.float64], ...] = ()
 
     def centres(self, axis: int) -> NDArray[np.float64]:
         """Return where each pixel along an axis lies, in the units that `affine` takes."""
@@ -120,6 +134,17 @@ class Scan:
     ids: DicomIds = DicomIds()
     first_slice: tuple[int, int] | None = None
     """For a DICOM series: the axis and index of the slice from which ITK counts."""
+    file_affines: tuple[NDArray[np.float64], ...] = ()
+    """Square, for the axes as the file stores them: the affine that is used, and then any others
+    that ITK or nibabel may give a mask which is made from this file."""
+    measures: tuple[Measure, ...] = ()
+    """One for each channel. Empty where the format has no units."""
+    alpha: NDArray[Any] | None = None
+    """(1, *axes): a last channel that the file calls transparency, though it may be data."""
+
+    def with_alpha_apart(self) -> "Scan":
+        rest = self.array[:-1]
+        return replace(self, array=rest, alpha=self.array[-1:], colour=len(rest) == 3)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -127,7 +152,9 @@ class Scan:
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.shape, self.affine, self.uneven, self.ids, self.first_slice)
+        return Geometry(
+            self.shape, self.affine, self.uneven, self.ids, self.first_slice, self.file_affines
+        )
 
 
 def by(shape: Iterable[float]) -> str:

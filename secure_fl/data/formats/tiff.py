@@ -13,7 +13,14 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from secure_fl.data.formats.geometry import LPS_TO_RAS, MILLIMETRES, check_axes, place, unplace
+from secure_fl.data.formats.geometry import (
+    LPS_TO_RAS,
+    MILLIMETRES,
+    Affine,
+    check_axes,
+    place,
+    unplace,
+)
 from secure_fl.data.formats.pictures import TURNED, as_stored, palette_mask, upright, without_alpha
 from secure_fl.data.formats.scan import MAX_PIXELS, Scan, Unusable, by, check_size
 
@@ -84,7 +91,17 @@ def _pixels(path: Path, file: Any) -> NDArray[Any]:
 
 
 def _spacing(file: Any) -> tuple[float, float, float] | None:
-    """Return ImageJ's spacing along columns, rows and slices. Plain DPI describes only paper."""
+    """Return the spacing along columns, rows and slices. Plain DPI describes only paper."""
+    if (
+        ome := ElementTree.fromstring(file.ome_metadata or "<none/>").find(".//{*}Pixels")
+    ) is not None:
+        units = (ome.get(f"PhysicalSize{axis}Unit", "um").lower() for axis in "XYZ")
+        sizes = (float(ome.get(f"PhysicalSize{axis}", 0)) for axis in "XYZ")
+        wide, high, deep = (
+            size * MILLIMETRES.get(u, 0) for size, u in zip(sizes, units, strict=True)
+        )
+        deep = deep or wide * (_sizes(file)[1] == 1)
+        return (wide, high, deep) if min(wide, high, deep) > 0 else None
     described = file.imagej_metadata or {}
     names = (described.get(f"{axis}unit", described.get("unit")) for axis in ("", "y", "z"))
     x, y, z = (MILLIMETRES.get(str(name).lower()) for name in names)
@@ -92,6 +109,17 @@ def _spacing(file: Any) -> tuple[float, float, float] | None:
         return None
     across, down = file.pages.first.resolution
     return x / across, y / down, (z or x) * described.get("spacing", 1.0)
+
+
+def _other_affines(page: Any) -> list[Affine]:
+    """Return what ITK makes of a stack: it reads no description, but takes DPI for a spacing."""
+    unit = {2: 25.4, 3: 10}.get(page.resolutionunit)
+    sizes = [unit / dots if unit and dots else 1 for dots in page.resolution]
+    return [LPS_TO_RAS, LPS_TO_RAS @ np.diag([*sizes, 1, 1])]
+
+
+def _has_alpha(page: Any, channels: int) -> bool:
+    return any(page.extrasamples[-1:]) or (page.photometric == _RGB and channels == 4)
 
 
 def _shades(array: NDArray[Any], page: Any, mask: bool) -> NDArray[Any]:
@@ -102,8 +130,8 @@ def _shades(array: NDArray[Any], page: Any, mask: bool) -> NDArray[Any]:
         return palette_mask(array[0], palette) if mask else np.moveaxis(palette[array[0]], -1, 0)
     if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR):
         raise Unusable("is in a colour space for printing. Save it as RGB or grey")
-    if any(page.extrasamples[-1:]) or (page.photometric == _RGB and len(array) == 4):
-        array = without_alpha(array, mask)
+    if mask and _has_alpha(page, len(array)):
+        array = without_alpha(array)
     if page.photometric == _WHITE_IS_ZERO and not mask:
         return -array if array.dtype.kind == "f" else ~array
     return array
@@ -123,20 +151,21 @@ def read(path: Path, dims: int, mask: bool) -> Scan:
         check_axes(_sizes(file)[1:], dims)
         page, spacing = file.series[0].keyframe, _spacing(file)
         array, turn = _shades(_pixels(path, file), page, mask), _orientation(page)
-        colour = len(array) == 3 and page.photometric in (_RGB, _PALETTE, _YCBCR)
-        lossy = page.compression in _JPEG
+        others = _other_affines(page)
     if dims == 3:
         affine = LPS_TO_RAS @ np.diag([*(spacing or (1, 1, 1)), 1])
-        scan = place(array.T, affine, dims, measured=spacing is not None, colour=colour)
-        return replace(scan, lossy=lossy)
-    return Scan(
-        upright(array[:, 0], turn),
-        spacing and (spacing[:2] if turn > 4 else spacing[1::-1]),
-        colour=colour,
-        eight_bit=array.dtype == np.uint8,
-        notes=(TURNED,) * (turn > 1),
-        lossy=lossy,
-    )
+        scan = place(array.T, affine, dims, measured=spacing is not None, others=others)
+    else:
+        scan = Scan(
+            upright(array[:, 0], turn),
+            spacing and (spacing[:2] if turn > 4 else spacing[1::-1]),
+            eight_bit=array.dtype == np.uint8,
+            notes=(TURNED,) * (turn > 1),
+        )
+    if not mask and page.photometric != _PALETTE and _has_alpha(page, len(array)):
+        scan = scan.with_alpha_apart()
+    colour = len(scan.array) == 3 and page.photometric in (_RGB, _PALETTE, _YCBCR)
+    return replace(scan, colour=colour, lossy=page.compression in _JPEG)
 
 
 def write(source: Path, labels: NDArray[np.uint8], target: Path) -> None:

@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from secure_fl.config.text import decode, fold, plain_lines
-from secure_fl.data.cases import SIDE_NAMES, Case, Concerns, Legend, Listing, MaskFile, Side
+from secure_fl.data.cases import (
+    MAX_CASES,
+    SIDE_NAMES,
+    Case,
+    Concerns,
+    Legend,
+    Listing,
+    MaskFile,
+    Side,
+)
 from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.labels.classes import plain
 from secure_fl.data.labels.mask_values import parse_value
@@ -127,6 +136,8 @@ def listed_cases(
 ) -> Listing:
     """List the labelled entries under `training`, `validation` and `test`."""
     everything = list(_entries(description))
+    if len(everything) > MAX_CASES:
+        raise Unusable(f"is past the limit of {MAX_CASES:,} entries. List fewer images")
     key = next((key for key in _LABEL_KEYS if any(key in e for _, e in everything)), "label")
     entries = [(side, entry) for side, entry in everything if entry.get(key) not in (None, "")]
     if lacking := sum(

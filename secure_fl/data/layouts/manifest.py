@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from secure_fl.config.layout import LayoutConfig
-from secure_fl.config.text import fold
+from secure_fl.config.text import fold, visible
 from secure_fl.data.cases import SIDE_NAMES, Case, Concerns, Listing, Marks, MaskFile, Side, some
 from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.layouts.columns import Columns, Template, choose_columns, is_header, may_be_ids
@@ -157,7 +157,7 @@ def read_manifest(
 ) -> Listing:
     """List a case for each valid row. Raises `Unusable` if the file cannot be read at all."""
     masks, paths = task == "segmentation", Paths(path.parent)
-    table = read_table(path, partial(is_header, masks=masks))
+    table = read_table(path, partial(is_header, masks=masks), concerns)
     try:
         columns = choose_columns(table, layout, masks, paths, is_class)
     except Unusable as error:
@@ -231,7 +231,7 @@ def manifest_text(listing: Listing, folder: Path) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(ordered)
     for row in rows:
-        cells = (row.get(key, "") for key in ordered)
+        cells = (visible(row.get(key, "")) for key in ordered)
         # So that a spreadsheet shows an id as text, and does not run it.
         writer.writerow(
             f"'{cell}'" if re.match(r"[=+@]|-(?![0-9.]+$)", cell) else cell for cell in cells

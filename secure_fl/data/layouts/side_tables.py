@@ -24,9 +24,9 @@ def _stem(name: str) -> str:
     return fold(stem_of(Path(PureWindowsPath(name).name)))
 
 
-def _joined(path: Path, listing: Listing) -> Listing | None:
+def _joined(path: Path, listing: Listing, concerns: Concerns) -> Listing | None:
     """Return the listing with a table's ids, if it names each image and joins some of them."""
-    table = read_table(path, lambda _: False)
+    table = read_table(path, lambda _: False, of_table := Concerns())
     columns = {heading: table.column(index) for index, heading in enumerate(table.headings)}
     if (ids := find_id_column(columns)) is None:
         return None
@@ -38,6 +38,7 @@ def _joined(path: Path, listing: Listing) -> Listing | None:
         if all(len(patients[stem]) == 1 for stem in stems):
             found = [patient_in(*patients[stem]) for stem in stems]
             if count_ids(found) < len(found):
+                concerns.add(of_table)
                 source = f"the column {ids.heading!r} of {path.name}"
                 return replace(
                     with_ids(listing, found),
@@ -55,7 +56,7 @@ def ids_from_tables(root: Path, listing: Listing, concerns: Concerns) -> Listing
         joined = None
         if listing.cases and not any(case.patient for case in listing.cases):
             with suppress(Unusable):
-                joined = _joined(path, listing)
+                joined = _joined(path, listing, concerns)
         listing = joined or listing
         unread += [] if joined else [path.name]
     if unread:

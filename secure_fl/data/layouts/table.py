@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from secure_fl.config.text import decode, plain_lines
-from secure_fl.data.cases import MAX_CASES
+from secure_fl.data.cases import MAX_CASES, Concerns
 from secure_fl.data.formats.files import suffix_of
 from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.labels.classes import plain
@@ -96,26 +96,41 @@ def _find_header(text: str, is_header: Callable[[list[str]], bool]) -> tuple[str
     )
 
 
-def _read_text(path: Path) -> str:
+def _too_long() -> Unusable:
+    return Unusable(
+        f"is past the limit of {MAX_CASES:,} rows and {MAX_BYTES >> 20} MiB. List fewer images"
+    )
+
+
+def _read_text(path: Path, concerns: Concerns) -> str:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise Unusable("is a spreadsheet. Save it as CSV in UTF-8")
     with path.open("rb") as file:
         too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
         content = b"" if too_large else file.read()
     if too_large or max(content.count(b"\n"), content.count(b"\r")) > MAX_CASES + _HEADER_WITHIN:
-        raise Unusable(
-            f"is past the limit of {MAX_CASES:,} rows and {MAX_BYTES >> 20} MiB. List fewer images"
-        )
+        raise _too_long()
     try:
-        return plain_lines(decode(content))
+        text = decode(content)
     except ValueError as error:
         raise Unusable(f"{error}. Save it as CSV in UTF-8") from None
+    # Nothing in a file tells one old code page from another, so only its owner can.
+    is_code_page = len(text) == len(content) and not text.isascii()
+    if is_code_page and (word := re.search(r"\w{,20}[^\0-\x7f][^\s,;]{,20}", text)):
+        concerns.warn(
+            f"{path.name}: is not in UTF-8, so it is read as Windows-1252, which gives "
+            f"{word[0]!r}. If that is garbled, so are its ids and labels: save it as CSV in UTF-8",
+            None,
+        )
+    return plain_lines(text)
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> Table:
+def read_table(path: Path, is_header: Callable[[list[str]], bool], concerns: Concerns) -> Table:
     """Read the table whose header is the first row that `is_header` accepts, or looks like one."""
-    text = _read_text(path)
+    text = _read_text(path, concerns)
     separator, (start, headings) = _find_header(text, is_header)
+    if len(re.findall(r"(?m)^[^\w\n]*\w", text.split("\n", start)[-1])) > MAX_CASES:
+        raise _too_long()
     # A ruled line, or the header again where two files were joined.
     fillers = (list(map(plain, headings)), [""] * len(headings))
     rows = []

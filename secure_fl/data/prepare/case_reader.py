@@ -13,14 +13,21 @@ from secure_fl.data.formats.scan import Geometry, Scan, Unusable, in_memory
 from secure_fl.data.labels.label_clashes import MaskNotes
 from secure_fl.data.labels.mask_labels import Label, ReportedLater
 from secure_fl.data.labels.site_labels import SiteLabels, classes_in
-from secure_fl.data.prepare.intensity import notes_on
 from secure_fl.data.prepare.phantom import Phantoms
-from secure_fl.data.prepare.pipeline import Recipe, prepare_mask, prepare_pixels
+from secure_fl.data.prepare.pipeline import (
+    Recipe,
+    examined,
+    on_own_grid,
+    prepare_mask,
+    prepare_pixels,
+)
 from secure_fl.data.prepare.prepared import CaseFacts, SampleFacts, pack
+from secure_fl.data.prepare.resample import loses_a_piece
 from secure_fl.data.prepare.slices import Slicing, read_image
-from secure_fl.data.samples import Sample
+from secure_fl.data.prepare.units import units_of
+from secure_fl.data.samples import IGNORED, Sample
 
-LOST = "lose a small structure at `image_size`; consider patches"
+LOST = "lose a small structure when they are resized; consider patches, or a finer `spacing`"
 UNNAMED = "have a file for each channel. Set `channel_names`, so that every site's are checked"
 
 
@@ -71,7 +78,9 @@ class CaseReader:
             return None
 
     @in_memory()
-    def _packed(self, scan: Scan, label: Label | None, remarks: Remarks) -> bytes | None:
+    def _packed(self, stored: Scan, label: Label | None, remarks: Remarks) -> bytes | None:
+        scan = stored if self.phantoms else examined(stored, self.recipe)
+        remarks.notes[:0] = scan.notes
         slicing = Slicing.of(scan, self.recipe)
         parts = slicing.scans(scan) if slicing else [scan]
         prepared = [prepare_pixels(part, self.recipe) for part in parts]
@@ -84,25 +93,27 @@ class CaseReader:
             samples.append(sample := Sample(pixels, np.asarray(fitted, order="C")))
             digest = hashlib.sha256(sample.label.tobytes()).hexdigest()[:16]
             each.append(SampleFacts(classes_in(own), digest, sample.foreground))
-        kept = {index for sample in samples for index in classes_in(sample.label)}
         remarks.notes += [slicing.note] if slicing else []
-        remarks.notes += [LOST] * any(not kept.issuperset(facts.classes) for facts in each)
+        if is_mask and (grid.uneven or any(np.less(grid.scaled, grid.shape))):
+            kept = [on_own_grid(sample.label, grid) for sample in samples]
+            lost = loses_a_piece(label, slicing.stack(kept) if slicing else kept[0], IGNORED)
+            remarks.notes += [LOST] * lost
         facts = CaseFacts(
             tuple(each),
             samples[0].shape,
             grid,
-            _digest(scan),
+            _digest(stored),  # A split knows an image by this, whatever a study converts it to.
             slicing.axis if slicing else None,
             scan.spacing,
             tuple(remarks.notes),
             remarks.masks,
+            units_of(scan),
         )
         return pack(facts, samples, label if is_mask else None)
 
     def _image(self, case: Case, remarks: Remarks) -> Scan | None:
         try:
             scan = read_image(case.images, self.recipe, case.channels)
-            remarks.notes += notes_on(scan, self.recipe.preprocessing)
         except Unusable as error:
             remarks.problems.append(str(error))
             return None

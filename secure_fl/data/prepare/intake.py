@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from secure_fl.caveats import Caveat
-from secure_fl.data.cases import Case, Concerns, some
+from secure_fl.data.cases import Case, Concerns, shared_note, some
 from secure_fl.data.formats.channel_names import order_clashes, own_order
 from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.labels.mask_labels import Label
@@ -17,6 +17,7 @@ from secure_fl.data.prepare.case_store import CaseStore, Held, Slot
 from secure_fl.data.prepare.prepared import StoredSample, mask_in
 from secure_fl.data.prepare.scratch import Content
 from secure_fl.data.prepare.slices import Slicing
+from secure_fl.data.prepare.units import Units, compare_units
 from secure_fl.data.samples import Origin, Sample
 from secure_fl.files.home import FOLDER_VARIABLE, LIMIT_VARIABLE
 
@@ -50,6 +51,7 @@ class Intake:
         self._reader, self._concerns = reader, concerns
         self._notes: dict[str, list[str]] = defaultdict(list)
         self._orders: dict[tuple[str, ...], str] = {}
+        self._units: dict[Units, list[str]] = defaultdict(list)
         # The slices of a volume ask for one mask, one after another.
         self._mask = lru_cache(maxsize=1)(_mask_of)
 
@@ -83,6 +85,7 @@ class Intake:
         case, facts = slot.case, slot.held and slot.held.facts
         self._concerns.problems += [f"{case.name}: {text}" for text in slot.remarks.problems]
         self._reader.labels.add(facts.mask_notes if facts else slot.remarks.masks)
+        self._units[facts.units if facts else ()].append(case.name)
         for note in dict.fromkeys(facts.notes if facts else slot.remarks.notes):
             self._notes[note].append(case.name)
             if note == UNNAMED:
@@ -92,9 +95,11 @@ class Intake:
         """Report the faults that several cases share."""
         self._reader.labels.conclude(self._concerns)
         self._concerns.problems += order_clashes(self._orders)
+        usual_first = sorted(self._units.items(), key=lambda each: -len(each[1]))
+        owners = {units: some(names, 2) for units, names in usual_first}
+        compare_units(owners, self._reader.recipe.preprocessing, self._concerns)
         for note, names in self._notes.items():
-            text = f"{len(names)} of the images ({some(names, 2)}) {note}"
-            self._concerns.warn(text, _CAVEATS.get(note, "other"))
+            self._concerns.warn(shared_note(names, note), _CAVEATS.get(note, "other"))
 
     def _usable(self, case: Case, held: Held) -> Iterator[UsableCase]:
         facts, recipe = held.facts, self._reader.recipe
@@ -105,6 +110,7 @@ class Intake:
             partial(self._mask, held.content) if recipe.outputs.per_pixel else None,
             len(case.images) or 1,
             own_order(case.images, case.channels, recipe.channel_names or ()),
+            units=facts.units,
         )
         slicing = None if facts.sliced_along is None else Slicing(facts.sliced_along)
         for index, own in enumerate(facts.samples):

@@ -9,12 +9,17 @@ from secure_fl.config.data import PreprocessingConfig, Window
 from secure_fl.data.formats.scan import CT_NOTE, Scan, Unusable
 
 PERCENTILES = (0.5, 99.5)
-OUTSIDE_WINDOW = "lie almost wholly outside their `preprocessing.window`. Check its units"
+OUTSIDE_WINDOW = (
+    "lie mostly outside their `preprocessing.window`, or fill almost none of it. Check its units; "
+    "DICOM PET is read as SUV where its header allows that"
+)
 SHARED_WINDOW = (
     "have CT and another channel under one `preprocessing.window`. Give each its own, as "
     "`[[-160, 240], [0, 15]]`, or `null`"
 )
 _LEAST_INSIDE = 0.01
+_FAR_ABOVE = 30
+"""In widths of a window. No tissue is that much brighter than what a window is set for."""
 
 Floats = NDArray[np.float32]
 
@@ -69,13 +74,22 @@ def to_unit(scan: Scan, preprocessing: PreprocessingConfig) -> Floats:
     return np.stack(channels) if channels[1:] else channels[0][None]
 
 
-def _misses(values: NDArray[Any], window: Window) -> bool:
+def _misses(values: NDArray[Any], window: Window, ct: bool) -> bool:
+    """Whether a window seems meant for other units. Noise in the air may well lie inside it."""
     some = values[
         (slice(None, None, 1 + int(values.size ** (1 / values.ndim)) // 64),) * values.ndim
     ]
     shown = some[some > some.min()]
-    inside = np.count_nonzero((shown >= window[0]) & (shown <= window[1]))
-    return bool(inside < _LEAST_INSIDE * shown.size)
+    if not shown.size:
+        return False
+    (low, high), width = window, window[1] - window[0]
+    least, usual, bright, top = np.percentile(shown.astype(np.float32), (0, 90, 98, 99.9))
+    outside = np.mean((shown >= low) & (shown <= high)) < _LEAST_INSIDE
+    black = 0 < top - least < _LEAST_INSIDE * width
+    white = not ct and bright > high + _FAR_ABOVE * width
+    # A CT that has lost its intercept has air near 0, and tissue near 1000.
+    shifted = low < 0 <= least and usual > max(high, 900)
+    return bool(outside or black or white or shifted)
 
 
 def notes_on(scan: Scan, preprocessing: PreprocessingConfig) -> list[str]:
@@ -84,7 +98,8 @@ def notes_on(scan: Scan, preprocessing: PreprocessingConfig) -> list[str]:
     bare_ct = any(scan.ct[channel] and not window for channel, window in pairs if scan.ct)
     notes = [note for note in scan.notes if note != CT_NOTE or bare_ct]
     if preprocessing.window and len(preprocessing.windows) == 1 and len(set(scan.ct)) > 1:
-        notes.append(SHARED_WINDOW)
-    if any(_misses(scan.array[channel], window) for channel, window in pairs if window):
+        return [*notes, SHARED_WINDOW]
+    ct = scan.ct or (False,) * len(scan.array)
+    if any(_misses(scan.array[c], window, ct[c]) for c, window in pairs if window):
         notes.append(OUTSIDE_WINDOW)
     return notes

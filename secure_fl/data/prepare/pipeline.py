@@ -4,6 +4,7 @@ Every step is a function of one image alone, as differential privacy needs.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from secure_fl.config.data import PreprocessingConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.formats.scan import MAX_VOXELS, Scan, Unusable, by, in_memory
-from secure_fl.data.prepare.intensity import to_unit
+from secure_fl.data.prepare.intensity import notes_on, to_unit
 from secure_fl.data.prepare.resample import (
     interpolated,
     matrix_of,
@@ -25,9 +26,11 @@ from secure_fl.data.prepare.resample import (
     unpad,
 )
 from secure_fl.data.prepare.shifts import Shift, apply_shift
+from secure_fl.data.prepare.units import converted
 from secure_fl.data.samples import Grid, Sample
 
 LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
+GREYED = "are in colour, which becomes grey since the network takes one channel"
 _FINEST = 4
 """Uneven slices are resampled through at most this many times as many even ones."""
 
@@ -64,6 +67,17 @@ class Recipe(Section):
     @property
     def outputs(self) -> Outputs:
         return outputs_of(self.task, self.classes, self.regions)
+
+
+@in_memory()
+def examined(scan: Scan, recipe: Recipe) -> Scan:
+    """Return a scan in the network's units, with every note that a user should see of it.
+
+    Training, `check`, `evaluate` and `predict` all pass each image through here.
+    """
+    scan = converted(scan, recipe.preprocessing)
+    greyed = scan.colour and recipe.channels == 1 and bool((scan.array != scan.array[:1]).any())
+    return replace(scan, notes=(*notes_on(scan, recipe.preprocessing), *[GREYED] * greyed))
 
 
 def _scaled_shape(scan: Scan, recipe: Recipe) -> tuple[int, ...]:
@@ -139,6 +153,16 @@ def prepare_sample(scan: Scan, recipe: Recipe) -> tuple[Sample, Grid]:
 def prepare_mask(mask: NDArray[np.uint8], grid: Grid, recipe: Recipe) -> NDArray[np.uint8]:
     even, same_ties = _evened(mask, grid, nearest=True), recipe.preprocessing.bits == 32
     return pad(resize_labels(even, grid.scaled, same_ties), recipe.image_size)
+
+
+def on_own_grid(mask: NDArray[np.uint8], grid: Grid) -> NDArray[np.uint8]:
+    """Give each of the scan's pixels the class of the prepared mask's pixel in which it lies."""
+    mask = unpad(mask, grid.scaled)
+    for axis, (own, scaled) in enumerate(zip(grid.shape, grid.scaled, strict=True)):
+        uneven = grid.uneven if grid.uneven and grid.uneven.axis == axis else None
+        centres = np.array(uneven.centres) if uneven else np.arange(own)
+        mask = mask.take(((centres + 0.5) * scaled / own).astype(np.intp), axis)
+    return mask
 
 
 def restore(probabilities: NDArray[np.float32], grid: Grid) -> NDArray[np.uint8]:

@@ -43,6 +43,7 @@ class CaseFacts:
     """The file's own spacing, before any slicing."""
     notes: tuple[str, ...]
     mask_notes: MaskNotes
+    units: tuple[str, ...]
 
 
 _FACTS = TypeAdapter(CaseFacts)

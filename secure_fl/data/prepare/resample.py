@@ -100,6 +100,19 @@ def boxes_of(labels: NDArray[np.uint8]) -> dict[int, Box]:
     return {value: box[::order] for value, box in enumerate(found, 1) if box}
 
 
+def loses_a_piece(labels: NDArray[np.uint8], kept: NDArray[np.uint8], ignored: int) -> bool:
+    """Whether some connected piece of a class has no pixel of that class in `kept`."""
+    from scipy import ndimage
+
+    for value, box in boxes_of(labels).items():
+        if value != ignored:
+            own = np.ascontiguousarray(labels[box] == value)
+            pieces, count = ndimage.label(own, np.ones((3,) * own.ndim))
+            if np.count_nonzero(np.bincount(pieces[own & (kept[box] == value)])) < count:
+                return True
+    return False
+
+
 def _resized_part(
     part: NDArray[Any], box: Box, old: tuple[int, ...], new: tuple[int, ...], same_ties: bool
 ) -> tuple[NDArray[np.float32], Box]:

@@ -19,21 +19,29 @@ _THICKER = 1.5
 
 
 def read_flat_or_volume(
-    paths: Sequence[Path], dims: int, masks: bool, stated: Sequence[str], wanted: Sequence[str] = ()
+    paths: Sequence[Path],
+    dims: int,
+    masks: bool,
+    stated: Sequence[str],
+    wanted: Sequence[str] = (),
+    channels: int = 0,
 ) -> Scan:
     """As `read_channels`, but a 2D study with `masks` also takes a volume, to cut into slices."""
     try:
-        return read_channels(paths, dims, stated, wanted)
+        return read_channels(paths, dims, stated, wanted, channels)
     except WrongAxes:
         if dims == 3 or not masks:
             raise
-    return read_channels(paths, 3, stated, wanted)
+    return read_channels(paths, 3, stated, wanted, channels)
 
 
 def read_image(paths: Sequence[Path], recipe: Recipe, stated: Sequence[str] = ()) -> Scan:
     """Read an image for the network that `recipe` describes."""
-    wanted = recipe.channel_names or ()
-    return read_flat_or_volume(paths, recipe.dims, recipe.outputs.per_pixel, stated, wanted)
+    wanted, masks = recipe.channel_names or (), recipe.outputs.per_pixel
+    # Two windows may be two views of one grey channel.
+    repeated = len(recipe.preprocessing.windows) == 2
+    channels = len(wanted) or (0 if repeated else recipe.channels)
+    return read_flat_or_volume(paths, recipe.dims, masks, stated, wanted, channels)
 
 
 @dataclass(frozen=True)
