@@ -16,9 +16,9 @@ from secure_fl.api.arguments import (
     as_study,
     silent,
 )
+from secure_fl.coordinator.explanations import spending_notice
 from secure_fl.errors import InputError
 from secure_fl.federation.progress import Listener, Notice
-from secure_fl.privacy.budget import spending_notice
 from secure_fl.storage.summary import Summary
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from secure_fl.audit.members import Summed, absence_against_policy, summed, two_
 from secure_fl.audit.old_release import void_guarantees
 from secure_fl.audit.spending import Spending, charged_twice, ledger_problems, overspending, uses_dp
 from secure_fl.audit.words import count, listed, rounds
+from secure_fl.federation.aggregator_events import Decisions
 from secure_fl.federation.events import (
-    Decisions,
     EpochBegan,
     Finished,
     Pinned,

@@ -8,7 +8,8 @@ from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
 from secure_fl.audit.words import listed, rounds
 from secure_fl.coordinator.aggregator import REJECTIONS_IN_A_ROW
-from secure_fl.federation.events import Decisions, InRound, RoundMerged, Sums
+from secure_fl.federation.aggregator_events import Decisions, Sums
+from secure_fl.federation.events import InRound, RoundMerged
 from secure_fl.files.records import Record
 from secure_fl.screening.history import REJECTING_ROUNDS
 

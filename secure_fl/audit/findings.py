@@ -8,6 +8,7 @@ from secure_fl.audit.cautions import ABSENCE_PRICE, UNPINNED, Cautions, privacy_
 from secure_fl.audit.decisions import lone_sites
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.home import earlier_findings, home_cautions
+from secure_fl.audit.log import ONE_SUM_WIRE
 from secure_fl.audit.members import member_changes, sums_seen
 from secure_fl.audit.old_release import old_release_cautions
 from secure_fl.audit.result import Facts, Finding
@@ -32,7 +33,7 @@ def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tup
         *_settings(facts, evidence),
         *_absence(facts, evidence),
         *_repeats(facts, evidence),
-        *_incidents(facts),
+        *_incidents(facts, evidence),
         *_lost_budget(facts),
         *_data(facts, evidence),
         *_course(facts),
@@ -178,7 +179,7 @@ def _repeats(facts: Facts, evidence: Evidence) -> Cautions:
         )
 
 
-def _incidents(facts: Facts) -> Cautions:
+def _incidents(facts: Facts, evidence: Evidence) -> Cautions:
     for event in (event for event in facts.events if event.kind == "amendment"):
         reveal = "The sums before and after approximately reveal the update of a site that differs."
         yield "amendment", f"{event.text} {reveal}"
@@ -197,11 +198,10 @@ def _incidents(facts: Facts) -> Cautions:
     if where := _where(facts, "held_back"):
         yield "held_back", f"A site's own rules withheld its update {where}. Section 6 says why."
     if facts.exposures and (where := _where(facts, "rollback")):
-        yield (
-            "rollback",
-            f"Training went wrong and was undone {where}. An update without fresh training is "
-            "easier to guess, so it does less to hide the others in its cohort.",
-        )
+        effect = "Its cohort then had no sum."
+        if any(pin.wire < ONE_SUM_WIRE for log in evidence.logs for pin in log.all(Pinned)):
+            effect = "An earlier release then sent the last model, which hides its cohort poorly."
+        yield "rollback", f"Training went wrong and was undone {where}. {effect}"
 
 
 def _where(facts: Facts, kind: str) -> str:

@@ -8,6 +8,7 @@ from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.log import Log
 from secure_fl.audit.members import member_changes
 from secure_fl.audit.words import listed
+from secure_fl.federation.aggregator_events import Sums
 from secure_fl.federation.events import (
     Amended,
     Capped,
@@ -23,11 +24,11 @@ from secure_fl.federation.events import (
     Opened,
     Pinned,
     Refused,
+    Rejoined,
     Restored,
     Rollback,
     RoundLost,
     RoundMerged,
-    Sums,
     SumsDiffered,
     TagFailed,
 )
@@ -50,6 +51,7 @@ Kind = Literal[
     "sums_differed",
     "round_lost",
     "cleared",
+    "rejoined",
     "extended",
     "ended",
     "keeps_rejecting",
@@ -58,6 +60,7 @@ Kind = Literal[
 _ROLLBACKS = {
     "non_finite": "it gave values that are not finite",
     "out_of_range": "it left the range that can be encrypted",
+    "unmoved": "it changed no shared weight",
     "worse": "it did far worse on validation patients",
 }
 
@@ -70,6 +73,7 @@ _HELD_BACK = {
     "members": "the members were too few for its policy, or had changed too often",
     "waiting": "it had gone too long without a sum, or none was possible",
     "stopped": "it had stopped trusting its cohort's sums",
+    "undone": "it had undone its training, and its last model would have hidden nobody",
     "unmatched": "another member had not signed that it was ready",
     "capped": "its privacy budget was spent",
     "retired": "it had trained on alone",  # Only release 0.2.0 wrote this.
@@ -148,6 +152,9 @@ def _own(log: Log) -> _Told:
         yield more, "extended", f"Its operator approved extending the finished run, {length}."
     for ended in log.all(EndedByOperator):
         yield ended, "ended", "Its operator ended the run there, with `secure-fl finish`."
+    for back in log.all(Rejoined):
+        copy = f"Its home had been restored from round {back.recorded}."
+        yield back, "rejoined", f"{copy} It gave up the rounds since, and under DP paid for them."
     for cleared in log.all(Cleared):
         yield cleared, "cleared", "Its operator cleared its strikes, and let it train again."
     for mask in log.all(LocalUnitsAdopted):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, cast
 
+from secure_fl.federation import aggregator_events  # noqa: F401  It defines kinds of line.
 from secure_fl.federation.events import Finished, Line, Pinned, Transfer
 from secure_fl.federation.programme import KINDS, VOTE
 from secure_fl.federation.recorder import typed

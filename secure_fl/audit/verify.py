@@ -21,7 +21,8 @@ from secure_fl.audit.sites import audit_site
 from secure_fl.audit.spending import recompute
 from secure_fl.audit.trust import limits
 from secure_fl.audit.words import count, listed
-from secure_fl.federation.events import Decisions, Pinned, Received, RoundMerged, Sent
+from secure_fl.federation.aggregator_events import Decisions
+from secure_fl.federation.events import Pinned, Received, RoundMerged, Sent
 
 
 def verify(

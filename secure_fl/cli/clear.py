@@ -32,7 +32,7 @@ def _clear_cache() -> int:
 def run(args: argparse.Namespace) -> int:
     if args.cache:
         return _clear_cache()
-    from secure_fl.storage.strike_book import clear_strikes
+    from secure_fl.operations.clearing import clear_strikes
 
     for cohort, strikes in clear_strikes(args.site).items():
         what = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation import aggregator_steps as steps
 from secure_fl.federation import events
+from secure_fl.federation.aggregator_events import Decisions, KeepsBeingRejected, Sums
 from secure_fl.federation.aggregator_steps import AggregatorReply
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.pinning import LOCK_PATIENCE, pin, record_epoch, roster_of
@@ -112,7 +113,7 @@ class AggregatorParty:
         if self._turn.slot == 0 and self._config.merge_rule.uploads:
             summed = tuple(cohort for cohort in self._sums if cohort is not None)
             absent = [site for site in self._roster.sites if site not in epoch.sites]
-            line = events.Sums(
+            line = Sums(
                 round=self._turn.round,
                 summed=summed,
                 skipped=tuple(
@@ -136,10 +137,10 @@ class AggregatorParty:
                 self._record_refusal(error)
             else:
                 decisions |= {decision.site: decision.accepted} if decision.round == round_ else {}
-        self.journal.record(events.Decisions(round=round_, accepted=decisions))
+        self.journal.record(Decisions(round=round_, accepted=decisions))
         rejected = self._keep_being_rejected(list(decisions.values()))
         for cohort in rejected:
-            self.journal.record(events.KeepsBeingRejected(round=round_, cohort=cohort))
+            self.journal.record(KeepsBeingRejected(round=round_, cohort=cohort))
         return AggregatorReply(decisions=decisions, cohorts=rejected), ()
 
     def _keep_being_rejected(self, decisions: Sequence[Mapping[int, bool]]) -> tuple[int, ...]:

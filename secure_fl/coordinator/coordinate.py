@@ -9,6 +9,7 @@ from pathlib import Path
 from secure_fl import __version__
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
+from secure_fl.coordinator.explanations import spending_notice
 from secure_fl.coordinator.folder import settings_for
 from secure_fl.coordinator.port import Port
 from secure_fl.coordinator.run import conduct, refuse_simulation_settings
@@ -28,7 +29,6 @@ from secure_fl.network.bodies import Offer, Reason
 from secure_fl.network.keys import study_keys
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.network.live import CoordinatorLive, publishing
-from secure_fl.privacy.budget import spending_notice
 from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.summary import Summary
 

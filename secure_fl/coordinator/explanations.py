@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.federation.codes import LOST
@@ -22,6 +23,7 @@ _CLEAR = "Its operator can look into that, and then run `secure-fl clear`."
 HELD_BACK: dict[Readiness, str] = {
     "passed": "is past this round, which the other sites have yet to reach.",
     "lost": "cannot send this round's update",
+    "undone": "undid this round's training, and a sum with its last model would expose its mates",
     "regrouped": "has sent this round's update for other members",
     "members": "does not accept these members: they are too few, or have changed too often. Its "
     "policy's `smallest_cohort` and `member_changes` say which it accepts.",
@@ -57,6 +59,13 @@ def describe_failed_tag(site: str, failure: FailedTag) -> str:
     )
 
 
+def describe_restored(site: str, round_: int, held: int) -> str:
+    return (
+        f"{site} is back with a copy of its home from round {round_}, though it had stored round "
+        f"{held}. It goes on from that model, and under DP still pays for the rounds between."
+    )
+
+
 def describe_loss(site: str, lost: int, rounds: int) -> str:
     return (
         f"{site} has lost the privacy budget of {lost} of the {count(rounds, 'round')}: it was "
@@ -77,3 +86,18 @@ def describe_global(config: StudyConfig, endings: Mapping[str, str]) -> str:
         s for s, each in positions.items() if each.endorsed != (newest.round, *newest.cohorts)
     ]
     return text + f" {', '.join(lacking)} missed that round, and exported none." * bool(lacking)
+
+
+def spending_notice(config: StudyConfig) -> str | None:
+    """Return what to tell whoever starts a real study, who cannot see the sites' ledgers."""
+    if config.rehearsal:
+        return "This is a rehearsal on generated images: no site's data or ledger is touched."
+    budgets = [dp.epsilon for site in config.sites if (dp := config.dp_at(site.name))]
+    if not budgets:
+        return None
+    return (
+        f"This study spends epsilon {max(budgets):g} at a site, and that never comes back. It is "
+        f"{max(budgets) / STARTER_CAP:.0%} of the starter policy's lifetime cap of "
+        f"{STARTER_CAP:g}; each site's log gives the share of its own cap. "
+        "To try a study without spending any, add --rehearse."
+    )

@@ -6,7 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from secure_fl.coordinator.dispatch import Dispatcher, Ticket
-from secure_fl.coordinator.explanations import describe_failed_tag, describe_loss, site_error
+from secure_fl.coordinator.explanations import (
+    describe_failed_tag,
+    describe_loss,
+    describe_restored,
+    site_error,
+)
 from secure_fl.coordinator.members import Rests, choose_members
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import RunError
@@ -131,8 +136,11 @@ class Parties:
             now = "is suspended" if site in self.suspended else "is no longer suspended"
             self._listener(Notice(f"{site} {now}."))
 
-    def merged(self, site: str) -> None:
-        self._rests.merged(site)
+    def merged(self, site: str, sent: bool) -> None:
+        if sent:
+            self._rests.merged(site)
+        else:
+            self._rests.failed(site, self.turn.round)
 
     def idle(self) -> None:
         self._dispatcher.idle(PAUSE_SECONDS)
@@ -159,6 +167,8 @@ class Parties:
             if self._hear(ticket):
                 self._present.add(site)
                 self.opened[site] = reply
+                if reply.round < (held := self.state.held.get(site, 0)):
+                    self._listener(Notice(describe_restored(site, reply.round, held)))
                 if site in self.epoch:
                     self.epoch = ()
                 self._listener(SiteProgress(site, "ready"))
@@ -256,7 +266,6 @@ class Parties:
         request = OpenSite(
             run=state.run,
             config=without_paths(self._config),
-            held=state.held.get(site, 0),
         )
         self._opening[site] = self._dispatcher.submit(site, request, (), seconds, SiteReply)
         self._listener(SiteProgress(site, "loading"))

@@ -22,7 +22,7 @@ from secure_fl.federation.transport import Handle
 from secure_fl.protocol.position import START, Position, Readiness
 from secure_fl.protocol.sums import Turn
 
-_THIS_TURN_ONLY: frozenset[Readiness] = frozenset({"lost", "regrouped"})
+_THIS_TURN_ONLY: frozenset[Readiness] = frozenset({"lost", "regrouped", "undone"})
 """A site that says one of these will never contribute to this turn, but may to the next."""
 _UNTIL_FURTHER_NOTICE: frozenset[Readiness] = frozenset({"members", "waiting", "stopped", "passed"})
 
@@ -81,6 +81,8 @@ class Rounds:
         sums = self._sums(turn, signed)
         needs_sum = not kind.settles and not (kind is UPDATE and parties.sums_are_over)
         if needs_sum and not sums:
+            if "undone" in self._readiness.values() and not self._can_be_played(turn):
+                return self._pass_over(turn)
             raise self._no_sum()
         groups = parties.groups(turn)
         unmoved = parties.playing == parties.epoch and not self._at(turn)
@@ -201,7 +203,7 @@ class Rounds:
         for ticket in parties.ask_sites(step, self._at(turn), list(sums.values()), seconds):
             merged[ticket.party] = ticket.reply
             decisions.append(ticket.take())
-            parties.merged(ticket.party)
+            parties.merged(ticket.party, sent=ticket.reply.position.again != "undone")
             self._listener(SiteProgress(ticket.party, "merged"))
         return merged, decisions
 

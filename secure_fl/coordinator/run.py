@@ -240,7 +240,7 @@ class _Study:
         metrics = last.metrics or Metrics()
         return SiteSummary(
             status="absent" if not finished else "capped" if site in parties.capped else "finished",
-            rounds=max(last.round, self._state.held.get(site, 0)),
+            rounds=last.round if site in parties.latest else self._state.held.get(site, 0),
             lost_rounds=last.lost_rounds,
             bytes_sent=last.bytes_sent,
             bytes_received=last.bytes_received,

@@ -17,8 +17,24 @@ from secure_fl.coordinator.signatures import SignatureCheck
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.liveness import Clock
 from secure_fl.network import limits
-from secure_fl.network.bodies import STATUS_CODES, Reason, RequestRefused
+from secure_fl.network.bodies import Reason, RequestRefused
 from secure_fl.network.signing import NONCE_HEADER, REFUSAL_HEADER, SIGNATURE_HEADER, SignedRequest
+
+STATUS_CODES: dict[Reason, int] = {
+    "unsigned": 401,
+    "stale": 401,
+    "key": 401,
+    "replayed": 401,
+    "malformed": 400,
+    "too_large": 413,
+    "too_many": 429,
+    "no_such_path": 404,
+    "other_run": 409,
+    "gone": 409,
+    "quota": 413,
+    "disk": 507,
+}
+
 
 _SWEEP_SECONDS = 0.5
 _CLOSING_SECONDS = 2.0

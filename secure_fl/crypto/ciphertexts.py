@@ -7,7 +7,7 @@ The second polynomial of a fresh ciphertext is expanded from a public seed, and 
 the sum of its members'. So a row carries either those seeds or the polynomial itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -60,41 +60,6 @@ def read_row(scheme: Scheme, slots: int, row: Piece) -> Iterator[Ciphertext]:
             seeds = [bytes(rest[at : at + SEED_BYTES]) for at in range(middle, end, SEED_BYTES)]
             yield Ciphertext(span, first, seeds, None)
         rest = rest[end:]
-
-
-class CiphertextSum:
-    """A running sum of rows of fresh ciphertexts. It is hardly larger than one of them."""
-
-    def __init__(self, scheme: Scheme, slots: int) -> None:
-        self._scheme = scheme
-        self._first = np.zeros(slots, np.uint64)
-        self._seeds: list[list[bytes]] = [[] for _ in spans(slots)]
-
-    def add(self, fresh: Piece) -> None:
-        """`ValueError` for a malformed row, after which the sum is of no use."""
-        scheme, slots = self._scheme, len(self._first)
-        if len(fresh) != row_bytes(scheme, slots, 1):
-            raise ValueError("its ciphertexts have the wrong length")
-        for seeds, each in zip(self._seeds, read_row(scheme, slots, fresh), strict=True):
-            add_modulo(self._first[each.slots], each.first, scheme.modulus)
-            seeds += each.seeds
-
-    def pieces(self) -> list[Piece]:
-        """The row of the sum, for the caller to join."""
-        bits, pieces = self._scheme.modulus_bits, list[Piece]()
-        for span, second in zip(spans(len(self._first)), self._seconds(), strict=True):
-            pieces += squeeze(self._first[span], bits), second
-        return pieces
-
-    def _seconds(self) -> Sequence[Piece]:
-        if len(self._seeds[0]) <= MOST_SEEDS:
-            return [b"".join(seeds) for seeds in self._seeds]
-        # Imported here, since an aggregator of small cohorts never needs SEAL in its memory.
-        from secure_fl.crypto.seal import Bridge
-
-        with Bridge(self._scheme) as bridge:
-            bits = self._scheme.modulus_bits
-            return [squeeze(bridge.expand(seeds), bits) for seeds in self._seeds]
 
 
 def add_modulo(total: Words, words: Words, modulus: int) -> None:

@@ -246,6 +246,13 @@ class GlobalModelExported(InRound):
     cohorts: tuple[int, ...]
 
 
+class Rejoined(InRound):
+    """The site's home was a copy from round `recorded`. It gave up the rounds to this one."""
+
+    event = "rejoined"
+    recorded: Natural
+
+
 class Cleared(Line):
     """The site's operator cleared its strikes, and its count of rounds without a sum."""
 
@@ -338,25 +345,3 @@ class DataWarning(Line):
     code: Caveat
     count: Natural | None = None
     """How many images were removed, added or changed. Left out under DP."""
-
-
-# Written by the aggregator.
-
-
-class Sums(InRound):
-    event = "sums"
-    summed: tuple[int, ...]
-    skipped: tuple[int, ...]
-    missing: Members
-    members: dict[int, Members] = Field(default_factory=dict)
-    """Whose uploads each sum covers. In version 1 of the protocol, that was the whole cohort."""
-
-
-class Decisions(InRound):
-    event = "decisions"
-    accepted: dict[SiteName, dict[int, bool]]
-
-
-class KeepsBeingRejected(InRound):
-    event = "keeps_rejected"
-    cohort: int

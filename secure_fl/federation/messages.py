@@ -11,7 +11,8 @@ from secure_fl.files.records import Record, Versioned
 from secure_fl.protocol.position import Position, Readiness
 
 Device = Literal["cpu", "cuda", "mps"]
-Ending = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){1,4096}$")]
+Rollback = Literal["non_finite", "out_of_range", "worse", "unmoved"]
+Ending = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){1,8192}$")]
 """In hexadecimal, the position that a site signed when it had finished the run."""
 _Interval = tuple[float, float] | None
 
@@ -63,7 +64,7 @@ class Metrics(Record):
     loss: float | None = None
     validation_score: float | None = None
     epsilon: float | None = None
-    rollback: Literal["non_finite", "out_of_range", "worse"] | None = None
+    rollback: Rollback | None = None
     test: Scores | None = None
     test_global: Scores | None = None
 

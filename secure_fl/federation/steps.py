@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from secure_fl.federation.messages import Ending
 from secure_fl.files.records import Versioned
@@ -20,8 +20,6 @@ class OpenSite(Versioned):
     run: RunId
     config: dict[str, Any]
     """The configuration, with no site's data path."""
-    held: NonNegativeInt = 0
-    """The last round that the driver saw this site merge. A site that is behind it is damaged."""
 
 
 class ShakeHands(Versioned):

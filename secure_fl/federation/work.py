@@ -7,7 +7,7 @@ The gate makes one request at a time. Until its answer the job may ask things of
 import json
 import socket
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, SkipValidation
 
 from secure_fl.caveats import Caveat
 from secure_fl.federation.codes import Code
-from secure_fl.federation.messages import Device, Metrics, Scores
+from secure_fl.federation.messages import Device, Metrics, Rollback, Scores
 from secure_fl.federation.programme import Shape
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import ReleaseKind
@@ -96,7 +96,7 @@ class Make(Work):
 
 
 class Made(Work):
-    rollback: Literal["non_finite", "out_of_range", "worse"] | None = None
+    rollback: Rollback | None = None
 
 
 class Take(Work):

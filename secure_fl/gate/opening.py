@@ -8,7 +8,6 @@ from pathlib import Path
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation import events, work
-from secure_fl.federation.codes import Refusal
 from secure_fl.federation.pinning import LOCK_PATIENCE, pin
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
@@ -28,7 +27,6 @@ def open_gate(
     place: RunPlace,
     start_job: Callable[[], work.Job],
     *,
-    held: int = 0,
     simulated: bool = False,
     deployment: str | None = None,
 ) -> Gate:
@@ -42,8 +40,6 @@ def open_gate(
         stack.enter_context(lock_folder(place.folder, LOCK_PATIENCE))
         with _removed_on_failure(place.folder):
             file = open_record(config, policy, place, simulated)
-            if held > file.record.state.merged:
-                raise Refusal("damaged", f"{place.folder} lacks round {held}. Restore it.")
             journal = Recorder(place.folder, identity)
             terms = policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
             details = {"policy": terms, "simulated": simulated, "deployment": deployment}

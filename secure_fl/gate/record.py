@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from pydantic import Field
+
 from secure_fl.federation.messages import Metrics
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
@@ -36,6 +38,8 @@ class RunRecord(Versioned):
     extension: Extension | None = None
     ledger: Mark | None = None
     """What the ledger held after this run's last charge, so that its loss is noticed."""
+    seen: dict[str, int] = Field(default={})
+    """For each site, the last round that it has signed for, or has been in a sum with this one."""
     owes_noise: int = 0
     """The charged round whose noise the job has not all drawn. Its update must never be sent."""
     struck: bool = False

@@ -21,15 +21,20 @@ def step(role: Role, state: State, event: Event) -> Outcome:
     round_, trains = state.turn.round, role.programme.kind(state.turn) is UPDATE
     match event:
         case st.Restarted():
-            return _restarted(role, state, event), []
+            return _restarted(role, state, event), _owed(state)
         case st.Extended():
             return replace(state, finished=False, phase="closed"), []
         case st.Heard(now, others):
-            return _heard(role, state, now, others)
+            current = _caught_up(role, state, others)
+            after, actions = _heard(role, current, now, others)
+            return after, _owed(current) * (current is not state) + actions
         case st.Made(digest) if is_second_contribution(state, digest):
             return state, [st.Refuse()]
-        case st.Made(digest) if state.phase == "begun":
-            return replace(state, phase="holding", contribution=digest), []
+        case st.Made(digest, undone):
+            phase: Phase = "holding" if state.phase == "begun" else state.phase
+            undone = state.undone or (undone and role.uploads and len(role.cohort) > 1)
+            state = replace(state, phase=phase, contribution=digest, undone=undone)
+            return state, [st.HoldBack(state.turn, "undone")] if undone else []
         case st.Summed(own) if (
             own and state.sum_round == round_ and own != state.sum_hash and trains
         ):
@@ -44,9 +49,10 @@ def step(role: Role, state: State, event: Event) -> Outcome:
             return replace(state, phase="closed"), []
         case st.Cleared():
             return replace(state, alone=(), lead=()), []
-        case st.Ending() if is_over(role, state, event):
-            phase = state.phase if state.merged == round_ else "closed"
-            return replace(state, finished=True, phase=phase), []
+        case st.Ending(others) if is_over(role, state, event):
+            state = _caught_up(role, state, others)
+            phase = state.phase if state.merged == state.turn.round else "closed"
+            return replace(state, finished=True, phase=phase), _owed(state)
     return state, []
 
 
@@ -55,10 +61,11 @@ def position(role: Role, state: State, now: Situation) -> Position:
     state = replace(state, alone=_after(state.alone, state.sum_round))
     again = Case(role, state, now, state.turn, {})
     onward = Case(role, state, now, Turn(state.turn.round + 1, 0), {})
+    unsent: Readiness = "undone" if state.undone else "ready"
     return Position(
         turn=state.turn,
         phase=state.phase,
-        again=_first(again, STOPS_WORK) or _first(again, STOPS_SENDING) or "ready",
+        again=_first(again, STOPS_WORK) or _first(again, STOPS_SENDING) or unsent,
         onward=_first(onward, STOPS_WORK) or _first(onward, STOPS_SENDING) or "ready",
         lead=role.programme.weight(*state.lead),
         changes=min(onward.changes, 2**32 - 1),
@@ -196,12 +203,29 @@ def _restarted(role: Role, state: State, event: st.Restarted) -> State:
     if state.cohort != role.cohort:
         # An amendment is the operator's own doing, so it is not counted as a change.
         state = replace(state, cohort=role.cohort, last_members=role.cohort)
-    if (round_ := event.charged) > event.stored and round_ not in state.lost:
+    if (round_ := event.charged) > max(event.stored, state.restored) and round_ not in state.lost:
         # Training it again would need a second charge, and could show what made it fail.
         state = replace(state, lost=(*state.lost, round_), lead=_before(state.lead, round_))
         if (turn := Turn(round_, 0)) >= state.turn:
             return _moved(state, turn, "closed")
     return state
+
+
+def _caught_up(role: Role, state: State, others: Mapping[str, Position]) -> State:
+    """If two peers have seen the site in a round that its record lacks, its home is an old copy.
+
+    It may then have trained and sent any round up to the peers' present one, and gives those up.
+    """
+    index = role.programme.sites.index(role.site)
+    seen = sorted(each.seen[index] for each in others.values() if len(each.seen) > index)
+    if not seen or (last := min(seen[-2:][0], role.programme.config.rounds)) <= state.turn.round:
+        return state
+    turn = max(role.programme.front(others), Turn(last, 0))
+    return replace(_moved(state, turn, "closed"), restored=turn.round)
+
+
+def _owed(state: State) -> list[Action]:
+    return [st.ChargeUpTo(state.restored)] if state.restored else []
 
 
 def _heard(role: Role, state: State, now: Situation, others: Mapping[str, Position]) -> Outcome:
@@ -251,7 +275,7 @@ def _first(case: Case, rules: Rules) -> Readiness | None:
 
 
 def _moved(state: State, turn: Turn, phase: Phase) -> State:
-    return replace(state, turn=turn, phase=phase, contribution="", members=())
+    return replace(state, turn=turn, phase=phase, contribution="", members=(), undone=False)
 
 
 def _after(rounds: Iterable[int], round_: int) -> tuple[int, ...]:

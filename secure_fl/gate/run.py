@@ -61,7 +61,10 @@ class Run:
         # The new state forgets the sums that differed, so a crash must not come before the strike.
         for strike in (each for each in actions if isinstance(each, st.StrikeOff)):
             self.sums.strike_off(self.role.cohort, strike.round)
+        before = self.state
         self._file.update(state=state)
+        for owed in (each for each in actions if isinstance(each, st.ChargeUpTo)):
+            self._catch_up(before, owed.round)
         return actions
 
     def epsilon(self) -> float | None:
@@ -79,8 +82,11 @@ class Run:
 
     def position(self, session: Session | None) -> Position:
         now, held = self._situation(session), self._file.record.endorsed
-        position = rules.position(self.role, self.state, now)
-        return dataclasses.replace(position, endorsed=(held.round, *held.cohorts) if held else ())
+        return dataclasses.replace(
+            rules.position(self.role, self.state, now),
+            endorsed=(held.round, *held.cohorts) if held else (),
+            seen=tuple(self._file.record.seen.get(site, 0) for site in self._config.site_names),
+        )
 
     def contribute(
         self, session: Session, others: Mapping[str, Position]
@@ -88,6 +94,7 @@ class Run:
         """Play the turn that follows from the positions. Only `Send` lets values leave the site."""
         before, parts, values = self.state, tuple[bytes, ...](), cast(Values, {})
         readiness: Readiness = "ready"
+        self._see({site: each.turn.round for site, each in others.items()})
         actions = self.apply(st.Heard(self._situation(session), others))
         self._sent, self._means, self._cpu_seconds = None, {}, {}
         self._report_changes(before, session.cohort)
@@ -99,7 +106,10 @@ class Run:
                     self._outlet.charge(round_)
                     self.record_spending(None)
                 case st.Make(turn):
-                    values = self._make(turn, session.cohort)
+                    values, withheld = self._make(turn, session.cohort)
+                    if withheld:
+                        self._report_holding_back(turn, "undone", worked=True)
+                        return "undone", ()
                 case st.Send(turn):
                     began = time.process_time()
                     self._sent = self.sum_of(turn, session.cohort), values
@@ -129,6 +139,7 @@ class Run:
             result = self.sums.open(session, sum_, parts, own, whole)
             if isinstance(result, Opened):
                 opened[cohort] = result
+                self._see(dict.fromkeys(session.epoch.members(cohort), turn.round))
             elif result and cohort is not None:
                 rejected[cohort] = result
         self._sent, self._cpu_seconds["decrypt"] = None, time.process_time() - began
@@ -181,6 +192,22 @@ class Run:
     def _outcome(self) -> str:
         return self.state.outcome if self.state.settled else ""
 
+    def _see(self, rounds: Mapping[str, int]) -> None:
+        seen, last = self._file.record.seen, self._config.rounds
+        later = {site: each for site, each in rounds.items() if seen.get(site, 0) < each <= last}
+        self._file.update(seen=seen | later)
+
+    def _catch_up(self, before: st.State, round_: int) -> None:
+        if self._outlet.budget and self._outlet.budget.charge_up_to(round_):
+            self.record_spending(None)
+        if round_ > before.restored:
+            self._journal.record(events.Rejoined(round=round_, recorded=before.turn.round))
+            note(
+                self._place.home,
+                f"This home is a copy from round {before.turn.round}, and other sites have seen it "
+                f"later. It rejoins after round {round_}. Under DP it pays for the rounds between.",
+            )
+
     def _capped(self) -> bool:
         budget = self._outlet.budget
         if not budget or self.state.turn.round >= self._config.rounds:
@@ -214,13 +241,15 @@ class Run:
             other_sums=any(self.sums.can_open(session, cohort) for cohort in others),
         )
 
-    def _make(self, turn: Turn, cohort: int) -> Values:
+    def _make(self, turn: Turn, cohort: int) -> tuple[Values, bool]:
+        """The job's values, and whether the rules withhold them."""
         kind, fresh = self.role.programme.kind(turn), not self.state.contribution
         quantities = self.sum_of(turn, cohort).quantities if self.role.contributes(turn) else ()
         names = tuple(quantity.name for quantity in quantities)
         request = work.Make(kind=kind.name, round=turn.round, names=names, outcome=self._outcome)
         values, made = self._outlet.contribution(request, quantities)
-        if self.apply(st.Made(digest_of(values))):
+        actions = self.apply(st.Made(digest_of(values), bool(made.rollback)))
+        if any(isinstance(each, st.Refuse) for each in actions):
             raise Refusal("damaged", f"The job no longer holds what it sent in round {turn.round}.")
         if kind is UPDATE:
             self._journal.record_new(
@@ -230,7 +259,7 @@ class Run:
             self.record_spending(turn.round)
         if fresh and made.rollback:
             self._journal.record(events.Rollback(round=turn.round, reason=made.rollback))
-        return values
+        return values, bool(actions)
 
     def _take(
         self,

@@ -218,7 +218,7 @@ class Gate:
         if (results := self._file.record.results) is None:
             return self._reply()
         own = self.run.position(None)
-        body = Position(own.turn, onward="finished", endorsed=own.endorsed).body()
+        body = Position(own.turn, onward="finished", endorsed=own.endorsed, seen=own.seen).body()
         ending = wire.Message(
             wire.Kind.POSITION, self._end_label, body, self._policy.site, own.turn
         )

@@ -23,8 +23,12 @@ class State:
     """The hash of the only values that it gives to this turn's sum. Empty until it has them."""
     members: Members = ()
     """The only sites with which those values are summed. Empty until it sends them."""
+    undone: bool = False
+    """Whether those values are only its last merged model, which its peers may know."""
     merged: int = 0
     """The last round that it has merged."""
+    restored: int = 0
+    """The last round that it has given up because its record was behind what its peers had seen."""
     lost: tuple[int, ...] = ()
     """The rounds that were charged to the ledger, and whose training never ended."""
     alone: tuple[int, ...] = ()
@@ -122,6 +126,7 @@ class Heard(NamedTuple):
 
 class Made(NamedTuple):
     digest: str
+    undone: bool = False
 
 
 class Summed(NamedTuple):
@@ -164,6 +169,12 @@ class Charge(NamedTuple):
     round: int
 
 
+class ChargeUpTo(NamedTuple):
+    """Charge every round up to this one that the ledger lacks, since it may have been trained."""
+
+    round: int
+
+
 class Make(NamedTuple):
     """Get the contribution from the job, and report it with `Made`."""
 
@@ -191,4 +202,4 @@ class Refuse(NamedTuple):
 
 
 Event = Restarted | Extended | Heard | Made | Summed | Merged | Closed | Cleared | Ending
-Action = GiveUp | Charge | Make | Send | HoldBack | StrikeOff | Refuse
+Action = GiveUp | Charge | ChargeUpTo | Make | Send | HoldBack | StrikeOff | Refuse

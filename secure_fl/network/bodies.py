@@ -34,20 +34,6 @@ Reason = Literal[
     "quota",
     "disk",
 ]
-STATUS_CODES: dict[Reason, int] = {
-    "unsigned": 401,
-    "stale": 401,
-    "key": 401,
-    "replayed": 401,
-    "malformed": 400,
-    "too_large": 413,
-    "too_many": 429,
-    "no_such_path": 404,
-    "other_run": 409,
-    "gone": 409,
-    "quota": 413,
-    "disk": 507,
-}
 
 
 class RequestRefused(Exception):

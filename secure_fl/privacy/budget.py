@@ -56,18 +56,3 @@ def cap_share(
     plans = possible_plans(config, site)
     after = max(epsilon([*spent, *plan.releases_from(first_round)], dp.delta) for plan in plans)
     return CapShare(cap or dp.epsilon, epsilon(spent, dp.delta), after)
-
-
-def spending_notice(config: StudyConfig) -> str | None:
-    """Return what to tell whoever starts a real study, who cannot see the sites' ledgers."""
-    if config.rehearsal:
-        return "This is a rehearsal on generated images: no site's data or ledger is touched."
-    budgets = [dp.epsilon for site in config.sites if (dp := config.dp_at(site.name))]
-    if not budgets:
-        return None
-    return (
-        f"This study spends epsilon {max(budgets):g} at a site, and that never comes back. It is "
-        f"{max(budgets) / STARTER_CAP:.0%} of the starter policy's lifetime cap of "
-        f"{STARTER_CAP:g}; each site's log gives the share of its own cap. "
-        "To try a study without spending any, add --rehearse."
-    )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,18 +20,6 @@ MOMENTS_SENSITIVITY = 2**0.5
 
 class BudgetSpent(RunError):
     """Noise was asked of a site that has not paid for it, or cannot."""
-
-
-class NoiseSource(Protocol):
-    """What training needs of a `Budget`, which at a real site is in another process."""
-
-    plan: Plan
-
-    def charge(self, kind: ReleaseKind, round_: int) -> bool: ...
-
-    def noised(self, kind: ReleaseKind, values: NDArray[np.floating]) -> NDArray[np.float64]: ...
-
-    def epsilon(self) -> float: ...
 
 
 class Budget:
@@ -69,6 +56,14 @@ class Budget:
         self.ledger.charge(self._run, round_, self.plan.delta, release)
         self.paid[kind] = release.count
         return True
+
+    def charge_up_to(self, last: int) -> bool:
+        """Record rounds that may be spent already, whatever the cap. False if there were none."""
+        rounds = range(self.last_charged() + 1, last + 1)
+        for round_ in rounds:
+            for release in reversed(self.plan.releases(round_)):
+                self.ledger.charge(self._run, round_, self.plan.delta, release)
+        return bool(rounds)
 
     def noised(self, kind: ReleaseKind, values: NDArray[np.floating]) -> NDArray[np.float64]:
         """Add the plan's noise to a sum of clipped values, one for each patient."""

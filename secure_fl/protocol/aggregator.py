@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from secure_fl.crypto.ciphertexts import CiphertextSum
+from secure_fl.crypto.addition import CiphertextSum
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.protocol.epoch import agree_epoch
 from secure_fl.protocol.errors import PeerError

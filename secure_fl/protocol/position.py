@@ -19,6 +19,7 @@ Readiness = Literal[
     "finished",  # It has ended the run.
     "passed",  # It has begun a later turn.
     "lost",  # It gave this turn up without a contribution.
+    "undone",  # It has undone this round's training, so its update would hide nobody.
     "capped",  # Its privacy budget is spent.
     "stopped",  # It has stopped trusting its cohort's sums.
     "members",  # The members are too few for its policy, or have changed too often.
@@ -59,6 +60,8 @@ class Position:
     """Whether that outcome is in force."""
     endorsed: tuple[Number, ...] = ()
     """The round of the global model that it holds, and then the cohorts behind that model."""
+    seen: tuple[Number, ...] = ()
+    """For each site of the study, the last round that this site has seen it take part in."""
 
     def body(self) -> bytes:
         return _JSON.dump_json(self, exclude_defaults=True)

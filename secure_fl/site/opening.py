@@ -60,7 +60,6 @@ class Sites:
                 policy,
                 place,
                 partial(self.job, config),
-                held=request.held,
                 simulated=self.simulated,
                 deployment=self.deployment,
             )

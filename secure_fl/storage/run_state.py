@@ -37,7 +37,7 @@ class RunState(Versioned):
     slot: int = 0
     """The last stored turn of that round."""
     held: dict[str, int] = Field(default_factory=dict)
-    """The last round that each site finished, so that a lost checkpoint is noticed."""
+    """The last round that each site finished, so that a restored home is noticed."""
     capped: tuple[str, ...] = ()
     """The sites whose privacy budget is spent. Once a site has finished, it no longer says so."""
     mask_agreed: bool = False

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from pydantic import Field, NonNegativeInt
 
-from secure_fl.errors import InputError
 from secure_fl.files.records import StorageError, Versioned, read_record, write_record
-from secure_fl.storage.home import IDENTITY, site_home
 from secure_fl.storage.lock import lock_folder
 
 STRIKES_FOLDER = "strikes"
@@ -66,11 +64,3 @@ class StrikeBook:
     def _lock(self) -> contextlib.AbstractContextManager[None]:
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
         return lock_folder(self.path.parent, _PATIENCE)
-
-
-def clear_strikes(site: str) -> dict[str, int]:
-    """Forget the strikes of a site, given by name or by folder, and return what they were."""
-    home = Path(site).expanduser() if Path(site).name != site else site_home(site)
-    if not (home / IDENTITY).exists():
-        raise InputError(f"{home}: is not a site's folder. Give a site's name, or its folder.")
-    return StrikeBook(home).clear()

@@ -261,6 +261,8 @@ class Learner:
                 )
             return "out_of_range"
         self._saturations = 0
+        if (start := self._history.start) is not None and np.array_equal(start[self._sent()], sent):
+            return "unmoved"
         if (now := self._current()) and not math.isfinite(now.loss):
             return "non_finite"
         if now and loss_before is not None and now.loss > loss_before + 1:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,11 +17,25 @@ from secure_fl.errors import ConfigError, RunError
 from secure_fl.liveness import note_progress
 from secure_fl.models.devices import without_tf32
 from secure_fl.models.network import Network
+from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.moments import NoisedMoments, noised_moments
-from secure_fl.privacy.spending import BudgetSpent, NoiseSource, open_budget
+from secure_fl.privacy.plan import Plan
+from secure_fl.privacy.spending import BudgetSpent, open_budget
 from secure_fl.privacy.step import Patients
 from secure_fl.tasks.base import Loss
 from secure_fl.training.private_step import Fetch, PrivateStep, patients_go_alone
+
+
+class NoiseSource(Protocol):
+    """What training needs of a `Budget`, which at a real site is in another process."""
+
+    plan: Plan
+
+    def charge(self, kind: ReleaseKind, round_: int) -> bool: ...
+
+    def noised(self, kind: ReleaseKind, values: NDArray[np.floating]) -> NDArray[np.float64]: ...
+
+    def epsilon(self) -> float: ...
 
 
 class SitePrivacy:

@@ -17,7 +17,7 @@ class Trained:
     """Mean training loss; None under DP, or when it was not finite."""
     validation_loss: float | None
     rollback: str | None
-    """`non_finite`, `out_of_range` or `worse` when the update is the last merged model's."""
+    """`non_finite`, `out_of_range`, `worse` or `unmoved` if the training was undone."""
 
 
 @dataclass(frozen=True)

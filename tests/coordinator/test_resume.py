@@ -92,7 +92,7 @@ def two_moments(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("old", ["record.json", "journal.jsonl", "checkpoints", "update.*", "*"])
+@pytest.mark.parametrize("old", ["record.json", "journal.jsonl", "checkpoints", "update.*"])
 def test_a_site_whose_state_was_rolled_back_stops_the_resume(two_moments, tmp_path, old):
     out = shutil.copytree(two_moments / "run", tmp_path / "run")
     for path in (two_moments / "earlier").glob(old):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tenseal import sealapi
 
 from secure_fl.config.cohorts import LARGEST_COHORT, LARGEST_STUDY
-from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, row_bytes
+from secure_fl.crypto.addition import CiphertextSum
+from secure_fl.crypto.ciphertexts import read_row, row_bytes
 from secure_fl.crypto.derive import digest
 from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.pads import Pads

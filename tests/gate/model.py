@@ -51,6 +51,10 @@ class Setting:
     """Whether the coordinator, the budget or the operator may ask a site to finish."""
     clears: bool = False
     """Whether failed tags may strike the cohort off, and the operator may run `clear`."""
+    undoes: bool = False
+    """Whether the job may undo a round's training."""
+    restores: bool = False
+    """Whether the site's home may be put back to its start. Its mates sign what they have seen."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +67,10 @@ class Site:
     stored: int = 0
     """The last round whose update the job holds."""
     banned: bool = False
+    undid: bool = False
+    """Whether that update is its last merged model."""
+    seen: int = 0
+    """The last round in which its mates have had its upload."""
     sent: frozenset = frozenset()
     """The turns and members of its uploads. Kept only where several sites are honest."""
 
@@ -111,10 +119,12 @@ class Model:
         return rules.position(self.roles[name], site.state, self._now(site, members, False))
 
     def contribute(
-        self, name: str, site: Site, members: st.Members, told: Told, capped: bool = False
+        self, name: str, site: Site, members: st.Members, told: Told, capped=False, undoes=False
     ) -> list[Move]:
         """The ways in which this step can go. The first is the one without a fault."""
         others, before = dict(told), site.state.turn
+        if site.seen:
+            others = {n: replace(each, seen=(site.seen, 0, 0)) for n, each in others.items()}
         mates = [others[each] for each in members if each in others]
         receipts = tuple(sorted((m.sum_round, m.receipt) for m in mates if m.sum_round))
         facts = (ob.Receipts(name, receipts, len(members)),) if receipts else ()
@@ -136,21 +146,28 @@ class Model:
                     if not turn.slot and site.stored != turn.round:
                         facts += (ob.Trained(name, turn.round),)
                         points.append((facts, site))
-                        site = site.but(stored=turn.round)
+                        site = site.but(stored=turn.round, undid=undoes)
                         points.append((facts, site))
                     values = site.state.contribution or "x"
-                    other, refusal = self._apply(name, site, st.Made(OTHER[values]))
+                    other, refusal = self._apply(name, site, st.Made(OTHER[values], site.undid))
                     if not refusal and len(self.roles) == 1:
                         changed.append((facts, other))
-                    site, _ = self._apply(name, site, st.Made(values))
+                    site, withheld = self._apply(name, site, st.Made(values, site.undid))
+                    if withheld:
+                        points.append((facts, site))
+                        break
                 case st.Send(turn, group):
                     ready = all(_signed_ready(others.get(m), turn) for m in group if m != name)
                     outcome = site.state.outcome * site.state.settled
-                    sent = ob.Sent(name, turn, values, group, ready, site.banned, outcome)
+                    sent = ob.Sent(
+                        name, turn, values, group, ready, site.banned, outcome, site.undid
+                    )
+                    site = site.but(seen=max(site.seen, turn.round * self.setting.restores))
                     facts += (sent,)
                     if len(self.roles) > 1:
                         site = site.but(sent=site.sent | {(turn, group)})
-                    changed = [((*f, replace(sent, values=OTHER[values])), s) for f, s in changed]
+                    other = replace(sent, values=OTHER[values])
+                    changed = [((*f, other), s.but(seen=site.seen)) for f, s in changed]
             points.append((facts, site))
         return [(facts, site), *changed, *self._crashes(name, points)]
 
@@ -179,8 +196,11 @@ class Model:
         self, name: str, site: Site, members: st.Members, shown: tuple, summed: bool
     ) -> set[Move]:
         s, moves = self.setting, set(self._crashes(name, [((), site)]))
-        for *true, lie, capped in product(*shown, s.lies, {False, s.dp and s.ends}):
-            moves.update(self.contribute(name, site, members, sum(true, lie), capped))
+        faults = {False, s.dp and s.ends}, {False, s.undoes}
+        for *true, lie, capped, undoes in product(*shown, s.lies, *faults):
+            moves.update(self.contribute(name, site, members, sum(true, lie), capped, undoes))
+        if s.restores:
+            moves.add(((), self.start[0].but(seen=site.seen)))
         for own, others in product({"", "true" * summed, *s.forgeries}, {False, s.other_cohort}):
             moves.update(self.take_sums(name, site, own, others, True))
         if s.ends:
@@ -210,7 +230,9 @@ class Model:
             merged = state.merged * (state.merged >= state.turn.round)
             state = replace(state, merged=merged, lost=state.lost[-1:])
         struck = any(isinstance(action, st.StrikeOff) for action in actions)
-        return site.but(state=state, banned=site.banned or struck), actions
+        owed = [action.round for action in actions if isinstance(action, st.ChargeUpTo)]
+        charged = max([site.charged, *owed]) * self.setting.dp
+        return site.but(state=state, banned=site.banned or struck, charged=charged), actions
 
     def _restart(self, name: str, site: Site) -> Site:
         stored = max(site.stored, site.state.merged)

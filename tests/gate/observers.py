@@ -56,6 +56,7 @@ class Sent:
     all_ready: bool
     banned: bool
     outcome: str
+    undone: bool
 
 
 @fact
@@ -120,6 +121,7 @@ def each_act(model, memory, fact):
         case Sent():
             forbid(len(fact.members) < (2 if len(model.setting.epochs) > 1 else 3), "few members")
             forbid(fact.turn.slot and len(fact.members) < 3, "vote without every site")
+            forbid(fact.undone, "an update that peers know")
             forbid(not fact.all_ready, "a member was not ready")
             forbid(fact.banned and not fact.turn.slot, "sent to a struck-off cohort")
         case Charged():

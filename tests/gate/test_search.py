@@ -83,6 +83,8 @@ SETTINGS = {
     "forged sums with dp": Setting(
         lies=((), *READY, *RECEIPTS), forgeries=("x",), most_alone=2, dp=True, other_cohort=True
     ),
+    "undone": Setting(lies=((), *READY), undoes=True, other_cohort=True),
+    "restored": Setting(lies=((), *READY), restores=True),
     "vote": Setting(lies=OUTCOMES, vote=True, forgeries=("x", "y")),
     "three honest sites": Setting(honest=SITES, most_alone=1, schedule="cosine"),
     "coordinator alone": Setting(
@@ -111,6 +113,8 @@ def observers(setting):
         for each, turn in zip(CONTRIBUTIONS, TURNS, strict=True)
         if setting.vote or not turn.slot
     )
+    if setting.restores:
+        return  # A restored site has forgotten what the other guarantees count.
     yield from (ob.each_act, ob.few_changes, ob.no_long_stretch, ob.splits_stop)
     yield from [*CHARGES * setting.dp, *[ob.finished_is_final, ob.no_early_end] * setting.ends]
     yield from [ob.one_outcome] * setting.vote + [ob.not_far_ahead] * (setting.schedule == "cosine")
@@ -159,10 +163,12 @@ GUARDS = {
     "_needs_charge": always("_needs_charge", False),
     "charge once": rewritten(rules, "_needs_charge", "case.turn.round > case.now.charged", "True"),
     "two sign for a sum": rewritten(rules, "is_confirmed", "min(2,", "min(1,"),
-    "a lost round": rewritten(rules, "_restarted", "> event.stored", "< 0"),
+    "a lost round": rewritten(rules, "_restarted", "> max(event.stored, state.restored)", "< 0"),
     "split receipts": always("split_round", None),
     "split sums": rewritten(rules, "step", "own != state.sum_hash", "False"),
     "an outcome stays": rewritten(rules, "step", "if state.settled", "if False"),
+    "an undone round": rewritten(rules, "step", "if undone else []", "if False else []"),
+    "a restored home": lambda patch: patch.setattr(rules, "_caught_up", lambda _, state, __: state),
     "vouching": rewritten(Programme, "front", "vouched + self.most_alone", "99"),
 }
 FINDINGS = {
@@ -188,6 +194,8 @@ FINDINGS = {
     "split receipts": ("forged sums", ob.splits_stop, "upload after split sums"),
     "split sums": ("forged sums", ob.splits_stop, "upload after split sums"),
     "an outcome stays": ("vote", ob.one_outcome, "second outcome"),
+    "an undone round": ("undone", ob.each_act, "an update that peers know"),
+    "a restored home": ("restored", CONTRIBUTIONS[0], "reused pad"),
     "vouching": ("one site's word", ob.each_act, "jump"),
 }
 """For each rule: a setting, an observer, and what it finds there once the rule is removed."""

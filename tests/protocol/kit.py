@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from secure_fl.crypto.ciphertexts import CiphertextSum, read_row, squeeze
+from secure_fl.crypto.addition import CiphertextSum
+from secure_fl.crypto.ciphertexts import read_row, squeeze
 from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.schemes import scheme_for
 from secure_fl.crypto.secret_key import scale

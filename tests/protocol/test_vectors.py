@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from secure_fl.crypto import exchange
-from secure_fl.crypto.ciphertexts import CiphertextSum, squeeze, unsqueeze
+from secure_fl.crypto.addition import CiphertextSum
+from secure_fl.crypto.ciphertexts import squeeze, unsqueeze
 from secure_fl.crypto.identity import Identity, PublicKey
 from secure_fl.crypto.packing import Packing
 from secure_fl.crypto.pads import Pads

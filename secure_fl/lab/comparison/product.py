@@ -113,7 +113,8 @@ def run_clear(trial: Trial, *, oracle: bool = False) -> None:
             _report(trial, round_, name, learner.merge(round_, _sources(name, cohorts, updates)))
         _vote(round_, learners.values())
 
-    play(learners, trial.rounds, exchange)
+    with_mates = [name for members in cohorts if len(members) > 1 for name in members]
+    play(learners, trial.rounds, exchange, withholding=with_mates)
     trial.score_all(learners)
 
 

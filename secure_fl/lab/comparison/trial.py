@@ -1,7 +1,7 @@
 """One method on one seed and scenario: its learners, and what is measured of them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,11 +29,16 @@ Exchange = Callable[[int, Mapping[str, Update]], object]
 
 
 def play(
-    learners: Mapping[str, Learner], rounds: range, exchange: Exchange = lambda *_: None
+    learners: Mapping[str, Learner],
+    rounds: range,
+    exchange: Exchange = lambda *_: None,
+    withholding: Collection[str] = (),
 ) -> None:
-    """The round loop of every method that runs in the clear."""
+    """The round loop of every method in the clear. `withholding` sites send no undone update."""
     for round_ in rounds:
-        exchange(round_, {name: each.train(round_).update for name, each in learners.items()})
+        trained = {name: each.train(round_) for name, each in learners.items()}
+        sent = (name for name in trained if not (trained[name].rollback and name in withholding))
+        exchange(round_, {name: trained[name].update for name in sent})
 
 
 def with_training(config: StudyConfig, **changes: object) -> StudyConfig:

@@ -1,0 +1,15 @@
+"""`clear`: the operator lets a site go on after wrong or missing sums."""
+
+from pathlib import Path
+
+from secure_fl.errors import InputError
+from secure_fl.storage.home import IDENTITY, site_home
+from secure_fl.storage.strike_book import StrikeBook
+
+
+def clear_strikes(site: str) -> dict[str, int]:
+    """Forget the strikes of a site, given by name or by folder, and return what they were."""
+    home = Path(site).expanduser() if Path(site).name != site else site_home(site)
+    if not (home / IDENTITY).exists():
+        raise InputError(f"{home}: is not a site's folder. Give a site's name, or its folder.")
+    return StrikeBook(home).clear()

@@ -1,0 +1,96 @@
+"""A home that is restored from a backup rejoins its run, and gets no budget back."""
+
+import shutil
+
+import pytest
+
+from secure_fl.cli.main import main
+from secure_fl.federation.progress import RoundFinished
+from secure_fl.privacy.accounting import epsilon
+from secure_fl.privacy.ledger import read_ledger
+from secure_fl.storage.home import site_home
+from tests.federation.harness import DriverKilled, Rig, entries, make_homes, once, run_folder
+from tests.gate.driver import Driver, charged, restated
+from tests.studies import tiny_study
+
+DP = {"epsilon": 8, "steps": 1}
+
+
+def spent(site):
+    return epsilon(read_ledger(site_home(site) / "ledger").releases(), 1e-5)
+
+
+def restored_run(tmp_path, config, backup_before, stop):
+    """Run until `stop`, and then put site-a's home back to how it was before a round."""
+    make_homes(config, epsilon_cap=8 if config.dp else None)
+    home, backup = site_home("site-a"), tmp_path / "backup"
+
+    def meddle(exchange):
+        step = ("position", backup_before) if backup_before else ("open_site", None)
+        if exchange.at(*step) and not backup.exists():
+            shutil.copytree(home, backup)
+        return stop(exchange)
+
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path / "out", meddle).run(config)
+    shutil.rmtree(home)
+    shutil.copytree(backup, home)
+    return Rig(tmp_path / "out")
+
+
+@pytest.mark.parametrize("backup_before", [0, 3, 5])
+def test_it_is_charged_for_the_rounds_that_its_peers_saw_and_rejoins(tmp_path, backup_before):
+    config = tiny_study(rounds=7, dp=DP)
+    rig = restored_run(tmp_path, config, backup_before, once("kills_driver", "position", 6))
+    summary = rig.run(config, resume=True)
+    assert charged("a") == charged("b") == list(range(1, 8))
+    assert spent("site-a") == spent("site-b")
+    assert rig.skipped == {6: (), 7: ()}
+    assert [site.status for site in summary.sites.values()] == ["finished"] * 3
+    assert "site-a is back with a copy of its home" in rig.notices
+    recorded = max(0, backup_before - 1)
+    assert entries(run_folder("site-a"), "rejoined") == [{"round": 5, "recorded": recorded}]
+    assert main(["audit", str(run_folder("site-a")), "--no-leakage"]) == 0
+
+
+@pytest.mark.parametrize("dp", [None, DP])
+def test_it_gives_no_second_update_to_the_round_that_its_peers_still_hold(tmp_path, dp):
+    config = tiny_study(rounds=5, dp=dp)
+    stop = once("kills_driver", "contribute", 4, "site-c")
+    rig = restored_run(tmp_path, config, 2, stop)
+    rig.run(config, resume=True)
+    assert not [m for m in rig.masked_messages() if (m.sender, m.round) == ("site-a", 4)]
+    assert {e.round: e.skipped for e in rig.events if isinstance(e, RoundFinished)} == {
+        4: (0,),
+        5: (),
+    }
+    assert charged("a") == (list(range(1, 6)) if dp else [])
+
+
+def test_restored_after_the_last_round_it_learns_what_it_spent_from_the_endings(tmp_path):
+    config = tiny_study(rounds=5, dp=DP)
+    rig = restored_run(tmp_path, config, 2, once("kills_driver", "finish"))
+    summary = rig.run(config, resume=True)
+    assert charged("a") == list(range(1, 6))
+    assert summary.sites["site-a"].rounds == 1
+    assert "site-a missed the end: its model is that of round 1" in rig.notices
+
+
+def test_a_site_that_was_only_away_is_not_charged(tmp_path):
+    config = tiny_study(6, rounds=4, dp=DP)
+    make_homes(config, epsilon_cap=8)
+
+    def away(exchange):
+        return "away" if exchange.party == "site-a" and exchange.round in (2, 3) else None
+
+    Rig(tmp_path, away).run(config)
+    assert charged("a") == [1, 4]
+    assert not entries(run_folder("site-a"), "rejoined")
+
+
+def test_one_peers_word_charges_nothing():
+    driver = Driver(tiny_study(rounds=4, dp=DP), epsilon_cap=8)
+    driver.start("abc")
+    *honest, last = driver.positions("abc")
+    said, _ = driver.train("a", (*honest, restated(last, seen=(4, 4, 4))))
+    assert (said, charged("a")) == (["ready"], [1])
