@@ -114,7 +114,7 @@ def _list(
 
 def _unnamed_values(mask: Scan) -> set[int]:
     if is_stack(mask):
-        return {segment.value for segment in mask.segments if is_default_name(segment.name)}
+        return {each.number for each in mask.segments if is_default_name(each.name)} - {0}
     numbers = numbers_of(mask)
     values = values_in(numbers)
     if len(values) > 4 and values[-1] >= 250:

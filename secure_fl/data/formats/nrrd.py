@@ -56,8 +56,9 @@ def _segments(header: dict[str, Any], layers: int) -> tuple[Segment, ...]:
     segments = tuple(
         Segment(
             header[f"Segment{number}_Name"],
-            int(header.get(f"Segment{number}_LabelValue", 1)),
+            value := int(header.get(f"Segment{number}_LabelValue", 1)),
             int(header.get(f"Segment{number}_Layer", number * (layers > 1))),
+            value,
         )
         for number in sorted(int(match[1]) for match in found if match)
     )

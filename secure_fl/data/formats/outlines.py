@@ -1,5 +1,6 @@
 """DICOM SEG and RTSTRUCT files as masks."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 from secure_fl.data.formats import dicom_seg, rtstruct
 from secure_fl.data.formats.dicom_frames import ids_of, open_header, referenced_series
 from secure_fl.data.formats.files import series_files
-from secure_fl.data.formats.scan import Geometry, Scan, Segment, Unusable
+from secure_fl.data.formats.scan import Geometry, Scan, Unusable
 
 OTHER_SERIES = "have outlines that were drawn on another series of the same examination"
+REJECTED = "have outlines that a reviewer has marked as rejected"
 
 
 def _frames_of_reference(header: Any) -> set[str]:
@@ -38,18 +40,22 @@ def _read_file(path: Path, image: Geometry) -> Scan:
     if "ROIContourSequence" in header or "StructureSetROISequence" in header:
         mask = rtstruct.read(header, image)
     else:
-        mask = dicom_seg.read(path, header, image, same_space, elsewhere)
+        space: dicom_seg.Space = "other series" if elsewhere else "same"
+        mask = dicom_seg.read(path, header, image, space if same_space else "unstated")
     notes = (*mask.notes, *[OTHER_SERIES] * elsewhere)
+    notes += (REJECTED,) * (header.get("ApprovalStatus") == "REJECTED")
     return Scan(mask.array.reshape(-1, *image.shape), notes=notes, segments=mask.segments)
 
 
 def read(path: Path, image: Geometry) -> Scan:
     """Read a SEG or RTSTRUCT, or all those in a folder, as layers on the image's grid."""
-    masks = [_read_file(file, image) for file in (series_files(path) if path.is_dir() else [path])]
-    segments, layers = [], 0
-    for mask in masks:
-        segments += [Segment(s.name, s.value, s.layer + layers) for s in mask.segments]
+    files = series_files(path) if path.is_dir() else [path]
+    masks, segments, layers = [_read_file(file, image) for file in files], [], 0
+    for file, mask in zip(files, masks, strict=True):
+        segments += [replace(s, layer=s.layer + layers, source=str(file)) for s in mask.segments]
         layers += len(mask.array)
+    if segments and all(segment.fault for segment in segments):
+        raise Unusable(segments[0].fault)
     return Scan(
         np.concatenate([mask.array for mask in masks]),
         affine=image.affine,

@@ -42,8 +42,20 @@ class Segment:
     """A structure that a mask's file names. Its pixels are `array[layer] == value`."""
 
     name: str
-    value: int
+    value: int = 0
     layer: int = 0
+    number: int = 0
+    """What the file numbers it, which in DICOM is not `value`. 0 if it has no number."""
+    source: str = ""
+    """The path of its SEG or RTSTRUCT."""
+    author: str = ""
+    code: str = ""
+    """What a SEG's code says that it is."""
+    elsewhere: bool = False
+    """It is outlined beyond this image, and so may have no pixel here."""
+    fault: str = ""
+    """Why it cannot be used. This and `notes` matter only if it is one of the study's classes."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

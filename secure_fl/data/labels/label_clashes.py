@@ -21,6 +21,11 @@ def _alike(one: str, other: str) -> bool:
     return close and abs(len(one) - len(other)) <= 1 and not re.search("[0-9]", one + other)
 
 
+def may_mean(name: str, class_name: str) -> bool:
+    """Whether a name is a spelling of a class, or the class has no real name."""
+    return _alike(name, class_name) or bool(_PLACEHOLDER.fullmatch(plain(class_name)))
+
+
 def _differ(names: Iterable[str]) -> bool:
     return any(plain(a) != plain(b) and not _alike(a, b) for a, b in combinations(names, 2))
 
@@ -42,7 +47,7 @@ class NamedValue:
 class MaskNotes:
     """What one case's masks show that can be judged only over all of a site's.
 
-    The last string of each pair is the name of the file.
+    Unless said otherwise, the last string of each pair is the name of the file.
     """
 
     has_names: bool = False
@@ -53,19 +58,21 @@ class MaskNotes:
     """Values that have no name, and were taken as positions in `classes`."""
     strays: list[tuple[str, str]] = field(default_factory=list)
     """Structures that are no class, and were left as background."""
-    extra: list[str] = field(default_factory=list)
-    """Strays beside every one of the classes, which cannot be another spelling of one."""
+    absent: list[str] = field(default_factory=list)
+    """The classes that the site outlines, but that no named structure of this case shows."""
+    doubts: list[tuple[str, str]] = field(default_factory=list)
+    """A remark on how a structure was read, and the structure's name."""
     unknown: list[tuple[list[int], str]] = field(default_factory=list)
     """All values of a file in which some have no class."""
-    colours: list[tuple[int, str]] = field(default_factory=list)
-    """Colours that were taken for the study's only structure."""
+    paints: list[tuple[int, str]] = field(default_factory=list)
+    """Values and colours that were taken for the study's only structure."""
 
 
 class NameRecord:
     """How the names in one site's masks were turned into classes."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self._classes = classes
+    def __init__(self, labels: Labels) -> None:
+        self._classes, self._wildcard = labels.classes, labels.any_other is not None
         self._by_name: dict[int, dict[int, str]] = defaultdict(dict)
         self._by_value: dict[NamedValue, str] = {}
         self._by_position: dict[int, str] = {}
@@ -81,7 +88,8 @@ class NameRecord:
             self._by_position.setdefault(index, file)
         for name, file in notes.strays:
             self._strays.setdefault(name, file)
-        self._extra.update(notes.extra)
+        # Beside every one of the classes, a stray cannot be another spelling of one.
+        self._extra.update(name for name, _ in notes.strays if not notes.absent)
 
     def unconfirmed(self) -> dict[int, str]:
         """For each class that was read by position, what the masks themselves call it."""
@@ -141,17 +149,24 @@ class NameRecord:
             return any(plain(each) in plain(name) for each in self._classes[1:])
 
         extra = [n for n in self._strays if n in self._extra and not resembles_a_class(n)]
-        if extra:
+        unknown = [name for name in self._strays if name not in extra]
+        where = some((f"{name!r} in {self._strays[name]}" for name in unknown), 8)
+        if unknown and self._wildcard:
             concerns.warn(
-                f"the segments {some(map(repr, extra))} are not in `classes`, and are left out",
+                f"`'*'` in `label_map` leaves out segments that may be a class by another name: "
+                f"{where}. List each in `label_map`, with its class or as {self._classes[0]}",
                 "label_meaning",
             )
-        if unknown := [name for name in self._strays if name not in extra]:
-            where = some((f"{name!r} in {self._strays[name]}" for name in unknown), 8)
+        elif unknown:
             concerns.problems.append(
                 f"the masks hold segments that are not in `classes`: {where}. Give this site a "
                 f"`label_map` from each name to its class; `'*': {self._classes[0]}` in it leaves "
                 "out all that it does not list"
+            )
+        if extra and not self._wildcard:
+            concerns.warn(
+                f"the segments {some(map(repr, extra))} are not in `classes`, and are left out",
+                "label_meaning",
             )
 
 

@@ -1,27 +1,36 @@
 """What is wrong with a site's masks, as far as that shows only over all of them."""
 
+from collections import defaultdict
+
 from secure_fl.data.cases import Concerns, Legend, some
 from secure_fl.data.labels.classes import ANY_OTHER, Labels
 from secure_fl.data.labels.label_clashes import MaskNotes, NameRecord
-from secure_fl.data.labels.mask_values import parse_value, show
+from secure_fl.data.labels.mask_values import is_colour, parse_value, show
 from secure_fl.errors import ConfigError
 
 _MOST_VALUES_TO_MAP = 16
+_ABSENT = (
+    "are missing or empty, and are read as background. That is right only where the image shows "
+    "none; a site that does not outline a class says so with `annotates`"
+)
 
 
 class MaskConcerns:
     def __init__(self, labels: Labels, legend: Legend) -> None:
         self._labels = labels
-        self.names = NameRecord(labels.classes)
+        self.names = NameRecord(labels)
         self._saw_names = bool(legend.names)
         self._unknown: list[tuple[list[int], str]] = []
-        self._colours: dict[int, str] = {}
+        self._paints: dict[int, str] = {}
+        self._doubts: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
 
-    def add(self, notes: MaskNotes) -> None:
+    def add(self, notes: MaskNotes, case: str) -> None:
         self.names.add(notes)
         self._saw_names |= notes.has_names
         self._unknown += notes.unknown
-        self._colours.update(notes.colours)
+        self._paints.update(notes.paints)
+        for text, name in dict.fromkeys([*notes.doubts, *((_ABSENT, n) for n in notes.absent)]):
+            self._doubts[text][name].append(case)
 
     def conclude(self, concerns: Concerns) -> None:
         """Report what is wrong over all masks."""
@@ -33,13 +42,28 @@ class MaskConcerns:
             )
         if self._unknown:
             concerns.problems.append(self._unknown_values())
-        if len(self._colours) > 1:
-            where = some(f"{show(value)} in {file}" for value, file in self._colours.items())
+        self._judge_paints(concerns)
+        self.names.conclude(concerns)
+        for text, cases in self._doubts.items():
+            # The rarest comes first, since it is the likeliest to be a slip.
+            names = sorted(cases, key=lambda name: len(cases[name]))
+            where = some(f"{name!r} ({some(cases[name], 2)})" for name in names)
+            concerns.warn(f"the outlines of {where} {text}", "other")
+
+    def _judge_paints(self, concerns: Concerns) -> None:
+        where = some(f"{show(value)} in {file}" for value, file in self._paints.items())
+        if sum(map(is_colour, self._paints)) > 1:
             concerns.problems.append(
                 f"the masks use several colours ({where}), but `classes` lists one structure. "
                 "Give this site a `label_map` that names the class of each colour"
             )
-        self.names.conclude(concerns)
+        elif 1 in self._paints and len(self._paints) > 1:
+            concerns.warn(
+                f"the masks hold different values ({where}), and all are read as "
+                f"{self._labels.classes[1]!r}. If one means 'not annotated', put it in "
+                "`ignore_values`; else list them all in `label_map`",
+                "label_meaning",
+            )
 
     def _unknown_values(self) -> str:
         values = sorted({value for held, _ in self._unknown for value in held})

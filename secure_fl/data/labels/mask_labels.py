@@ -5,8 +5,8 @@ set's description gives a value. Otherwise the value does.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +15,22 @@ from numpy.typing import NDArray
 from secure_fl.data.cases import Legend, MaskFile
 from secure_fl.data.formats.scan import Scan, Segment, Unusable
 from secure_fl.data.labels.classes import Labels, plain
-from secure_fl.data.labels.label_clashes import MaskNotes, NamedValue
+from secure_fl.data.labels.label_clashes import MaskNotes, NamedValue, may_mean
 from secure_fl.data.labels.mask_values import (
-    is_colour,
     is_paint,
     numbers_of,
     parse_value,
     values_in,
 )
+from secure_fl.data.labels.overlay import Piece, drawn_twice, paint
 from secure_fl.data.samples import IGNORED
 
-_DEFAULT_NAME = re.compile(r"(segment|segmentation|label|roi|structure|mask|untitled)?[0-9]*")
+_DEFAULT_NAME = re.compile(r"(segment|segmentation|label|roi|structure|mask|untitled)?([0-9]*)")
+_TWICE = "are drawn more than once, perhaps by several readers, and are merged"
+_PARTS = "are merged from all the segments of their files"
+_RENUMBERED = "are read by their number, though their name has another. Map each name to its class"
 
 Label = NDArray[np.uint8]
-Piece = tuple[int, NDArray[np.intp]]
-"""A class, and the flat positions of some of its pixels."""
 
 
 class ReportedLater(Unusable):
@@ -43,19 +44,7 @@ def is_default_name(name: str) -> bool:
 
 def is_stack(mask: Scan) -> bool:
     """Whether a mask is a set of structures that may overlap, and not one image of values."""
-    return bool(mask.segments) and (len(mask.array) > 1 or bool(mask.ids.instance))
-
-
-def _paint(pieces: Iterable[Piece], shape: tuple[int, ...]) -> Label:
-    """Merge structures into one mask. The smaller lies on top, as a tumour on its organ."""
-    by_class: dict[int, list[NDArray[np.intp]]] = defaultdict(list)
-    for index, pixels in pieces:
-        if index:
-            by_class[index].append(pixels)
-    label = np.zeros(shape, np.uint8)
-    for index in sorted(by_class, key=lambda i: (i == IGNORED, -sum(map(len, by_class[i])), i)):
-        label.flat[np.concatenate(by_class[index])] = index
-    return label
+    return bool(mask.segments) and (len(mask.array) > 1 or bool(mask.segments[0].source))
 
 
 class MaskLabels:
@@ -67,36 +56,50 @@ class MaskLabels:
         self._labels, self._legend, self._notes = labels, legend, notes
         self._values = labels.mapped_values
         self._ignored = {*map(parse_value, ignored), *legend.ignored} - set(self._values)
+        self._elsewhere: set[int] = set()
 
-    def decode(self, files: Sequence[MaskFile], read: Callable[[Path], Scan]) -> Label:
-        """Return a case's class indices. `read` gives a file on the grid of the case's image."""
+    def decode(
+        self, files: Sequence[MaskFile], read: Callable[[Path], Scan], expected: Collection[int]
+    ) -> Label:
+        """Return a case's class indices.
+
+        `read` gives a file on the grid of the case's image. The site outlines the `expected`
+        classes.
+        """
         wanted = [file for file in files if self._structure(file) != 0]
         masks = ((file, read(file.path)) for file in wanted or files[:1])
-        pieces: list[Piece] = []
+        found: dict[tuple[int, Segment], Piece] = {}  # Two columns may name the same file.
         for file, mask in masks:
             if len(files) == 1 and not is_stack(mask) and (file.tentative or not file.structure):
-                return self._label_image(file, mask)
-            pieces += self._pieces(file, mask)
+                label = self._label_image(file, mask)
+                if mask.segments:
+                    self._note_absent(values_in(label), expected)
+                return label
+            found |= {(piece.label, piece.segment): piece for piece in self._pieces(file, mask)}
             shape = mask.shape
-        unknown = [file for file in files if file.structure and not self._is_known(file)]
-        self._note_extra({index for index, _ in pieces}, [str(f.structure) for f in unknown])
-        return _paint(pieces, shape)
+        pieces, classes = list(found.values()), self._labels.classes
+        self._notes.doubts += [(_TWICE, classes[index]) for index in drawn_twice(pieces)]
+        if self._notes.has_names:
+            self._note_absent([piece.label for piece in pieces if len(piece.pixels)], expected)
+        return paint(pieces, shape)
 
-    def _note_extra(self, found: Collection[int], strays: Iterable[str]) -> None:
-        if all(index in found for index in range(1, len(self._labels.classes))):
-            self._notes.extra += strays
+    def _note_absent(self, drawn: Iterable[int], expected: Collection[int]) -> None:
+        absent = set(expected).difference(drawn, self._elsewhere)
+        self._notes.absent += [self._labels.classes[index] for index in sorted(absent)]
 
-    def _is_known(self, file: MaskFile) -> bool:
-        return file.tentative or self._by_name(str(file.structure)) is not None
+    def _note_left_out(self, name: str, index: int | None, path: Path) -> None:
+        """Note a structure that no setting names, if it becomes background."""
+        unlisted = self._labels.named(name) is None and plain(name) != "background"
+        if index is None or (index == self._labels.any_other == 0 and unlisted):
+            self._notes.strays.append((name, path.name))
 
     def _structure(self, file: MaskFile) -> int | None:
         """Return the class of a file that holds one structure: 0 if the study has none such."""
         if not file.structure or file.tentative:
             return None
         self._notes.has_names = True
-        if not self._is_known(file):
-            self._notes.strays.append((file.structure, file.path.name))
-        return self._by_name(file.structure) or 0
+        self._note_left_out(file.structure, index := self._by_name(file.structure), file.path)
+        return index or 0
 
     def _by_name(self, name: str) -> int | None:
         index = self._labels.named(name)
@@ -105,38 +108,76 @@ class MaskLabels:
         return self._labels.any_other if index is None else index
 
     def _pieces(self, file: MaskFile, mask: Scan) -> Iterator[Piece]:
-        if (index := self._structure(file)) is not None:
-            numbers = mask.array.any(axis=0) if mask.segments else numbers_of(mask)
-            ignored = np.isin(numbers, [value for value in self._ignored if value is not None])
-            yield index, np.flatnonzero((numbers != 0) & ~ignored)
-            yield IGNORED, np.flatnonzero(ignored)
+        index = self._structure(file)
+        named = {self._labels.named(each.name) for each in mask.segments} - {None, 0, IGNORED}
+        if index and named and index not in named:
+            raise Unusable(f"is given as {file.structure!r}, but names another class. Rename it")
+        whole = Segment(file.structure or "", source=str(file.path))
+        if index == 0:
+            return
+        if index and not named:
+            yield from self._one_structure(index, whole, mask)
         elif is_stack(mask):
             yield from self._segments(file.path, mask)
         else:
             label = self._label_image(file, mask)
-            yield from ((index, np.flatnonzero(label == index)) for index in values_in(label))
+            marked = filter(None, values_in(label))
+            yield from (Piece(each, np.flatnonzero(label == each), whole) for each in marked)
+
+    def _one_structure(self, index: int, whole: Segment, mask: Scan) -> Iterator[Piece]:
+        """Read a file that is given for one class, and in which no segment names a class."""
+        own = [each for each in mask.segments if self._labels.named(each.name) != 0]
+        self._notes.doubts += [(_PARTS, whole.name)] * (len(own) > 1)
+        if is_stack(mask):
+            for each in own:
+                yield self._piece(self._labels.named(each.name) or index, each, mask, whole.source)
+            return
+        numbers = numbers_of(mask)
+        ignored = np.isin(numbers, [value for value in self._ignored if value is not None])
+        yield Piece(index, np.flatnonzero((numbers != 0) & ~ignored), whole)
+        yield Piece(IGNORED, np.flatnonzero(ignored), whole)
+
+    def _piece(self, index: int, segment: Segment, mask: Scan, path: Path | str) -> Piece:
+        if segment.fault:
+            raise Unusable(f"outlines {segment.name!r}, which {segment.fault}")
+        self._notes.doubts += [(note, segment.name) for note in segment.notes]
+        self._elsewhere.update([index] * segment.elsewhere)
+        pixels = np.flatnonzero(mask.array[segment.layer] == segment.value)
+        return Piece(index, pixels, replace(segment, source=segment.source or str(path)))
 
     def _segments(self, path: Path, mask: Scan) -> Iterator[Piece]:
         self._notes.has_names = True
-        found, strays = set(), []
         for segment in mask.segments:
-            pixels = np.flatnonzero(mask.array[segment.layer] == segment.value)
-            if (index := self._segment_class(segment, mask, path)) is not None:
-                found.add(index)
-                yield index, pixels
-            elif len(pixels):
-                strays.append(segment.name)
-                self._notes.strays.append((segment.name, path.name))
-        self._note_extra(found, strays)
+            if index := self._segment_class(segment, mask, path):
+                yield self._piece(index, segment, mask, path)
+            elif segment.elsewhere or np.any(mask.array[segment.layer] == segment.value):
+                self._note_left_out(segment.name, index, path)
 
     def _segment_class(self, segment: Segment, mask: Scan, path: Path) -> int | None:
-        numbered = [each.value for each in mask.segments].count(segment.value) == 1
-        by_value = segment.value in self._values or is_default_name(segment.name)
-        if numbered and by_value and self._labels.named(segment.name) is None:
-            index = self._value_class(segment.value, segment.name, path, alone=False)
-            if index is not None:
-                return index
-        return self._by_name(segment.name)
+        """Go by a segment's name, then by a number that the site maps, its code, or its number."""
+        name, number, classes = segment.name, segment.number, self._labels.classes
+        numbered = number > 0 and [each.number for each in mask.segments].count(number) == 1
+        is_position = numbered and number < len(classes) and len(mask.array) == 1
+        if (index := self._labels.named(name)) is not None:
+            self._notes.by_name += [(index, number, name)] * is_position
+            return index
+        mapped, unnamed = numbered and number in self._values, is_default_name(name)
+        # Editors code every segment as tissue unless told otherwise.
+        coded = None if plain(segment.code) == "tissue" else self._labels.named(segment.code)
+        if unnamed and not mapped and coded is not None:
+            return coded
+        fits = is_position and len(mask.segments) < len(classes) and may_mean(name, classes[number])
+        if mapped or fits or (numbered and unnamed):
+            index = self._value_class(number, name, path, alone=False)
+            self._note_renumbered(segment, index)
+        return self._by_name(name) if index is None else index
+
+    def _note_renumbered(self, segment: Segment, index: int | None) -> None:
+        """An export may number `Segment_2` as 1, if the first was empty."""
+        match = _DEFAULT_NAME.fullmatch(plain(segment.name))
+        by_position = index == segment.number and not self._values and self._labels.classes[2:]
+        if by_position and match and match[2] and int(match[2]) != index:
+            self._notes.doubts.append((_RENUMBERED, segment.name))
 
     def _label_image(self, file: MaskFile, mask: Scan) -> Label:
         numbers = numbers_of(mask)
@@ -148,6 +189,11 @@ class MaskLabels:
         if None in indices:
             self._notes.unknown.append((values, file.path.name))
             raise ReportedLater
+        for segment in (each for each in mask.segments if each.value in marked):
+            index = indices[values.index(segment.value)]
+            self._note_left_out(segment.name, index, file.path)
+            if segment.value not in names:
+                self._note_renumbered(segment, index)
         if indices == values:
             return numbers.astype(np.uint8)
         classes = np.array(indices, dtype=np.uint8)
@@ -197,10 +243,7 @@ class MaskLabels:
             return 0
         if self._values or self._labels.any_other is not None:
             return self._labels.any_other
-        if 0 < value < len(self._labels.classes):
-            return value
-        if not (alone and len(self._labels.classes) == 2 and is_paint(value)):
-            return None
-        if is_colour(value):
-            self._notes.colours.append((value, path.name))
-        return 1
+        if alone and len(self._labels.classes) == 2 and (value == 1 or is_paint(value)):
+            self._notes.paints.append((value, path.name))
+            return 1
+        return value if 0 < value < len(self._labels.classes) else None

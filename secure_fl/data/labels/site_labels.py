@@ -31,6 +31,9 @@ class SiteLabels:
         self._config, self._site, self._listing = config, site, listing
         self._labels = Labels(config.classes, site.label_map, site.ignore_values)
         self._masks = MaskConcerns(self._labels, listing.legend)
+        outputs = config.outputs
+        own = {name for i in outputs.annotated(site.annotates) for name in outputs.members[i]}
+        self._expected = [i for i, name in enumerate(config.classes) if i and name in own]
         several = config.task == "multilabel"
         self._findings = FindingLabels(self._labels, site.annotates) if several else None
 
@@ -38,7 +41,8 @@ class SiteLabels:
     def settings(self) -> object:
         """All that `decode` depends on, apart from the classes and the files."""
         legend, mapped = self._listing.legend, list(self._labels.mapped.items())
-        return mapped, self._site.ignore_values, list(legend.names.items()), legend.ignored
+        ignored = self._site.ignore_values, legend.ignored
+        return mapped, ignored, list(legend.names.items()), self._expected
 
     def of_image(self, case: Case) -> Label:
         """Return a case's class or findings. Raises `Unusable`, as does `decode`."""
@@ -58,14 +62,14 @@ class SiteLabels:
             return read_mask(path)
 
         try:
-            return masks.decode(files, read)
+            return masks.decode(files, read, self._expected)
         except ReportedLater:
             raise
         except Unusable as error:
             raise Unusable(f"its mask {opened[-1]} {error}") from None
 
-    def add(self, notes: MaskNotes) -> None:
-        self._masks.add(notes)
+    def add(self, notes: MaskNotes, case: Case) -> None:
+        self._masks.add(notes, case.name)
 
     def stratum(self, case: Case) -> int:
         """Return the class by which the split spreads a case evenly, or 0."""

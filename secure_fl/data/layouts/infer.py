@@ -71,17 +71,13 @@ def _complete(pairs: Sequence[Pair], concerns: Concerns) -> list[Pair]:
     return complete
 
 
-def _mask_files(pairs: Sequence[Pair], concerns: Concerns) -> list[tuple[MaskFile, ...]]:
+def _mask_files(pairs: Sequence[Pair]) -> list[tuple[MaskFile, ...]]:
     """Decide whether the masks' names are those of structures."""
     counts = Counter(name for pair in pairs for name in {name for name, _ in pair.masks})
     recurring = {name for name, count in counts.items() if count > 1 and re.search("[a-z]", name)}
     several = [pair for pair in pairs if pair.masks[1:]]
     one_file = not several and (len(recurring) < 2 or "" in counts)
     if one_file or not recurring:
-        if several:
-            names = some((item.name for _, item in several[0].masks), 3)
-            text = f"{len(several)} image(s) have several masks, which are merged: {names}"
-            concerns.warn(text, "other")
         return [
             tuple(MaskFile(i.path, n if n in recurring else None, True) for n, i in pair.masks)
             for pair in pairs
@@ -160,7 +156,7 @@ def _cases(pairs: Sequence[Pair], concerns: Concerns) -> list[Case]:
     firsts = [pair.images[0][1] for pair in pairs]
     cases = []
     for pair, first, masks, patient, side in zip(
-        pairs, firsts, _mask_files(pairs, concerns), _patients(firsts), _sides(firsts), strict=True
+        pairs, firsts, _mask_files(pairs), _patients(firsts), _sides(firsts), strict=True
     ):
         names = tuple(name for name, _ in pair.images)
         are_names = all(re.search("[a-z]", n) and UNNAMED_CHANNEL not in n for n in names)

@@ -84,7 +84,7 @@ class Intake:
     def _note(self, slot: Slot) -> None:
         case, facts = slot.case, slot.held and slot.held.facts
         self._concerns.problems += [f"{case.name}: {text}" for text in slot.remarks.problems]
-        self._reader.labels.add(facts.mask_notes if facts else slot.remarks.masks)
+        self._reader.labels.add(facts.mask_notes if facts else slot.remarks.masks, case)
         self._units[facts.units if facts else ()].append(case.name)
         for note in dict.fromkeys(facts.notes if facts else slot.remarks.notes):
             self._notes[note].append(case.name)
