@@ -156,5 +156,5 @@ def test_slicers_cropped_layers_are_read_with_their_names(tmp_path, old):
     nrrd.write(str(path), layers[:, 3:9, 5:15, 4:8], header)
     path.write_bytes(path.read_bytes().replace(b"L..sion", "Läsion".encode()))
     mask = read_mask(path, image.geometry)
-    assert mask.segments == (Segment("liver", 1, 0), Segment("Läsion", 1, 1))
+    assert mask.segments == (Segment("liver", 1, 0, 1), Segment("Läsion", 1, 1, 1))
     assert np.array_equal(flattened(mask), image.array[0])

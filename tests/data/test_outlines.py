@@ -485,6 +485,11 @@ def test_a_seg_is_written_for_a_radiograph_and_read_only_onto_it(tmp_path):
     assert np.array_equal(flattened(mask), LABELS[..., 3])
     with pytest.raises(Unusable, match="another image"):
         read_mask(tmp_path / "seg.dcm", read_scan(other, 2).geometry)
+    with editing(tmp_path / "seg.dcm") as file:
+        derived = file.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0]
+        derived.SourceImageSequence[0].SpatialLocationsPreserved = "REORIENTED_ONLY"
+    with pytest.raises(Unusable, match="do not match its image's"):
+        read_mask(tmp_path / "seg.dcm", read_scan(film, 2).geometry)
 
 
 def test_a_seg_is_written_for_an_enhanced_file_in_its_order_of_frames(tmp_path):

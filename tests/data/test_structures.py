@@ -176,6 +176,30 @@ def test_a_second_version_is_named_and_a_second_part_is_not(site, names, shift, 
     assert ("'tumour'" in text and "more than once" in text) if twice else not text
 
 
+def test_a_reader_who_found_nothing_is_not_overruled_unnoticed(site):
+    def write(series, folder):
+        series.seg(folder / "1.dcm", LABELS)
+        series.rtstruct(folder / "2.dcm", 0 * LABELS, ["tumour"])
+
+    assert "more than once" in said(site(write))
+
+
+def test_two_files_that_refer_to_one_series_are_not_merged_unnoticed(tmp_path):
+    for n in range(3):
+        series = scanned(tmp_path / f"p{n}/ct", (100 + n) * LABELS.astype("i2"), PatientID=f"p{n}")
+        series.seg(tmp_path / f"p{n}/a/1.dcm", LABELS)
+        series.rtstruct(tmp_path / f"p{n}/b/1.dcm", np.roll(LABELS, 1, 0))
+    assert "more than once" in said(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "classes"), [("tumor", "tumour"), ("GTV", "foreground")])
+def test_a_lone_segment_may_be_another_spelling_or_fill_an_unnamed_class(site, name, classes):
+    write = only_the_tumour("seg", name, 1)
+    data = load(site(write, write), **STUDY | {"classes": ["background", classes]})
+    assert data.train.samples[0].label.sum() == (LABELS == 2).sum()
+    assert any(name in text for text in data.warnings) == (name == "tumor")
+
+
 @pytest.mark.parametrize("shift", [1, 8])
 def test_namesakes_in_one_file_are_lesions_unless_they_overlap(site, shift):
     stacked = np.stack([LABELS == 1, LABELS == 2, np.roll(LABELS == 2, -shift, 0)], axis=-1)
@@ -183,9 +207,10 @@ def test_namesakes_in_one_file_are_lesions_unless_they_overlap(site, shift):
     assert ("more than once" in text) == (shift == 1)
 
 
-def test_unnamed_masks_of_one_image_are_merged_with_a_warning(tmp_path):
+@pytest.mark.parametrize("second", [0, 1])
+def test_unnamed_masks_of_one_image_are_merged_with_a_warning(tmp_path, second):
     with_masks(tmp_path / "a", lambda mask: mask)
-    save(tmp_path / "a/labels/c1_2.png", np.eye(12, 16, dtype=np.uint8))
+    save(tmp_path / "a/labels/c1_2.png", second * np.eye(12, 16, dtype=np.uint8))
     rows = [f"images/c{n}.png,labels/c{n}.png" for n in range(3)]
     entries = [dict(zip(("image", "label"), row.split(","), strict=True)) for row in rows]
     entries[1]["label"] = ["labels/c1.png", "labels/c1_2.png"]
@@ -201,6 +226,9 @@ def test_a_file_given_for_one_class_is_not_the_union_of_its_segments(site):
     assert np.array_equal(*first(data)) and not said(data)
     data = site(only_the_tumour("rtstruct", "tumour", 1), write, ("label_liver", "label_tumour"))
     assert "is given as 'liver', but names another" in concerns(data, **STUDY).problems[0]
+    columns = ("label_liver", "label_tumour")
+    data = site(lambda s, f: s.rtstruct(f / "1.dcm", LABELS, ("a", "b")), write, columns)
+    assert "merged from all the segments" in said(data)
 
 
 @pytest.mark.parametrize("place", ["beyond", "between", "across", "aside", "seg"])

@@ -73,7 +73,7 @@ def _own_grid(frames: Sequence[Frame]) -> tuple[Geometry, NDArray[Any]]:
 
 def _thickness(frame: Frame, space: Space) -> float:
     """Return how thick a frame is, or 0 if it stands for just one of the image's slices."""
-    sources = frame.value("SourceImageSequence") or ()
+    sources = frame.value("SourceImageSequence") or []
     # Such a frame copies its slice's thickness, which may be several times the series' spacing.
     if (
         space == "same"

@@ -78,9 +78,11 @@ def _depths(contours: Sequence[Points], insides: Sequence[NDArray[np.intp]]) -> 
     areas = np.abs([rows @ widths for rows, widths in sides])
     boxes = np.array([[*-c.min(axis=0), *c.max(axis=0)] for c in contours])
     depths = np.zeros(len(contours), np.intp)
-    for i in np.argsort(-areas):
+    for i in np.argsort(-areas).tolist():
         larger = (areas > 1.001 * areas[i]) & (boxes >= boxes[i] - _ON_THE_LINE).all(axis=1)
-        around = (j for j in np.flatnonzero(larger) if np.isin(insides[i], insides[j]).all())
+        around = (
+            j for j in np.flatnonzero(larger).tolist() if np.isin(insides[i], insides[j]).all()
+        )
         depths[i] = max((depths[j] + 1 for j in around), default=0)
     return depths
 
@@ -198,7 +200,8 @@ def read(header: Any, image: Geometry) -> Scan:
         raise Unusable("is cut short. Copy or export it again")
     image = solid(image)
     matrix = np.linalg.solve(np.asarray(image.affine), LPS_TO_RAS)[:3]
-    segments, contours = _segments(header, image), defaultdict(list)
+    segments = _segments(header, image)
+    contours: dict[int, list[_Contour]] = defaultdict(list)
     for structure in header.ROIContourSequence:
         number, items = int(structure.ReferencedROINumber), structure.get("ContourSequence", [])
         if segments.setdefault(number, Segment(f"unlisted ROI {number}")):

@@ -1,6 +1,6 @@
 """The segments of a binary, fractional or label map DICOM segmentation, frame by frame.
 
-highdicom's reader is not used, since it takes only files that follow the standard in full.
+highdicom's reader is not used: it refuses tilted series, and files that lack a required attribute.
 """
 
 from collections import defaultdict

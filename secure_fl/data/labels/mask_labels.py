@@ -69,6 +69,7 @@ class MaskLabels:
         wanted = [file for file in files if self._structure(file) != 0]
         masks = ((file, read(file.path)) for file in wanted or files[:1])
         found: dict[tuple[int, Segment], Piece] = {}  # Two columns may name the same file.
+        unnamed = 0
         for file, mask in masks:
             if len(files) == 1 and not is_stack(mask) and (file.tentative or not file.structure):
                 label = self._label_image(file, mask)
@@ -77,8 +78,10 @@ class MaskLabels:
                 return label
             found |= {(piece.label, piece.segment): piece for piece in self._pieces(file, mask)}
             shape = mask.shape
+            unnamed += not (mask.segments or self._structure(file))
         pieces, classes = list(found.values()), self._labels.classes
-        self._notes.doubts += [(_TWICE, classes[index]) for index in drawn_twice(pieces)]
+        twice = {*drawn_twice(pieces), *(piece.label for piece in pieces if unnamed > 1)}
+        self._notes.doubts += [(_TWICE, classes[index]) for index in sorted(twice - {IGNORED})]
         if self._notes.has_names:
             self._note_absent([piece.label for piece in pieces if len(piece.pixels)], expected)
         return paint(pieces, shape)

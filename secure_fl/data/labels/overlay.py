@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 def _by_class(pieces: Sequence[Piece]) -> dict[int, list[Piece]]:
     found = defaultdict(list)
     for piece in pieces:
-        if piece.label and len(piece.pixels):
+        if piece.label:
             found[piece.label].append(piece)
     return found
 
@@ -40,10 +40,10 @@ def paint(pieces: Sequence[Piece], shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 def _overlaps(pieces: Sequence[Piece]) -> Iterator[tuple[Segment, Segment, float]]:
     """Yield the pairs that overlap, and the share of the larger one that they have in common."""
-    owners = np.zeros(max(piece.pixels[-1] for piece in pieces) + 1, np.uint16)
+    owners = np.zeros(max(piece.pixels.max(initial=0) for piece in pieces) + 1, np.uint16)
     for number, piece in enumerate(pieces, 1):
         shared = np.bincount(owners[piece.pixels])[1:]
-        for other, count in ((pieces[i], shared[i]) for i in np.flatnonzero(shared)):
+        for other, count in ((pieces[i], shared[i]) for i in np.flatnonzero(shared).tolist()):
             yield other.segment, piece.segment, count / max(len(piece.pixels), len(other.pixels))
         owners[piece.pixels] = number
 
