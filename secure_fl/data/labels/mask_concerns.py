@@ -51,8 +51,10 @@ class MaskConcerns:
             concerns.warn(f"the outlines of {where} {text}", "other")
 
     def _judge_paints(self, concerns: Concerns) -> None:
-        where = some(f"{show(value)} in {file}" for value, file in self._paints.items())
-        if sum(map(is_colour, self._paints)) > 1:
+        colours = list(filter(is_colour, self._paints))
+        clashing = colours if colours[1:] else self._paints
+        where = some(f"{show(value)} in {self._paints[value]}" for value in clashing)
+        if colours[1:]:
             concerns.problems.append(
                 f"the masks use several colours ({where}), but `classes` lists one structure. "
                 "Give this site a `label_map` that names the class of each colour"
