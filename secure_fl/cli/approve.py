@@ -54,6 +54,8 @@ def _confirm(args: argparse.Namespace, update: "PolicyUpdate") -> None:
         print(f"  {site:<{width}}  {fingerprint(key)}{note}")
     for key, (present, needed) in update.loosened.items():
         print(f"Looser term {key}: {json.dumps(present)} -> {json.dumps(needed)}")
+    for warning in update.warnings:
+        print(f"Warning: {warning}")
     if args.yes or (update.loosened and not args.loosen):
         return
     question = "Has each site confirmed its fingerprint, and do you approve? [y/N] "

@@ -20,6 +20,14 @@ from secure_fl.storage.pins import PIN, not_allowed, pinned
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
 from secure_fl.storage.policy_file import load_policy, read_policy_draft
 
+_PEERS_CAN_TELL = (
+    "This study has no differential privacy at this site. A partner who holds a labelled image "
+    "can test, from the sums that it receives in each round, whether this site trained on it. "
+    "Encryption does not prevent that. With a few dozen training patients or fewer, expect the "
+    "test to succeed; a larger site is harder to attack, but not safe. Have `dp` added to the "
+    "study, unless you trust every partner with that knowledge."
+)
+
 
 @dataclass(frozen=True)
 class PolicyUpdate:
@@ -34,6 +42,8 @@ class PolicyUpdate:
     """Sites for which the policy held another key until now."""
     loosened: dict[str, tuple[Any, Any]]
     """The terms that the study would break, each with its present and its needed value."""
+    warnings: tuple[str, ...]
+    """Risks that the operator accepts by approving."""
     text: str
 
     def write(self, loosen: bool) -> None:
@@ -71,8 +81,16 @@ def propose_update(config: StudyConfig, site: str, data: str | None) -> PolicyUp
         roster=roster,
         replaced_keys=_replaced_keys(draft.get("roster"), roster),
         loosened=loosened,
+        # Approving reads no image, so a site of any size is told.
+        warnings=(_PEERS_CAN_TELL,) if _exposed(config, site) else (),
         text=text,
     )
+
+
+def _exposed(config: StudyConfig, site: str) -> bool:
+    """Whether peers receive sums that hold this site's training without noise."""
+    uploads = config.merge_rule.uploads and config.site(site).trains and len(config.sites) > 1
+    return uploads and not config.dp_at(site)
 
 
 def _replaced_keys(before: object, roster: dict[str, str]) -> tuple[str, ...]:

@@ -83,6 +83,25 @@ def test_terms_are_loosened_only_on_request(study, capsys, changes, terms):
     Enrolment(SITE, load_config(study, changes), site_home(SITE)).admit()
 
 
+@pytest.mark.parametrize(
+    ("changes", "warned"),
+    [
+        (["rounds=3"], False),
+        (["dp=null"], True),
+        (["dp=null", "sites.1.dp={epsilon: 4}"], True),
+        (["dp=null", "sites.0.dp={epsilon: 4}"], False),
+        (["dp=null", "merge=none"], False),
+    ],
+)
+def test_a_site_without_dp_is_told_what_its_peers_can_learn_before_it_is_asked(
+    study, capsys, changes, warned
+):
+    assert approve(study, "--loosen", "--set", *changes) == 2
+    shown = capsys.readouterr()
+    assert "nothing was changed" in shown.err
+    assert ("whether this site trained on it" in shown.out) == warned
+
+
 def test_second_study_keeps_the_data_and_the_first_hash_and_shows_a_changed_key(
     study, tmp_path, capsys
 ):
