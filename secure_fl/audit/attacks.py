@@ -1,10 +1,9 @@
 """Leakage and the canary bound, measured when an audit first asks and then kept."""
 
 import contextlib
+import json
 from collections.abc import Callable
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from secure_fl.audit.cautions import sites_by_dp
 from secure_fl.audit.evidence import Evidence, SiteEvidence
@@ -12,7 +11,14 @@ from secure_fl.audit.words import listed
 from secure_fl.config.code import needs_trust, untrusted
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, DataError, InputError, SecureFLError
-from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
+from secure_fl.files.records import (
+    Record,
+    StorageError,
+    Versioned,
+    parse_record,
+    read_record,
+    write_record,
+)
 from secure_fl.leakage.membership import Leakage, read_leakage
 from secure_fl.leakage.one_run import CanaryResult
 
@@ -82,8 +88,8 @@ def _from_extract(fields: object) -> Leakage | str:
     if fields is None:
         return "Only the site can measure it, and its extract leaves the result out."
     try:
-        return Leakage.model_validate(fields)
-    except ValidationError:
+        return parse_record(json.dumps(fields), Leakage, "the extract")
+    except InputError:
         return "This release cannot read the result in its extract."
 
 

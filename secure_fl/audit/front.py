@@ -9,6 +9,7 @@ from secure_fl.audit.disclosure import EVERY_KIND
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.findings import sites_where
 from secure_fl.audit.result import Facts, PlannedAndActual
+from secure_fl.audit.sites import WITHOUT_DP
 from secure_fl.audit.words import at_most, count, size, span, whom
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.study import StudyConfig
@@ -18,6 +19,7 @@ _NOUNS = {"upload": "encrypted updates", "vote": "encrypted votes", "decision": 
 _LEAKAGE = {
     "leakage_found": "leakage was found",
     "too_few_patients": "there were too few patients to tell",
+    "not_ruled_out": "leakage is not ruled out",
     "none_found": "it found no leakage",
 }
 _NOT_RUN = "it was not run"
@@ -98,8 +100,12 @@ def attack(facts: Facts) -> str:
         for text in (*_LEAKAGE.values(), _NOT_RUN)
         if outcomes[text]
     )
-    weak = " A stronger attack might find more." * (_LEAKAGE["none_found"] in outcomes)
-    return f"An attack on the models tried to pick out training patients: {'; '.join(told)}.{weak}"
+    text = f"An attack on the models tried to pick out training patients: {'; '.join(told)}."
+    if unseen := sites_where(facts, lambda site: site.leakage and site.leakage.rounds is None):
+        text += f" What peers saw in each round is not measured at {whom(unseen, facts.sites)}."
+    if sites_where(facts, lambda site: site.dp in WITHOUT_DP):
+        return f"{text} Without differential privacy, no result shows that patients are safe."
+    return text + " A stronger attack might find more." * (_LEAKAGE["none_found"] in outcomes)
 
 
 def planned_and_actual(

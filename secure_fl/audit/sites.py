@@ -14,6 +14,7 @@ from secure_fl.files.records import Record
 from secure_fl.leakage.membership import Leakage
 
 DpState = Literal["verified", "unverified", "void", "none", "not_needed"]
+WITHOUT_DP = ("void", "none")
 
 
 class Traffic(Record):
@@ -55,6 +56,9 @@ def audit_site(
         sent = [message for message in hub.all(Received) if message.sender == name]
     played = [line.round for line in log.all(RoundMerged)] if log else [m.round or 0 for m in sent]
     own: Literal["folder", "extract"] = "extract" if site and site.extract else "folder"
+    dp = _dp(evidence, name, log, spending)
+    if dp in WITHOUT_DP and isinstance(leakage, Leakage):
+        leakage = leakage.without_dp()
     return SiteAudit(
         source=own if log else "aggregator" if hub else "none",
         rounds=max(played, default=0),
@@ -65,7 +69,7 @@ def audit_site(
         bytes_received=sum(message.size for message in log.all(Received)) if log else None,
         planned_upload_bytes=_planned_uploads(log) if log else None,
         metrics_shared=len(log.all(Shared)) if log else None,
-        dp=_dp(evidence, name, log, spending),
+        dp=dp,
         spending=spending,
         leakage=None if isinstance(leakage, str) else leakage,
         leakage_not_measured=leakage if isinstance(leakage, str) else None,

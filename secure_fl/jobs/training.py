@@ -147,6 +147,7 @@ class Training:
             Source(int(key), sites, Update(arrays[f"{key}/weights"], arrays[f"{key}/moments"]))
             for key, sites in sorted(request.sites.items(), key=lambda each: int(each[0]))
         ]
+        self.learner.keep_peers_view(self.folder, request.round, sources)
         merged = self.learner.merge(request.round, sources)
         seconds = self._cpu_seconds | request.cpu_seconds | {"merge": time.process_time() - began}
         verdicts = [Verdict(**_finite(dataclasses.asdict(each))) for each in merged.decisions]

@@ -1,4 +1,4 @@
-"""Membership inference: how well losses tell training patients from test patients."""
+"""Membership inference: how well scores tell training patients from test patients."""
 
 import math
 from pathlib import Path
@@ -12,11 +12,11 @@ from scipy import optimize, stats
 from secure_fl.config.base import Fraction, Section
 from secure_fl.errors import InputError
 from secure_fl.files.records import Versioned, read_record
-from secure_fl.files.versions import Format
+from secure_fl.files.versions import Fields, Format
 from secure_fl.storage.site_state import LEAKAGE_FILE
 
 Floats = NDArray[np.float64]
-Verdict = Literal["leakage_found", "none_found", "too_few_patients"]
+Verdict = Literal["leakage_found", "none_found", "not_ruled_out", "too_few_patients"]
 
 _SIGNIFICANCE = 0.01
 _Z = 1.959964
@@ -59,32 +59,42 @@ class Attack(Section):
             raise ValueError("a verdict needs its AUC")
         return self
 
-    @property
-    def sentence(self) -> str:
-        if self.auc is None:
-            return "Too few patients to tell: the attack needs training and test patients."
-        auc = f"AUC {self.auc.value:.2f}, 95% interval {self.auc.low:.2f} to {self.auc.high:.2f}"
-        if self.verdict == "leakage_found":
-            return f"Leakage found: the attack picks out training patients beyond chance ({auc})."
-        if self.verdict == "too_few_patients":
-            return f"Too few patients to tell: serious leakage cannot be ruled out ({auc})."
-        return f"This attack found no leakage ({auc}). A stronger one might."
+    def without_dp(self) -> Self:
+        """Nothing but DP limits a stronger attack, so without it no failed attack clears a site."""
+        cleared = self.verdict == "none_found"
+        return self.model_copy(update={"verdict": "not_ruled_out"}) if cleared else self
+
+
+def _from_last_mean(fields: Fields) -> Fields:
+    """Format 1 attacked only the last round's mean. That counts if it found leakage."""
+    if not (seen := fields["peers_saw"]):
+        return fields | {"rounds": 0}
+    if seen["verdict"] == "leakage_found":
+        return fields | {"rounds": 1}
+    return fields | {"rounds": None, "peers_saw": None}
 
 
 class Leakage(Versioned):
     """One site's measured leakage. It names no patient, but it is not a DP output."""
 
-    FORMAT = Format(error=InputError, remedy="Delete it, and audit again")
+    FORMAT = Format(2, {1: _from_last_mean}, InputError, "Delete it, and audit again")
 
+    version: int = FORMAT.version
     members: Annotated[int, Field(ge=0)]
     non_members: Annotated[int, Field(ge=0)]
     reference_patients: Annotated[int, Field(ge=0)]
     """The validation patients on whom the reference model was trained."""
     own: Attack
     peers_saw: Attack | None
-    """On the last mean of the site's cohort; None if no peer received one."""
+    """On the steps that a peer saw; None if no round was attacked."""
+    rounds: Annotated[int, Field(ge=0)] | None
+    """How many were. It is 0 if no peer saw any, and None if the site has no record of them."""
     control: Attack
     """On the reference model. It saw neither group, so a finding means that the groups differ."""
+
+    def without_dp(self) -> Self:
+        attacks = {name: each.without_dp() for name, each in self if isinstance(each, Attack)}
+        return self.model_copy(update=attacks)
 
 
 def calibrated_scores(losses: Floats, reference: Floats) -> Floats:

@@ -14,6 +14,7 @@ from secure_fl.federation.codes import Code
 from secure_fl.files.atomic import write_atomically
 from secure_fl.gate.admission import broken_terms
 from secure_fl.network.keys import home_of, study_keys
+from secure_fl.privacy.exposure import peers_see
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.pins import PIN, not_allowed, pinned
@@ -82,15 +83,9 @@ def propose_update(config: StudyConfig, site: str, data: str | None) -> PolicyUp
         replaced_keys=_replaced_keys(draft.get("roster"), roster),
         loosened=loosened,
         # Approving reads no image, so a site of any size is told.
-        warnings=(_PEERS_CAN_TELL,) if _exposed(config, site) else (),
+        warnings=(_PEERS_CAN_TELL,) if peers_see(config, site) and not config.dp_at(site) else (),
         text=text,
     )
-
-
-def _exposed(config: StudyConfig, site: str) -> bool:
-    """Whether peers receive sums that hold this site's training without noise."""
-    uploads = config.merge_rule.uploads and config.site(site).trains and len(config.sites) > 1
-    return uploads and not config.dp_at(site)
 
 
 def _replaced_keys(before: object, roster: dict[str, str]) -> tuple[str, ...]:

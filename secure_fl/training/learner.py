@@ -25,10 +25,11 @@ from secure_fl.tasks.table import task_of
 from secure_fl.training.best import Best
 from secure_fl.training.ending import Ending
 from secure_fl.training.following import follow
-from secure_fl.training.leakage_inputs import keep_for_leakage, peers_saw
+from secure_fl.training.leakage_inputs import keep_for_leakage
 from secure_fl.training.merging import Merger, Own
 from secure_fl.training.moments import measure_moments, withholds_moments
 from secure_fl.training.parameters import Parameters
+from secure_fl.training.peers_view import PeersView, step_seen
 from secure_fl.training.picture import write_units
 from secure_fl.training.records import LearnerState, Merged, Trained
 from secure_fl.training.trainer import Snapshot, Trainer
@@ -86,7 +87,6 @@ class Learner:
         self._moments = np.zeros(self._moment_count, np.float32)
         self._behaviour: Behaviour | None = None
         self._upload = np.zeros(self.shared_parameters, np.float32)
-        self._seen: Vector | None = None
         self._history = History()
         self._saturations = 0
         if privacy:
@@ -139,14 +139,20 @@ class Learner:
         """Take `update` as this round's upload, so that `merge` can follow `restore`."""
         self._upload, self._moments = update.weights, update.moments
 
+    def keep_peers_view(self, folder: Path, round_: int, sources: Sequence[Source]) -> None:
+        """Before `merge`, record for the audit what this round showed to the site's peers."""
+        if (start := self._history.start) is None:
+            return
+        step = step_seen(self.config, self.site.name, start, self._upload, self._sent(), sources)
+        if step is not None:
+            PeersView(folder).add(round_, start, step)
+
     def merge(self, round_: int, sources: Sequence[Source]) -> Merged:
         """Screen the cohort means, and merge those that pass. There may be none."""
         if not self.site.trains:
             weights, merged = follow(self.weights(), sources)
             self.assign(weights)
             return merged
-        sent = self._sent()
-        self._seen = peers_saw(self.config, self.site, self._seen, self._upload, sent, sources)
         weights, history = self.weights(), self._history
         reach = history.reach(weights, self._parameters.sizes)
         own = Own(Update(weights, self._moments), self._current(), reach, history.shared_loss or 0)
@@ -204,7 +210,7 @@ class Learner:
         tensors = self.trainer.tensors().items()
         arrays = {name: np.array(each.cpu().numpy(), copy=copy) for name, each in tensors}
         arrays |= {"specificity": self._specificity, "locality": self._locality}
-        optional = {"mask": self._local, "seen": self._seen, "start": self._history.start}
+        optional = {"mask": self._local, "start": self._history.start}
         arrays |= {name: array for name, array in optional.items() if array is not None}
         state = LearnerState(arrays, {"saturations": self._saturations, **self._history.values()})
         return self._ending.best.added_to(state) if self._ending.best else state
@@ -215,7 +221,6 @@ class Learner:
         # Copied, so that they do not keep a mapped file on the disk after it has been deleted.
         self._specificity, self._locality = arrays["specificity"].copy(), arrays["locality"].copy()
         self._local = arrays["mask"].copy() if "mask" in arrays else None
-        self._seen = arrays.get("seen")
         self._moments = np.zeros(self._moment_count, np.float32)
         self._saturations = state.values["saturations"]
         self._history = History.stored(arrays.get("start"), state.values)
@@ -224,7 +229,6 @@ class Learner:
     def use_memory_mapped(self, state: Mapping[str, NDArray[Any]], upload: Vector | None) -> None:
         """Use these stored arrays, which are mapped from files, in place of its own copies."""
         self._upload = self._upload if upload is None else upload
-        self._seen = state.get("seen", self._seen)
         self._history.start = state.get("start", self._history.start)
         self.trainer.use_memory_mapped(state)
 
@@ -237,7 +241,7 @@ class Learner:
         if self.config.merge_rule.uploads_moments and self.site.trains:
             local = self._locality if self._local is None else self._local.astype(np.float64)
             write_units(self._units, local, self.site.name, folder)
-        keep_for_leakage(folder, self._parameters.changing, self._seen, self.data)
+        keep_for_leakage(folder, self._parameters.changing, self.data)
 
     def _views(self, split: Split, salt: int) -> Views:
         return Views(split, self.network, self.config, self._parameters.frozen_digest, salt)

@@ -93,7 +93,7 @@ def test_signed_nonsense_in_an_extract_does_not_end_the_audit(real):
     path, identity = extract(real, "site-a"), load_identity(real.at("site-a").parents[1])
     honest = read_extract(path)
     found = {key: {"verdict": "leakage_found"} for key in ("own", "peers_saw", "control")}
-    leakage = found | dict.fromkeys(("members", "non_members", "reference_patients"), 9)
+    leakage = found | dict.fromkeys(("version", "members", "non_members", "reference_patients"), 1)
     write_extract(path, honest.model_copy(update={"leakage": leakage}), identity)
     assert "cannot read" in verified(real.first)["sites"]["site-a"]["leakage_not_measured"]
     last = honest.ledger.entries[-1]

@@ -5,9 +5,9 @@ from secure_fl.leakage import measure as measure_module
 from secure_fl.leakage.measure import NotMeasurable, measure_leakage
 from secure_fl.leakage.membership import read_leakage
 from secure_fl.privacy import randomness, spending
-from secure_fl.training.leakage_inputs import INPUTS_FILE, keep_for_leakage, peers_saw
+from secure_fl.training.leakage_inputs import INPUTS_FILE, keep_for_leakage
 from secure_fl.training.learner import Learner
-from secure_fl.training.parameters import Parameters
+from secure_fl.training.peers_view import FOLDER
 from secure_fl.update import Source, Update
 from tests.privacy.sites import privacy_of, site_data, study
 
@@ -21,8 +21,10 @@ def without_dp(**settings):
 def keep(folder, config, data, seen=True):
     privacy = privacy_of(config, data, folder / "ledger")
     learner = Learner(config, config.sites[0], data, privacy=privacy, self_check=False)
-    weights = learner.train(1).update.weights
-    keep_for_leakage(folder, Parameters(learner.network).changing, weights if seen else None, data)
+    learner.train(1)
+    idle = Source(0, 2, Update(np.zeros_like(learner.weights()), np.zeros(0)))
+    learner.keep_peers_view(folder, 1, [idle] if seen else [])
+    learner.write_records(folder)
 
 
 @pytest.fixture
@@ -42,10 +44,14 @@ def test_an_overfitted_run_without_dp_is_flagged(tmp_path, measure):
     keep(tmp_path, config, data)
     result = measure(config, data)
     assert result.own.verdict == result.peers_saw.verdict == "leakage_found"
+    assert result.rounds == 1
     assert result.own.auc.low > 0.75
     assert result.control.verdict != "leakage_found"
     assert (result.members, result.non_members, result.reference_patients) == (16, 20, 4)
     assert read_leakage(tmp_path) == result
+    for step in (tmp_path / FOLDER).glob("step-*"):
+        step.write_bytes(step.read_bytes()[:-1] + b"?")
+    assert measure(config, data) == result.model_copy(update={"peers_saw": None, "rounds": None})
 
 
 @pytest.mark.parametrize("noise", [True, False])
@@ -59,8 +65,25 @@ def test_under_dp_it_is_the_noise_that_stops_the_attack(tmp_path, measure, monke
     data = site_data(config, [1, 2] * 8, val=4, test=20)
     keep(tmp_path, config, data)
     ledger = (tmp_path / "ledger" / "ledger.json").read_bytes()
-    assert (measure(config, data).own.verdict == "leakage_found") != noise
+    result = measure(config, data)
+    assert [each.verdict == "leakage_found" for each in (result.own, result.peers_saw)] == [
+        not noise
+    ] * 2
     assert (tmp_path / "ledger" / "ledger.json").read_bytes() == ledger
+
+
+def test_the_rounds_are_attacked_at_the_runs_weights_whatever_the_reference_learns(
+    tmp_path, measure, monkeypatch
+):
+    config = study(rounds=1, training={"steps": 1, "learning_rate": 0.1})
+    config = config.model_copy(update={"dp": None})
+    data = site_data(config, [1] * 12, val=4, test=12)
+    keep(tmp_path, config, data)
+    first = measure(config, data)
+    monkeypatch.setattr(measure_module, "_REFERENCE_STEPS", 1)
+    second = measure(config, data)
+    assert first.control != second.control
+    assert first.peers_saw == second.peers_saw
 
 
 def test_a_site_without_test_or_validation_patients_cannot_tell(tmp_path, measure):
@@ -76,7 +99,7 @@ def test_changed_patients_or_lost_weights_are_not_measured(tmp_path, measure):
     data = site_data(config, [1] * 3)
     with pytest.raises(NotMeasurable, match="has not finished"):
         measure(config, data)
-    keep_for_leakage(tmp_path, {}, None, data)
+    keep_for_leakage(tmp_path, {}, data)
     with pytest.raises(NotMeasurable, match="no longer those of the run"):
         measure(config, site_data(config, [1] * 4))
     with pytest.raises(NotMeasurable, match="do not fit"):
@@ -85,18 +108,3 @@ def test_changed_patients_or_lost_weights_are_not_measured(tmp_path, measure):
     with pytest.raises(NotMeasurable, match="damaged"):
         measure(config, data)
     assert read_leakage(tmp_path) is None
-
-
-def test_peers_saw_the_whole_cohorts_last_mean():
-    def saw(config, earlier, upload, sent, mates=None):
-        sources = [Source(0, 2, Update(np.float32(mates), np.zeros(0)))] if mates else []
-        arrays = np.float32(upload), np.array(sent)
-        return peers_saw(config, config.sites[0], earlier, *arrays, sources)
-
-    first = saw(study(), None, [3, 6], [True, True], [0, 3])
-    assert first.tolist() == [1, 4]
-    assert saw(study(), first, [9], [False, True], [9]).tolist() == [1, 9]
-    assert saw(study(), first, [9, 9], [True, True]) is first
-    assert saw(study(merge="none"), None, [3, 6], [True, True]) is None
-    single = study(cohort_size=1, allow_peer_visibility=True)
-    assert saw(single, None, [3, 6], [True, True]).tolist() == [3, 6]

@@ -30,11 +30,11 @@ def test_a_known_example():
         (0, 0, "too_few_patients"),
     ],
 )
-def test_no_verdict_says_private(patients, shift, verdict):
+def test_no_verdict_clears_a_site_without_dp(patients, shift, verdict):
     evenly = np.linspace(-2, 2, patients)
     result = attack(evenly + shift, evenly)
     assert result.verdict == verdict
-    assert "private" not in result.sentence.lower()
+    assert result.without_dp().verdict == verdict.replace("none_found", "not_ruled_out")
 
 
 def test_a_few_memorised_patients_are_found_though_the_auc_is_near_chance():
@@ -76,7 +76,7 @@ def test_calibration_reveals_what_difficulty_hides():
     assert attack(*np.split(calibrated_scores(losses, difficulty), 2)).auc.value > 0.95
 
 
-@pytest.mark.parametrize(("content", "message"), [({"version": 2}, "Upgrade"), ([], "damaged")])
+@pytest.mark.parametrize(("content", "message"), [({"version": 3}, "Upgrade"), ([], "damaged")])
 def test_an_unreadable_result_is_refused(tmp_path, content, message):
     assert read_leakage(tmp_path) is None
     (tmp_path / "leakage.json").write_text(json.dumps(content))

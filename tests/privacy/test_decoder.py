@@ -13,6 +13,7 @@ from secure_fl.leakage.measure import attack_models
 from secure_fl.models.decoder import Decoder, ShallowDecoder, make_readout
 from secure_fl.training.leakage_inputs import read_inputs
 from secure_fl.training.learner import Learner
+from secure_fl.training.peers_view import PeersView
 from tests.privacy.sites import privacy_of, site_data, study
 
 RESNET = {"backbone": "resnet18"}
@@ -70,4 +71,4 @@ def test_a_model_with_the_decoder_that_dp_chose_is_exported_and_attacked(tmp_pat
     loaded = read_network(tmp_path / "model", read_description(tmp_path / "model"))
     images = torch.tensor(np.stack([sample.image for sample in data.test.samples]))
     assert torch.allclose(loaded(images), learner.network.eval()(images), atol=1e-5)
-    assert attack_models(config, "a", data, read_inputs(tmp_path)).members == 4
+    assert attack_models(config, "a", data, read_inputs(tmp_path), PeersView(tmp_path)).members == 4
