@@ -7,6 +7,7 @@ from secure_fl.audit.approved import Approved
 from secure_fl.audit.cautions import ABSENCE_PRICE, UNPINNED, Cautions, privacy_cautions
 from secure_fl.audit.decisions import lone_sites
 from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.history import end_cautions, start_cautions
 from secure_fl.audit.home import earlier_findings, home_cautions
 from secure_fl.audit.log import ONE_SUM_WIRE
 from secure_fl.audit.members import member_changes, sums_seen
@@ -26,9 +27,11 @@ def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tup
     warnings = [
         *_plan(evidence, approved),
         *_leakage(facts),
+        *start_cautions(evidence),
         *_trust(facts, evidence),
         *old_release_cautions(evidence),
         *_gaps(facts, evidence),
+        *end_cautions(evidence),
         *home_cautions(facts.home),
         *_settings(facts, evidence),
         *_absence(facts, evidence),
@@ -125,8 +128,6 @@ def _gaps(facts: Facts, evidence: Evidence) -> Cautions:
         )
     elif study and study.ended and (absent := [s for s in stopped if s not in evidence.dropped]):
         yield "unfinished", f"{listed(absent)} did not take part to the end."
-    if where := _where(facts, "ended"):
-        yield "ended", f"An operator ended the run {where}, without the coordinator."
     if unseen := sites_where(facts, lambda site: site.source == "aggregator"):
         yield (
             "unseen_sites",

@@ -8,10 +8,12 @@ from secure_fl.audit.approved import Approved
 from secure_fl.audit.disclosure import EVERY_KIND
 from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.findings import sites_where
+from secure_fl.audit.history import start_cautions
 from secure_fl.audit.result import Facts, PlannedAndActual
 from secure_fl.audit.sites import WITHOUT_DP
 from secure_fl.audit.words import at_most, count, size, span, whom
 from secure_fl.config.cohorts import Cohorts
+from secure_fl.config.history import START_NOT_COVERED
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.events import Pinned
 
@@ -59,12 +61,11 @@ def what_left(facts: Facts) -> Iterator[str]:
 
 def who_could_learn(facts: Facts, evidence: Evidence) -> dict[str, str]:
     otherwise = "The usable records show no update passing between sites."
-    guarantee = _guarantee(facts, own_ledger=facts.simulated or evidence.rehearsal)
+    guarantee = _guarantee(facts, evidence)
     return trust.who_could_learn(facts.mode, facts.exposures, otherwise, guarantee)
 
 
-def _guarantee(facts: Facts, own_ledger: bool) -> str:
-    """With `own_ledger`, the run was charged to a ledger of its own, and not to the site's."""
+def _guarantee(facts: Facts, evidence: Evidence) -> str:
     if any(canary.result.violated for canary in facts.canaries):
         return "More than is claimed: a test of the training code contradicts its epsilon."
     if void := sites_where(facts, lambda site: site.dp == "void"):
@@ -78,11 +79,13 @@ def _guarantee(facts: Facts, own_ledger: bool) -> str:
     ever = at_most(max(each.ledger_epsilon for each in spent.values()))
     delta = max(each.delta for each in spent.values())
     text = disclosure.bound(whom(spent, facts.sites), most, delta)
+    text += f" {START_NOT_COVERED}" * any(start_cautions(evidence))
     if facts.home and (bare := facts.home.runs_without_dp):
         return f"{text} Nothing limits what {count(len(bare), 'other run')} of the site revealed."
     text += f" With the site's other runs, epsilon is at most {ever}." * (ever != most)
     used = [each.ledger_epsilon / each.cap for each in spent.values() if each.cap]
-    if used and not own_ledger:
+    # A simulation or a rehearsal is charged to a ledger of its own, and not to the site's.
+    if used and not (facts.simulated or evidence.rehearsal):
         text += f" {'Up to ' * (len(used) > 1)}{max(used):.0%} of the lifetime cap is spent."
     return text
 

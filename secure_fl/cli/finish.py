@@ -18,6 +18,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from secure_fl.config.exported import rounds_warnings
+
     for model, round_ in secure_fl.finish(args.folder).items():
         print(f"Model after round {round_}:  {model}")
+        for text in rounds_warnings(model):
+            print(f"Warning: {text}")
     return 0

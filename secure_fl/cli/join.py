@@ -43,6 +43,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from secure_fl.config.exported import rounds_warnings
+
     require_uploaded(args.config)
     config = read_study(args)
     options = {key: getattr(args, key) for key in ("site", "coordinator", "ca", "new_run")}
@@ -57,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt as stop:
         stop.add_note("Every stored round is kept. The same command goes on with this run.")
         raise
+    for text in rounds_warnings(folder / "model"):
+        print(f"Warning: {text}")
     print(f"Model:  {folder / 'model'}\nNext:   secure-fl audit {folder}")
     return 0
 

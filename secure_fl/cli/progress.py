@@ -161,6 +161,8 @@ def print_summary(summary: Summary) -> None:
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
     rounds = f"{summary.rounds_completed} of {count(summary.rounds, 'round')}"
     print(f"{rounds} in {duration(summary.seconds)}.")
+    for line in summary.warning_lines():
+        print(line)
     _print_data_warnings(summary)
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from secure_fl.config.code import needs_trust
+from secure_fl.config.history import History, history_by_name
 from secure_fl.config.model import BUNDLE, ModelConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.files.hashes import file_sha256
 from secure_fl.files.versions import Fields, Format
@@ -34,6 +36,7 @@ def _in_full(fields: Fields) -> Fields:
         **fields,
         "recipe": recipe,
         "model": model,
+        "history": {"origin": "unknown", "studies": []},
     }
 
 
@@ -61,6 +64,7 @@ class Exported:
     recipe: dict[str, Any]
     network: dict[str, Any]
     sha256: str
+    history: History
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -95,9 +99,26 @@ def read_exported(weights: object) -> Exported | None:
         try:
             model = ModelConfig.model_validate(fields["model"])
             recipe, network = dict(fields["recipe"]), dict(fields["network"])
-            return Exported(path.parent, model, recipe, network, fields["weights_sha256"])
+            history = History.model_validate(fields["history"])
+            return Exported(path.parent, model, recipe, network, fields["weights_sha256"], history)
         except (ValueError, KeyError, TypeError):
             raise FORMAT.damaged(path, "it does not describe a model") from None
+
+
+def start_warnings(config: StudyConfig) -> list[str]:
+    """Say what a study's epsilon, if it has one, leaves out because of the model it starts from."""
+    if not any(map(config.dp_at, config.site_names)):
+        return []
+    start = read_exported(config.model.weights)
+    text = (start.history if start else history_by_name(config.model)).not_covered
+    return [text] if text else []
+
+
+def rounds_warnings(folder: Path) -> list[str]:
+    """Say whether the model in `folder`, if there is one, ended early or is untrained."""
+    model = read_exported(str(folder))
+    studies = model.history.studies[-1:] if model else ()
+    return [text for study in studies if (text := study.rounds.warning)]
 
 
 def _is_another_programs(content: bytes) -> bool:

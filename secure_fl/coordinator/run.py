@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from secure_fl.config.history import warning_codes
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.coordinator.explanations import UNSURE, describe_global
@@ -238,9 +239,11 @@ class _Study:
         parties = self._parties
         opened, last = parties.opened.get(site, SiteReply()), parties.latest.get(site, SiteReply())
         metrics = last.metrics or Metrics()
+        rounds = last.round if site in parties.latest else self._state.held.get(site, 0)
         return SiteSummary(
             status="absent" if not finished else "capped" if site in parties.capped else "finished",
-            rounds=last.round if site in parties.latest else self._state.held.get(site, 0),
+            rounds=rounds,
+            warnings=warning_codes(rounds, self._config.rounds) if finished else (),
             lost_rounds=last.lost_rounds,
             bytes_sent=last.bytes_sent,
             bytes_received=last.bytes_received,

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 from secure_fl import __version__
 from secure_fl.caveats import SENTENCES
+from secure_fl.config.history import History, Protection
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.formats.scan import by
 from secure_fl.data.prepare.intensity import PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.export.card_results import Scores, as_text, results_section
+from secure_fl.export.model_files import Description
 
 _TEMPLATE = """\
 # Model card: {site}
 
-A {dims}D {task} model that secure-fl {version} trained for the site `{site}`. It is for research:
-it is not a medical device, and it was tested on no other site's patients.
+{warning}A {dims}D {task} model that secure-fl {version} trained for the site `{site}`.
+It is for research: it is not a medical device, and it was tested on no other site's patients.
 
     secure-fl predict THIS_FOLDER IMAGE... --out DIR{trust}
 
@@ -35,9 +37,9 @@ it is not a medical device, and it was tested on no other site's patients.
 _GLOBAL_TEMPLATE = """\
 # Model card: the global model
 
-A {dims}D {task} model that secure-fl {version} trained at several sites. It is for research, and is
-not a medical device. It is tailored to no site, and this card holds no site's test results: measure
-it on your own patients before you use it.
+{warning}A {dims}D {task} model that secure-fl {version} trained at several sites. It is for
+research, and is not a medical device. It is tailored to no site, and this card holds no site's test
+results: measure it on your own patients before you use it.
 
     secure-fl evaluate THIS_FOLDER DATA --out DIR{trust}
     secure-fl predict THIS_FOLDER IMAGE... --out DIR{trust}
@@ -60,7 +62,23 @@ _MODEL = """\
 | Input | {channels}; {fit} |
 | Intensity | {intensity} |
 | Training | {training} |
+| Rounds | {rounds} |
 | Data | {data} |"""
+
+_HISTORY = """\
+### History
+
+{origin} These studies then trained them, oldest first. Each epsilon is that study's own budget.
+
+| Study | Last round | Sites that trained | Protection of their training patients |
+|---|---|---|---|
+{rows}"""
+
+_ORIGINS = {
+    "random": "The weights began as random numbers.",
+    "public": "The weights began as the backbone's usual public ones.",
+    "unknown": "**The earlier history of the weights is unknown.**",
+}
 
 
 def _outputs(config: StudyConfig) -> str:
@@ -120,6 +138,44 @@ def _privacy(config: StudyConfig, site: SiteConfig, epsilon: float | None) -> st
     )
 
 
+def _protection(protection: Protection) -> str:
+    if not (dp := protection.dp):
+        return "**none**"
+    unit = ", for each image" * dp.each_image_is_a_patient
+    return f"differential privacy: epsilon {dp.epsilon:g}, delta {dp.delta:g}{unit}"
+
+
+def _with_history(privacy: str, history: History) -> str:
+    """Add what this study's epsilon leaves out, and every study behind the weights."""
+    *earlier, own = history.studies
+    gaps = []
+    if any(each.dp for each in own.protection):
+        gaps.append(History(origin=history.origin, studies=tuple(earlier)).not_covered)
+        if own.without_dp:
+            gaps.append(
+                "No epsilon covers the sites that trained without differential privacy in this "
+                f"study ({', '.join(own.without_dp)}), even for a patient whom other sites share."
+            )
+        elif not own.dp_required:
+            gaps.append(
+                "The study did not require differential privacy of every site. A site that left "
+                "it may be missing below, and may have trained without."
+            )
+    rows = (
+        f"| `{study.study[:16]}` | {study.rounds.last} of {study.rounds.planned} | "
+        f"{as_text(', '.join(each.sites))} | {_protection(each)} |"
+        for study in history.studies
+        for each in study.protection
+    )
+    table = _HISTORY.format(origin=_ORIGINS[history.origin], rows="\n".join(rows))
+    return "\n\n".join([privacy, *(f"**{as_text(gap)}**" for gap in gaps if gap), table])
+
+
+def _warning(description: Description) -> str:
+    text = description.history.studies[-1].rounds.warning
+    return f"**Warning: {text}**\n\n" if text else ""
+
+
 def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
     outputs = config.outputs
     unscored = sorted(set(outputs.annotated(None)) - set(outputs.annotated(site.annotates)))
@@ -137,7 +193,8 @@ def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
     return "".join(f"- {text}\n" for text, applies in limits.items() if applies)
 
 
-def _model_section(config: StudyConfig, code: str | None, ending: str, data: str) -> str:
+def _model_section(config: StudyConfig, description: Description, ending: str, data: str) -> str:
+    code, rounds = description.code, description.history.studies[-1].rounds
     pretrained = config.model.backbone not in ("unet", "segresnet") or config.model.weights
     return _MODEL.format(
         outputs=_outputs(config),
@@ -147,13 +204,14 @@ def _model_section(config: StudyConfig, code: str | None, ending: str, data: str
         channels=_channels(config),
         fit=_fit(config),
         intensity=_intensity(config),
-        training=f"{len(config.sites)} site(s), up to {config.rounds} rounds, merge "
-        f"`{config.merge}`, screening `{config.screening}`{ending}",
+        training=f"{len(config.sites)} site(s), merge `{config.merge}`, screening "
+        f"`{config.screening}`{ending}",
+        rounds=rounds.counts,
         data=data,
     )
 
 
-def global_card(config: StudyConfig, code: str | None, round_: int, cohorts: Sequence[int]) -> str:
+def global_card(config: StudyConfig, description: Description, cohorts: Sequence[int]) -> str:
     """Return the global model's card in Markdown. It is the same at every site."""
     trainers = [site for cohort in config.summed_cohorts for site in cohort]
     bare = sum(config.dp_at(site) is None for site in trainers)
@@ -161,50 +219,54 @@ def global_card(config: StudyConfig, code: str | None, round_: int, cohorts: Seq
         f"Of the {len(trainers)} sites that trained, {bare} did so without differential privacy. "
         "The weights may reveal information about their training patients."
         if bare
-        else "Every site trained with patient-level differential privacy, and its own audit gives "
-        "its epsilon. That covers training patients, and not validation patients."
+        else "Every site that was in the study at its end trained with patient-level differential "
+        "privacy, and its own audit gives its epsilon. That covers training patients, and not "
+        "validation patients."
     )
     generated = "; the images were generated for a rehearsal" * config.rehearsal
+    round_ = description.history.studies[-1].rounds.last
     ending = f"; the mean of cohort {', '.join(map(str, cohorts))} in round {round_}"
     return _GLOBAL_TEMPLATE.format(
         dims=len(config.image_size),
         task=config.task,
         version=__version__,
-        trust=" --trust-code" * bool(code),
+        trust=" --trust-code" * bool(description.code),
+        warning=_warning(description),
         model=_model_section(
-            config, code, ending, f"it stayed at {len(trainers)} site(s){generated}"
+            config, description, ending, f"it stayed at {len(trainers)} site(s){generated}"
         ),
-        privacy=privacy,
+        privacy=_with_history(privacy, description.history),
     )
 
 
 def model_card(
     config: StudyConfig,
-    code: str | None,
+    description: Description,
     site: SiteConfig,
     data: SiteData,
     evaluation: Scores | None,
     epsilon: float | None,
-    kept_round: int | None = None,
 ) -> str:
     """Return a site's card in Markdown. It holds counts and scores, but names no file or patient.
 
-    `code` is what loading the model runs. `evaluation` is None until the model has been tested.
+    `evaluation` is None until the model has been tested.
     """
     train, val, test = (len(split.patients) for split in (data.train, data.val, data.test))
     patients = f"{train} training, {val} validation and {test} test patients at this site"
     patients += "" if data.identified else "; it had no patient ids, so file names stood in"
+    kept_round = description.history.studies[-1].rounds.kept
     kept = f"; kept from round {kept_round}, the best on validation patients" * bool(kept_round)
     return _TEMPLATE.format(
         site=site.name,
         dims=len(config.image_size),
         task=config.task,
         version=__version__,
-        trust=" --trust-code" * bool(code),
-        model=_model_section(config, code, kept, patients),
+        trust=" --trust-code" * bool(description.code),
+        warning=_warning(description),
+        model=_model_section(config, description, kept, patients),
         results=results_section(
             evaluation, data.identified and "doubtful_patient_ids" not in data.caveats
         ),
-        privacy=_privacy(config, site, epsilon),
+        privacy=_with_history(_privacy(config, site, epsilon), description.history),
         limits=_limits(config, site, data),
     )

@@ -14,6 +14,7 @@ from secure_fl.config import exported
 from secure_fl.config.base import Count
 from secure_fl.config.code import untrusted
 from secure_fl.config.exported import DESCRIPTION, WEIGHTS, outside_code, weights_file
+from secure_fl.config.history import History, PastStudy
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.prepare.pipeline import Recipe
@@ -52,6 +53,7 @@ class Description(Versioned):
     network: dict[str, Any]
     """Whatever else the backbone needs to be rebuilt without its download."""
     weights_sha256: str
+    history: History
 
     @property
     def code(self) -> str | None:
@@ -81,6 +83,7 @@ def write_model(
     files: int = 1,
     channels: tuple[str, ...] = (),
     units: tuple[str, ...] = (),
+    study: PastStudy | None = None,
 ) -> Description:
     """Write both files. Without `site` it is the global model, the same at every site."""
     with system_errors(folder / WEIGHTS):
@@ -102,6 +105,7 @@ def write_model(
         model=model,
         network=describe_network(network),
         weights_sha256=file_sha256(folder / WEIGHTS),
+        history=network.history.then(study) if study else network.history,
     )
     (folder / DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", "utf-8")
     return description

@@ -6,6 +6,7 @@ from itertools import combinations
 from pathlib import Path
 from statistics import mode
 
+from secure_fl.config.exported import start_warnings
 from secure_fl.config.limits import require_round_length
 from secure_fl.config.roles import never_learnt
 from secure_fl.config.study import StudyConfig
@@ -112,6 +113,7 @@ def check_study(
     digests = {name: {e.digest for e in own.entries if e.digest} for name, own in surveys.items()}
     uses = {name: survey.value_use for name, survey in surveys.items()}
     study = Concerns(warnings=[*_shared_images(digests), *never_learnt(config)])
+    study.warnings += start_warnings(config)
     study.problems += order_clashes(orders)
     # A site has compared its own images, so its usual units stand for it.
     stated = {n: [e.origin.units for e in s.entries if e.origin.units] for n, s in surveys.items()}

@@ -15,6 +15,7 @@ from secure_fl.export.bundle import write_bundle
 from secure_fl.export.card import global_card, model_card
 from secure_fl.export.model_files import write_model
 from secure_fl.files.atomic import write_atomically
+from secure_fl.jobs.history import global_study, own_study
 from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
@@ -58,12 +59,13 @@ def export_tested(
     """
 
     def write_card(into: Path, evaluation: Evaluation | None) -> None:
-        card = model_card(config, description.code, site, data, evaluation, epsilon, kept_round)
+        card = model_card(config, description, site, data, evaluation, epsilon)
         write_atomically(into / CARD, card.encode())
 
     draft, model, task = _draft(folder), folder / "model", task_of(config, site)
     files = min((origin.files for origin in data.test.origins or data.train.origins), default=1)
-    description = write_model(network, config, draft, site, files, data.channels, data.units)
+    study = own_study(config, site, folder, kept_round)
+    description = write_model(network, config, draft, site, files, data.channels, data.units, study)
     write_bundle(network, description, draft)
     write_card(draft, None)
     for earlier in (FILE_NAME, EXAMPLES):
@@ -84,8 +86,9 @@ def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Pat
     network = build_network(config, device=next(learner.network.parameters()).device)
     Parameters(network).write(weights)
     draft = _draft(folder)
-    write_bundle(network, description := write_model(network, config, draft), draft)
-    card = global_card(config, description.code, sums.round, sums.cohorts)
+    description = write_model(network, config, draft, study=global_study(config, sums.round))
+    write_bundle(network, description, draft)
+    card = global_card(config, description, sums.cohorts)
     write_atomically(draft / CARD, card.encode())
     (folder / GLOBAL_SCORES).unlink(missing_ok=True)
     _swap(draft, folder / GLOBAL_FOLDER)

@@ -148,8 +148,10 @@ def _shape(config: StudyConfig) -> Shape:
         owners = units.spread(np.arange(len(units), dtype=np.int32), len(units))
         sizes = np.bincount(owners, minlength=len(units))[: len(units)].tolist()
     shared = repr([(name, p.shape) for name, p in network.shared().items()]).encode()
+    # Sites whose copies of a starting model differ in their history must not train together.
+    history = network.history.model_dump_json().encode()
     return Shape(
-        digest=hashlib.sha256(parameters.initial_digest + shared).hexdigest(),
+        digest=hashlib.sha256(parameters.initial_digest + shared + history).hexdigest(),
         weights=len(parameters.initial),
         units=len(units),
         unit_sizes=tuple(sizes),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from secure_fl.config.exported import read_exported
+from secure_fl.config.history import history_by_name
 from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
@@ -35,9 +36,10 @@ def build_network(
         config = as_exported(config, start)
         network = _seeded(config, drawn, start.network)
         load_exported(network, config, start, all_=drawn == config.seed)
-        network.built_as = config.model
+        network.built_as, network.history = config.model, start.history
     else:
         network = _seeded(config, drawn, None)
+        network.history = history_by_name(config.model)
     _require_no_local_statistics(network, config)
     shares = config.model.backbone in BACKBONES
     return copied_to(network, torch.device(device)) if shares else network.to(device)

@@ -14,10 +14,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.config.outputs import Outputs
 from secure_fl.errors import ConfigError
 from secure_fl.models.decoder import resize
-from secure_fl.models.trunks import USUAL_WEIGHTS, as_map, read_json
+from secure_fl.models.trunks import as_map, read_json
 from secure_fl.models.two_way import Attention, Mlp, Shape, TwoWayTransformer
 from secure_fl.models.weights import fill, weights_file
 

@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from secure_fl.config.history import UNKNOWN, History
 from secure_fl.config.model import ModelConfig
 
 Features = tuple[Tensor, ...]
@@ -22,6 +23,8 @@ class Network(nn.Module, ABC):
     folded: frozenset[str] = frozenset()
     """Names of layers whose rows are windows or tokens, not images. FCA averages them plainly."""
 
+    history: History = UNKNOWN
+    """That of the weights that it was built with."""
     built_as: ModelConfig | None = None
     """After a start from an exported model: the settings that build it without that model."""
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.config.study import StudyConfig
 from secure_fl.models.adapters import make_adapter
 from secure_fl.models.decoder import image_for_readout, make_readout
@@ -23,7 +24,7 @@ from secure_fl.models.photographic import (
 )
 from secure_fl.models.weights import fill, read_tensors
 
-_WEIGHTS = "timm/resnet18.a1_in1k"
+_WEIGHTS = USUAL_WEIGHTS["resnet18"]
 _CHANNELS = (64, 128, 256)
 _BLOCKS = 2
 

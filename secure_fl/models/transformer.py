@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
@@ -15,7 +16,7 @@ from secure_fl.models.decoder import image_for_readout, make_readout, resize
 from secure_fl.models.h_sam import TwoStageDecoder, read_shape
 from secure_fl.models.network import Features, Network
 from secure_fl.models.photographic import require_photographic
-from secure_fl.models.trunks import USUAL_WEIGHTS, Trunk, as_map, blank_trunk, pretrained_trunk
+from secure_fl.models.trunks import Trunk, as_map, blank_trunk, pretrained_trunk
 from secure_fl.models.two_way import Shape
 
 _CELL = 4

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.errors import ConfigError
 from secure_fl.models.photographic import IMAGENET_MEAN, IMAGENET_STD, normalised
 from secure_fl.models.weights import find, weights_file
@@ -19,8 +20,6 @@ from secure_fl.models.weights import find, weights_file
 PatchGrid = tuple[int, int]
 Shifts = tuple[nn.Module, nn.Module]
 """Two layers that read what attention reads, and add to its queries and to its values."""
-
-USUAL_WEIGHTS = {"dinov2": "facebook/dinov2-small", "sam": "facebook/sam-vit-base"}
 
 
 class Trunk(nn.Module, ABC):

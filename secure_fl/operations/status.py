@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from secure_fl.config.exported import rounds_warnings
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import InputError
 from secure_fl.federation.lines import duration
@@ -18,6 +19,7 @@ from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.policy_file import load_policy
 from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.site_state import SITE, read_site_state
+from secure_fl.storage.summary import read_summary
 
 _Live = TypeVar("_Live", bound=LiveState)
 _BARS = "▁▂▃▄▅▆▇█"
@@ -72,7 +74,7 @@ def _of_coordinator(folder: Path) -> Status:
     state, live = read_run_state(folder), _live(folder, CoordinatorLive)
     lines = [f"Run {state.run}: {state.completed} of {state.config.rounds} rounds stored."]
     if state.status == "finished":
-        lines.append("It has finished.")
+        lines += ["It has finished.", *read_summary(folder).warning_lines()]
     elif live:
         lines += _describe_coordinator(live, state.completed)
         if set_aside := suspended(folder):
@@ -113,6 +115,7 @@ def _of_site(home: Path, folder: Path | None) -> Status:
         lines = [f"{state.site}, run {run}: {completed} of {state.config.rounds} rounds stored."]
         if (folder / "model").is_dir():
             lines.append(f"Its model is in {folder / 'model'}.")
+            lines += [f"Warning: {text}" for text in rounds_warnings(folder / "model")]
     if live and live.problem:
         lines.append(f"`join` cannot reach the coordinator: {live.problem}")
     elif live:

@@ -17,6 +17,8 @@ from secure_fl.audit.traffic import download_bytes, key_bytes, upload_bytes
 from secure_fl.audit.trust import Knowledge, Mode
 from secure_fl.audit.words import whom
 from secure_fl.config.about import AboutConfig
+from secure_fl.config.exported import start_warnings
+from secure_fl.config.history import START_NOT_COVERED
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.files.folders import output_folder
@@ -149,6 +151,7 @@ def _warnings(config: StudyConfig, exposures: Sequence[Exposure], local: LocalPo
     dp = {site.name: config.dp_at(site.name) for site in config.sites if site.trains}
     yield "shared_cluster", _CLUSTER[_mode(config)]
     yield from privacy_cautions(exposures, dp, config.site_names)
+    yield from (("starting_model", text) for text in start_warnings(config))
     if _mode(config) == "run":
         yield from local.unpinned()
     yield from cautions(config, exposures)
@@ -173,7 +176,8 @@ def _bound(config: StudyConfig, budgets: Sequence[Budget]) -> str:
         return disclosure.NO_BOUND
     where = whom((site for budget in budgets for site in budget.sites), config.site_names)
     epsilon, delta = max(b.epsilon for b in budgets), max(b.delta for b in budgets)
-    return disclosure.bound(where, f"{epsilon:g}", delta)
+    start = f" {START_NOT_COVERED}" * bool(start_warnings(config))
+    return disclosure.bound(where, f"{epsilon:g}", delta) + start
 
 
 def _budgets(config: StudyConfig) -> Iterator[Budget]:

@@ -52,6 +52,7 @@ def finish_run(folder: Path) -> int:
             gate = Gate(config, identity, policy, place, file, journal, child_job(config), stack)
             if not gate.run.state.finished:
                 journal.record(EndedByOperator(round=gate.run.state.turn.round))
+                journal.sync()  # The job reads it for the model's card.
             gate.run.finish({}, by_operator=True)
             return gate.run.state.merged
     except FolderInUse:

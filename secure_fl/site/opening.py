@@ -8,11 +8,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from secure_fl.config.exported import read_exported
 from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError, SecureFLError
 from secure_fl.federation import work
 from secure_fl.federation.codes import Refusal
+from secure_fl.federation.course import StartedFrom
 from secure_fl.federation.events import JobRefused
 from secure_fl.federation.failures import code_of
 from secure_fl.federation.refusals import record_refusal
@@ -25,7 +27,7 @@ from secure_fl.site.upgrade import check_old_runs, upgrade_run
 from secure_fl.storage.home import REHEARSALS, RUNS, load_identity, site_home
 from secure_fl.storage.policy import Policy, PolicyError
 from secure_fl.storage.policy_file import load_policy
-from secure_fl.storage.site_state import RunPlace
+from secure_fl.storage.site_state import RunPlace, read_site_state
 
 
 def child_job(config: StudyConfig) -> work.Job:
@@ -54,7 +56,7 @@ class Sites:
                 place = place_of(home, config, request.run)
             upgrade_run(place)
             check_old_runs(place.home)
-            return open_gate(
+            gate = open_gate(
                 config,
                 identity,
                 policy,
@@ -63,6 +65,10 @@ class Sites:
                 simulated=self.simulated,
                 deployment=self.deployment,
             )
+            # An audit has only the journal, and not the model that the study started from.
+            if start := read_exported(read_site_state(place.folder).config.model.weights):
+                gate.journal.record_new(StartedFrom(history=start.history))
+            return gate
 
 
 def read_home(name: str, home: Path) -> tuple[Identity, Policy]:

@@ -1,5 +1,6 @@
 """summary.json: what a run achieved, as far as its sites chose to say."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from secure_fl.config.history import WARNINGS
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 
 SUMMARY = "summary.json"
@@ -25,6 +27,8 @@ class SiteSummary(Record):
     """The last round that the site finished."""
     lost_rounds: int = 0
     """Rounds that its privacy ledger was charged for, and whose training never ended."""
+    warnings: tuple[str, ...] = ()
+    """Codes, such as `ended_early` and `untrained`."""
     bytes_sent: int = 0
     bytes_received: int = 0
     shared_parameters: int = 0
@@ -62,6 +66,12 @@ class Summary(Versioned):
     """Whether any site's images were generated."""
     cohorts: tuple[tuple[str, ...], ...] = ()
     sites: dict[str, SiteSummary]
+
+    def warning_lines(self) -> Iterator[str]:
+        for code, sentence in WARNINGS.items():
+            rounds = {name: s.rounds for name, s in self.sites.items() if code in s.warnings}
+            if sites := [f"{name} (round {n} of {self.rounds})" for name, n in rounds.items()]:
+                yield f"Warning at {', '.join(sites)}: {sentence}"
 
 
 def write_summary(folder: Path, summary: Summary) -> None:

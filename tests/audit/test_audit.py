@@ -140,8 +140,8 @@ def test_run_that_an_operator_ended_is_said_to_have_ended_early(tmp_path):
         finish_run(tmp_path / "sites" / "site-a")
     site, study = audit(tmp_path / "sites" / "site-a"), verified(tmp_path)
     assert (site.exit, study.exit, site.rows["Rounds"]["actual"]) == (0, 0, "1")
-    assert list(site.found("warning")) == ["ended"]
-    assert "at site-a in round 1" in study.found("warning")["ended"]
+    assert list(site.found("warning")) == ["ended_early"]
+    assert "At site-a: " in study.found("warning")["ended_early"]
     assert [event["kind"] for event in site["events"]].count("ended") == 1
 
 

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from pydantic import ValidationError
 
 import secure_fl
 from secure_fl.audit.evidence import gather
@@ -10,10 +11,13 @@ from secure_fl.audit.verify import verify
 from secure_fl.cli.main import main
 from secure_fl.config.rehearsal import rehearsed
 from secure_fl.errors import ConfigError, RunError
+from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import Refusal
+from secure_fl.federation.steps import OpenSite
 from secure_fl.gate.budget import check_budget
 from secure_fl.privacy.budget import cap_share
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.opening import Sites
 from secure_fl.storage.home import site_home
 from secure_fl.storage.policy_file import load_policy
 from tests.federation.harness import Rig, amend_policy, make_homes, run_folder
@@ -55,6 +59,19 @@ def test_a_study_that_one_sites_remaining_cap_cannot_afford_costs_nobody_anythin
     share = cap_share(study(), "site-a", 8, spent)
     assert share.after == pytest.approx(independent_epsilon(spent * 2, 1e-5), abs=0.02)
     assert share.sentence in log()
+
+
+def test_no_claim_of_completed_rounds_makes_an_unaffordable_study_affordable(tmp_path):
+    policies = make_homes(study(), **TERMS)
+    Rig(tmp_path).run(study())
+    spent = charges()
+    amend_policy(policies["site-a"], epsilon_cap=5)
+    request = {"run": "20300101-000000-00000000", "config": without_paths(study(rounds=12))}
+    with pytest.raises(ValidationError, match="completed"):
+        OpenSite(**request, completed=11)
+    with pytest.raises(Refusal, match="past the lifetime cap of 5"):
+        Sites().open("site-a", OpenSite(**request, held=11))
+    assert charges() == spent
 
 
 def test_a_study_that_spends_the_entire_cap_can_be_resumed(tmp_path):

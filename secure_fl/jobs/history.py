@@ -1,0 +1,43 @@
+"""The entry that a run adds to the history of the models that it exports."""
+
+from pathlib import Path
+
+from secure_fl.config.history import PastStudy, Rounds, past_study
+from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.federation.course import cause_of_end
+from secure_fl.federation.events import Pinned
+from secure_fl.federation.recorder import typed
+from secure_fl.storage.journal import JOURNAL, journal_key, read_journal
+from secure_fl.storage.metrics import read_metrics
+
+
+def own_study(config: StudyConfig, site: SiteConfig, folder: Path, kept: int | None) -> PastStudy:
+    """From the site's own records in `folder`, so sites that an amendment dropped are included."""
+    entries = read_journal(folder, journal_key(folder)) if (folder / JOURNAL).exists() else ()
+    lines = [typed(entry) for entry in entries if entry.event not in ("sent", "received")]
+    played = read_metrics(folder)
+    last = played[-1].round if played else 0
+    rounds = Rounds(
+        planned=config.rounds,
+        last=last,
+        trained=sum(not each.rollback for each in played) if site.trains else 0,
+        merged=sum(any(verdict.accepted for verdict in each.decisions) for each in played),
+        kept=kept,
+        ended_early_by=cause_of_end(lines, last) if last < config.rounds else None,
+    )
+    versions = [*(line.config for line in lines if isinstance(line, Pinned)), config]
+    everyone = dict.fromkeys(name for each in versions for name in each.site_names)
+    return past_study(versions, everyone if config.merge_rule.uploads else [site.name], rounds)
+
+
+def global_study(config: StudyConfig, round_: int) -> PastStudy:
+    """From only what every site knows. One that joined late has not heard of those that left."""
+    rounds = Rounds(
+        planned=config.rounds,
+        last=round_,
+        trained=None,
+        merged=None,
+        kept=None,
+        ended_early_by=None,
+    )
+    return past_study([config], config.site_names, rounds)
