@@ -21,18 +21,16 @@ def shared():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    """For fixtures that are wider than a test, and load images."""
-    folder = tmp_path_factory.mktemp("cache")
+def _default_cache(tmp_path_factory):
+    """Tests run with the default cache. This home is for fixtures that are wider than a test."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SECURE_FL_CACHE", str(folder))
-        patch.delenv("SECURE_FL_CACHE_GB", raising=False)
-        yield folder
+        patch.setenv("SECURE_FL_HOME", str(tmp_path_factory.mktemp("homes")))
+        for name in ("SECURE_FL_CACHE", "SECURE_FL_CACHE_GB", "SECURE_FL_RUN_CACHE"):
+            patch.delenv(name, raising=False)
+        yield
 
 
 @pytest.fixture(autouse=True)
-def _private_homes(tmp_path_factory, monkeypatch, _private_cache):
+def _private_homes(tmp_path_factory, monkeypatch):
     """No test touches the homes of the user's own sites, or sees another test's cache."""
-    homes = tmp_path_factory.mktemp("homes")
-    monkeypatch.setenv("SECURE_FL_HOME", str(homes))
-    monkeypatch.setenv("SECURE_FL_CACHE", str(_private_cache / homes.name))
+    monkeypatch.setenv("SECURE_FL_HOME", str(tmp_path_factory.mktemp("homes")))

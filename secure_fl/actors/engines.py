@@ -22,6 +22,7 @@ from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Listener, ignore
 from secure_fl.federation.transport import Transport
+from secure_fl.files.cache_claims import cache_variables
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.simulate import simulate
 from secure_fl.site.opening import Sites
@@ -68,7 +69,7 @@ def _start_privately(stack: contextlib.ExitStack, config: StudyConfig, out: Path
     placements = place_on_one_machine(config, living_nodes()[0])
     # The daemons have a private home; the workers need the real one, for cached weights.
     host = functools.partial(simulated_host, out, own_process=True)
-    return _transport(placements, host, {"HOME": os.fspath(Path.home())})
+    return _transport(placements, host, {"HOME": os.fspath(Path.home()), **cache_variables()})
 
 
 def _real_host(out: Path) -> Host:

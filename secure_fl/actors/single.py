@@ -24,7 +24,7 @@ from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Listener, Notice
 from secure_fl.federation.steps import Parcel
 from secure_fl.federation.work import Job
-from secure_fl.files.home import cache_variables
+from secure_fl.files.cache_claims import cache_variables
 from secure_fl.gate.job import JobProcess
 
 

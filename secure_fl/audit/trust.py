@@ -103,8 +103,7 @@ _LIMITS = (
     "proves correct addition, not honest inputs.",
     "Side channels are out of scope, and so is a quantum computer that exists during the study, "
     "which could forge signatures. A trained model is not encrypted, nor is the cache in which a "
-    "site keeps prepared copies of its images until it clears them: guarding both is up to the "
-    "site.",
+    "site keeps prepared copies of its images during a run: guarding both is up to the site.",
     "The cryptographic primitives come from Microsoft SEAL and pyca/cryptography. The way in "
     "which they are composed here has had no outside review.",
     "This document makes no claim of compliance with any law or regulation.",

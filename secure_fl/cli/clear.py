@@ -15,17 +15,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the site's name, or the path of its folder in a simulation",
     )
     what.add_argument(
-        "--cache", action="store_true", help="instead delete this user's cache of prepared images"
+        "--cache", action="store_true", help="instead delete all of this user's cached images"
     )
 
 
 def _clear_cache() -> int:
     from rich.filesize import decimal
 
-    from secure_fl.data.prepare.cache import clear_cache
+    from secure_fl.files.cache_claims import clear_cache
 
-    folder, size = clear_cache()
-    print(f"Deleted {decimal(size)} of prepared images from {folder}.")
+    held = {folder: size for folder, size in clear_cache().items() if size}
+    for folder, size in held.items():
+        print(f"Deleted {decimal(size)} of prepared images from {folder}.")
+    if not held:
+        print("No cache holds any prepared images.")
     return 0
 
 

@@ -48,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
+        from secure_fl.files.cache_claims import sweep
+
+        sweep()
         code: int = args.run(args)
         sys.stdout.flush()
         return code

@@ -81,10 +81,13 @@ def _kept(home: Path, concerns: Concerns) -> KeptSplit:
 def check_site(
     config: StudyConfig, site: SiteConfig, home: Path, sheet: Path
 ) -> tuple[SiteCheck, Survey]:
-    """Read a site's data as a study would. It writes the contact sheet, and fills the cache."""
+    """Read a site's data as a study would. It writes the contact sheet."""
     before = Concerns()
     try:
         survey = survey_site(config, site, _kept(home, before), home)
+        for entry in survey.entries:
+            # A lasting cache checks each file when it is first used, and mends it.
+            _ = entry.sample.counts
     except InputError as error:
         return SiteCheck(site.name, (*before.problems, str(error))), Survey()
     drawn = _draw(config, survey, sheet)

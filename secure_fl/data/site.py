@@ -57,11 +57,16 @@ def load_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None)
     return data
 
 
-def read_site(config: StudyConfig, site: SiteConfig, folder: Path | None = None) -> SiteData:
-    """As `load_site`, but store no split until `keep_split`: the study may yet be refused."""
+def read_site(
+    config: StudyConfig, site: SiteConfig, folder: Path | None = None, run: Path | None = None
+) -> SiteData:
+    """As `load_site`, but store no split until `keep_split`: the study may yet be refused.
+
+    The prepared images outlast this process only for `run`, a run's folder, or in a lasting cache.
+    """
     if config.rehearsal:
         config, site = _for_generated_images(config, site)
-    survey = survey_site(config, site, read_kept(folder), folder)
+    survey = survey_site(config, site, read_kept(folder), folder, run)
     if problems := survey.concerns.problems:
         lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]
         if more := problems[_PROBLEMS_SHOWN:]:

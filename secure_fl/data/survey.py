@@ -102,7 +102,9 @@ def _listing(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> Listi
     return list_cases(Path(site.data), wanted, concerns)
 
 
-def _survey(config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None) -> Survey:
+def _survey(
+    config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None, run: Path | None
+) -> Survey:
     concerns = Concerns()
     phantoms = Phantoms.parse(site.data) if site.is_phantom else None
     if phantoms and site.layout:
@@ -115,7 +117,8 @@ def _survey(config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path
     chosen = take_part(patients, site.part or "1/1")
     reader = CaseReader(Recipe.of(config, site), labels, phantoms)
     cases = sorted((c for c in listing.cases if key_of(c) in chosen), key=lambda c: fold_id(c.name))
-    entries = Intake(reader, concerns).read(cases, (Path(site.data).absolute(), site.part), folder)
+    place = Path(site.data).absolute(), site.part
+    entries = Intake(reader, concerns).read(cases, place, folder, run)
     _find_duplicates(entries, concerns)
     digests: dict[str, list[str]] = defaultdict(list)
     for entry in entries:
@@ -132,13 +135,17 @@ def _survey(config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path
 
 
 def survey_site(
-    config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None
+    config: StudyConfig,
+    site: SiteConfig,
+    kept: KeptSplit,
+    folder: Path | None,
+    run: Path | None = None,
 ) -> Survey:
-    """Read all of a site's data, through the cache.
+    """Read all of a site's data, through the cache of the run in `run` or a lasting one.
 
-    What does not fit there goes into a temporary file in `folder`.
+    What no cache takes goes into a nameless file in `folder`.
     """
     try:
-        return _survey(config, site, kept, folder)
+        return _survey(config, site, kept, folder, run)
     except ConfigError as error:
         raise ConfigError(f"site {site.name}: {error}") from None

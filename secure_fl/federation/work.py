@@ -69,6 +69,8 @@ class Load(Work):
     salt: int
     spent: bool
     """Whether the ledger holds a charge, which binds the site to its split."""
+    exported: bool = False
+    """Whether the run has ended here, so that its images must not be cached again."""
 
 
 class Loaded(Work):

@@ -84,6 +84,7 @@ class Gate:
             folder=str(place.folder),
             salt=file.record.salt,
             spent=bool(spent and spent.entries),
+            exported=file.record.results is not None,
         )
         self._loaded = outlet.ask(load, work.Loaded)
         self.run = Run(role, self._shape, place, file, outlet, journal)

@@ -93,7 +93,7 @@ def check_study(
 ) -> Check:
     """Check the named sites, by default all. `home` gives a site's long-lived folder.
 
-    It fills the cache, and writes the contact sheets into that folder or else `out/NAME`.
+    It writes the contact sheets into that folder or else `out/NAME`.
     """
     if unknown := [name for name in sites if name not in config.site_names]:
         raise InputError(

@@ -13,8 +13,8 @@ from secure_fl.federation.lines import count, duration
 
 _FORWARD_SHARE = 1 / 3
 """The share of a step that is its forward pass."""
-_STATES_ON_DISK = 4
-"""Two checkpoints, the stored update, and the copy that replaces one of them."""
+_STATES_ON_DISK = 3
+"""The checkpoint, the stored update, and the copy that replaces one of them."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from secure_fl.federation import work
 from secure_fl.federation.failures import code_of
 from secure_fl.federation.programme import Shape
 from secure_fl.federation.site_log import note, note_failure
+from secure_fl.files.cache_claims import release
 from secure_fl.jobs.data_record import recorded, require_split
 from secure_fl.jobs.device import choose_device
 from secure_fl.jobs.finish import finish
@@ -27,6 +28,7 @@ from secure_fl.jobs.training import Training
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
 from secure_fl.models.weights import without_downloads
+from secure_fl.storage.checkpoints import Checkpoints
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
 from secure_fl.training.private import open_privacy
@@ -84,8 +86,8 @@ class SiteJob:
         with diverted(home), contextlib.nullcontext() if self._downloads else without_downloads():
             yield
 
-    def read(self, config: StudyConfig, site: SiteConfig, home: Path) -> SiteData:
-        return read_site(config, site, home)
+    def read(self, config: StudyConfig, site: SiteConfig, home: Path, run: Path | None) -> SiteData:
+        return read_site(config, site, home, run)
 
     def learner(self, *arguments: Any, **settings: Any) -> Learner:
         return Learner(*arguments, **settings)
@@ -101,7 +103,8 @@ class SiteJob:
                 self._config, self._name = StudyConfig.model_validate(request.config), request.site
                 return work.Described(shape=_shape(self._config))
             case work.Load():
-                return self._load(request)
+                with _released_unless_begun(Path(request.folder)):
+                    return self._load(request)
             case work.Check() if self._config.dp_at(self._name):
                 # Under DP, an update that cannot be stored wastes the whole cohort's round.
                 if request.round <= self._config.rounds:
@@ -127,7 +130,8 @@ class SiteJob:
         device = choose_device(wanted, lambda text: note(home, f"Warning: {text}"))
         if request.spent:
             require_split(home)
-        data = recorded(self.read(config, site, home), home, folder, gate.warn)
+        data = self.read(config, site, home, None if request.exported else folder)
+        data = recorded(data, home, folder, gate.warn)
         privacy = open_privacy(config, site, data, gate.budget)
         learner = self.learner(
             config, site, data, device=device, privacy=privacy, salt=request.salt
@@ -138,6 +142,17 @@ class SiteJob:
         for text in privacy.plan.notes if privacy and merged is None else ():
             note(home, text)
         return work.Loaded(device=device, merged=merged, stored=training.stored_round)
+
+
+@contextlib.contextmanager
+def _released_unless_begun(folder: Path) -> Iterator[None]:
+    """A run that is refused before it has begun keeps no images."""
+    try:
+        yield
+    except Exception:
+        if not Checkpoints(folder).rounds():
+            release(folder)
+        raise
 
 
 def _shape(config: StudyConfig) -> Shape:

@@ -29,10 +29,12 @@ class StoredUpdate:
 
 def require_room(folder: Path) -> None:
     """Refuse a round whose update would not fit on the disk, beside the one that it replaces."""
+    state = Checkpoints(folder).largest_size()
+    needed = _FIRST_UPDATE_IN_CHECKPOINTS * state
     if (folder / UPDATE).exists():
         needed = (folder / UPDATE).stat().st_size
-    else:
-        needed = _FIRST_UPDATE_IN_CHECKPOINTS * Checkpoints(folder).largest_size()
+        # A finished run kept only the upload. The next also holds a state, and the round's start.
+        needed += (needed + state) * (needed < state)
     if shutil.disk_usage(folder).free < needed:
         raise Refusal(
             "disk_full",
@@ -52,6 +54,13 @@ def write_update(folder: Path, stored: StoredUpdate, state: LearnerState) -> Non
         "rollback": trained.rollback,
     }
     write_checkpoint(folder / UPDATE, Checkpoint(stored.round, arrays, values))
+
+
+def keep_only_upload(folder: Path) -> None:
+    """Drop the state from a merged round's update. A mate may yet need the upload sent again."""
+    stored, state = read_update(folder) or (None, None)
+    if stored and state and state.arrays:
+        write_update(folder, stored, LearnerState({}, {}))
 
 
 def with_mapped_weights(folder: Path, stored: StoredUpdate) -> StoredUpdate:

@@ -15,10 +15,12 @@ from secure_fl.federation import work
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.messages import Metrics, Scores
 from secure_fl.federation.site_log import note
+from secure_fl.files.cache_claims import release
 from secure_fl.jobs.finish import export_global, remove_global
 from secure_fl.jobs.stored_update import (
     UPDATE,
     StoredUpdate,
+    keep_only_upload,
     read_update,
     with_mapped_weights,
     write_update,
@@ -32,6 +34,7 @@ from secure_fl.storage.checkpoints import (
     read_checkpoint,
     write_checkpoint,
 )
+from secure_fl.storage.earlier_models import set_aside
 from secure_fl.storage.metrics import MetricsLog, RoundMetrics, Verdict, read_metrics
 from secure_fl.storage.site_state import Endorsed
 from secure_fl.training.learner import Learner
@@ -69,6 +72,8 @@ class Training:
             return None
         self._restore(rounds[-1])
         if self._stored and trained_state and self._stored.round > self._round:
+            if not trained_state.arrays:
+                raise Refusal("damaged", f"{self.folder} lacks its newest checkpoint.")
             self.learner.restore(trained_state)
             self.learner.resume(self._stored.trained.update)
         self._map_arrays()
@@ -122,8 +127,12 @@ class Training:
         if not untrained:
             self._store_split()
         self._ended = True
+        keep_only_upload(self.folder)
+        set_aside(self.folder, self._round)
         remove_global(self.folder)
         scores = export(self.learner, self.folder).summary()
+        # The global model's test prepares its images again, since it may never be asked for.
+        release(self.folder)
         self._map_arrays()
         scores |= {SUMMARY_KEY: caveats} if (caveats := self.learner.data.caveats) else {}
         return self._exported({} if untrained else scores)

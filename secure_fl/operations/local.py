@@ -17,7 +17,7 @@ from secure_fl.coordinator.run import refuse_simulation_settings
 from secure_fl.crypto.certificates import self_signed
 from secure_fl.errors import InputError, RunError
 from secure_fl.files.atomic import write_atomically
-from secure_fl.files.home import cache_variables
+from secure_fl.files.cache_claims import cache_variables
 from secure_fl.files.records import read_record
 from secure_fl.network.keys import study_keys
 from secure_fl.network.live import STATUS, CoordinatorLive

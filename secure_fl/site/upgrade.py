@@ -29,6 +29,7 @@ from secure_fl.privacy.ledger import Mark
 from secure_fl.protocol.position import Phase
 from secure_fl.protocol.sums import Turn
 from secure_fl.storage.checkpoints import Checkpoints, read_checkpoint
+from secure_fl.storage.earlier_models import note_export
 from secure_fl.storage.home import RUNS
 from secure_fl.storage.journal import HEAD, JOURNAL, LONGEST_LINE, read_journal
 from secure_fl.storage.lock import lock_folder
@@ -50,6 +51,8 @@ def upgrade_run(place: RunPlace) -> None:
         pins = _all(lines, events.Pinned)
         # Only the first release, which spoke version 1 of the protocol, kept no record.
         if pins and (old or pins[-1].wire == 1):
+            for end in _all(lines, events.Finished)[-1:]:
+                note_export(place.folder, end.round)
             try:
                 write_record(path, _record(place, lines, old), mode=0o600)
             except (LookupError, TypeError, ValidationError):

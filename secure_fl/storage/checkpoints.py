@@ -72,7 +72,7 @@ def _digest(state: str, arrays: Mapping[str, NDArray[Any]]) -> str:
 
 
 class Checkpoints:
-    """The newest checkpoint, and the one before it as a spare."""
+    """Only the newest checkpoint is kept: a site never goes back to a round that it has left."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "checkpoints"
@@ -84,7 +84,7 @@ class Checkpoints:
     def write(self, checkpoint: Checkpoint) -> None:
         self._folder.mkdir(exist_ok=True)
         write_checkpoint(self._path(checkpoint.round), checkpoint)
-        for round_ in self.rounds()[:-2]:
+        for round_ in self.rounds()[:-1]:
             self._path(round_).unlink()
 
     def read(self, round_: int) -> Checkpoint:
@@ -95,11 +95,6 @@ class Checkpoints:
 
     def largest_size(self) -> int:
         return max((self._path(round_).stat().st_size for round_ in self.rounds()), default=0)
-
-    def drop_after(self, round_: int) -> None:
-        for later in self.rounds():
-            if later > round_:
-                self._path(later).unlink()
 
     def _path(self, round_: int) -> Path:
         return self._folder / f"round-{round_:06d}.safetensors"

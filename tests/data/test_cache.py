@@ -1,3 +1,5 @@
+"""Preparing images, through a lasting cache. tests/lifecycle/test_copies.py has the default."""
+
 import os
 import shutil
 import sys
@@ -17,24 +19,27 @@ from secure_fl.data.cases import Concerns
 from secure_fl.data.formats.dicom import is_volume
 from secure_fl.data.formats.files import read_scan
 from secure_fl.data.layouts.walk import find_items
-from secure_fl.data.prepare import case_reader, fingerprints, prepared
-from secure_fl.data.prepare.cache import IN_USE_SECONDS, KEPT_SECONDS, Cache
+from secure_fl.data.prepare import case_reader, case_store, fingerprints, prepared
+from secure_fl.data.prepare.cache import IN_USE_SECONDS, Cache
 from secure_fl.data.prepare.resample import resize_labels, strongest
+from secure_fl.data.report import check_site
 from secure_fl.data.samples import IGNORED, Sample
 from secure_fl.errors import DataError, InputError
-from secure_fl.files.home import cache_variables
+from secure_fl.files.cache_claims import LASTING_SECONDS, cache_variables, sweep
 from secure_fl.liveness import progress_count
 from secure_fl.storage.home import site_home
 from tests.data.files import (
     by_name,
     concerns,
     load,
+    manifest,
     paired,
     prepare_image,
     recipe,
     save,
     scene,
     series,
+    study,
 )
 
 VOLUME = (12, 16, 6)
@@ -69,7 +74,7 @@ def everything(data):
 
 
 def age(folder, seconds):
-    for path in stored(folder):
+    for path in folder.iterdir():
         os.utime(path, (time.time() - seconds,) * 2)
 
 
@@ -219,7 +224,9 @@ def test_an_image_that_is_both_uncached_and_changed_stops_the_study(data, folder
     loaded = load(data)
     shutil.rmtree(folder)
     save(data / "images/c0.png", scene(9)[0])
-    with pytest.raises(DataError, match=r"c0\.png: is no longer in the cache, and has changed"):
+    with pytest.raises(
+        DataError, match=r"c0\.png: is missing or damaged in the cache, and has changed"
+    ):
         everything(loaded)
 
 
@@ -261,12 +268,141 @@ def test_a_full_cache_keeps_what_is_in_use_and_drops_what_is_not(data, folder, m
 
 def test_unused_images_and_the_drafts_of_a_killed_process_expire(data, folder):
     load(data)
-    age(folder, KEPT_SECONDS + 1)
     (draft := folder / f"{'0' * 64}x_1.partial").touch()
-    os.utime(draft, (0, 0))
-    Cache()
-    assert not stored(folder)
+    sweep()
+    assert len(stored(folder)) == 6
     assert not draft.exists()
+    age(folder, LASTING_SECONDS + 1)
+    sweep()
+    assert not stored(folder)
+
+
+def mentions(folder, name):
+    return any(name.encode() in path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("part", ["images", "labels"])
+@pytest.mark.parametrize("change", [os.unlink, lambda path: save(path, scene(9, (9, 9))[1])])
+def test_no_copy_and_no_name_outlasts_its_original_beyond_the_next_command(
+    data, folder, monkeypatch, part, change
+):
+    load(data)
+    load(data, image_size=[8, 8])
+    change(data / part / "c0.png")
+    # The command need not know of the cache.
+    monkeypatch.delenv("SECURE_FL_CACHE")
+    main(["status", "nobody"])
+    assert len(stored(folder)) == 10
+    assert mentions(folder, "c1.png")
+    assert not mentions(folder, "c0.png")
+
+
+def test_a_copy_goes_with_one_file_of_its_series(tmp_path, folder):
+    for number in range(3):
+        series(tmp_path / f"c{number}", scene(number, VOLUME)[0].astype(np.uint16))
+    (tmp_path / "list.csv").write_text("image,label\nc0,organ\nc1,organ\nc2,organ\n")
+    load(tmp_path / "list.csv", task="classification", image_size=list(VOLUME))
+    (tmp_path / "c0/IM1").unlink()
+    sweep()
+    assert len(stored(folder)) == 2
+
+
+def test_a_patient_who_is_taken_off_the_list_leaves_the_cache(data, folder):
+    load(manifest(data, [[n] for n in range(6)], "image,label"))
+    load(manifest(data, [[n] for n in range(5)], "image,label"))
+    assert len(stored(folder)) == 5
+
+
+@pytest.mark.parametrize("off", [("SECURE_FL_CACHE_GB", "0"), ("SECURE_FL_CACHE", "")])
+def test_turning_a_lasting_cache_off_empties_it(data, folder, monkeypatch, off):
+    load(data)
+    monkeypatch.setenv(*off)
+    load(data)
+    assert not stored(folder)
+    assert not mentions(folder, ".png")
+
+
+def test_no_sweep_takes_the_copies_that_a_process_is_using(data, folder):
+    loaded = load(data)
+    age(folder, LASTING_SECONDS + 1)
+    sweep()
+    assert len(stored(folder)) == 6
+    del loaded
+    sweep()
+    assert not stored(folder)
+
+
+def zero(path, start, count=16):
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(count))
+
+
+def test_a_change_of_any_byte_or_a_swap_of_files_is_noticed(data, folder):
+    load(data)
+    path, other, *_ = stored(folder)
+    content = bytearray(path.read_bytes())
+    assert prepared.is_intact(path.name, memoryview(content), whole=True)
+    assert not prepared.is_intact(other.name, memoryview(content), whole=False)
+    facts = content.index(b'{"samples"')
+    for place in range(len(content)):
+        content[place] ^= 1
+        assert not prepared.is_intact(path.name, memoryview(content), whole=True)
+        if place < facts + 100 and not 8 + content[0] + 256 * content[1] <= place < facts:
+            assert not prepared.is_intact(path.name, memoryview(content), whole=False)
+        content[place] ^= 1
+
+
+@pytest.fixture
+def large_files(monkeypatch):
+    """Treats the tiny files as volumes are treated. Gives a spy on the checks."""
+    monkeypatch.setattr(case_store, "_CHECKED_AT_EVERY_USE", 0)
+    monkeypatch.setattr(case_store, "SETTLED_SECONDS", 0.02)
+    monkeypatch.setattr(case_store, "is_intact", spy := Mock(wraps=prepared.is_intact))
+    return spy
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("restart", [False, True])
+def test_zeroed_pixels_are_prepared_again_and_mended(data, folder, reads, request, large, restart):
+    if large:
+        request.getfixturevalue("large_files")
+    loaded = load(data)
+    time.sleep(0.03)
+    expected, before = everything(loaded), {path: path.read_bytes() for path in stored(folder)}
+    for path, content in before.items():
+        zero(path, len(content) - 100)
+        assert path.read_bytes() != content
+    assert everything(load(data) if restart else loaded) == expected
+    assert reads.call_count == 12
+    assert before == {path: path.read_bytes() for path in stored(folder)}
+
+
+def test_a_start_reads_no_large_file_whole_and_training_reads_each_once_an_hour(
+    data, large_files, monkeypatch
+):
+    def whole():
+        return sum(call.args[2] for call in large_files.call_args_list)
+
+    load(data)
+    loaded = load(data)
+    assert not whole()
+    time.sleep(0.03)
+    assert everything(loaded) == everything(loaded)
+    assert whole() == 6
+    monkeypatch.setattr(case_store, "RECHECK_SECONDS", -1)
+    _ = loaded.train.samples[0].pixels
+    assert whole() == 7
+
+
+def test_check_mends_every_damaged_file(data, folder, tmp_path):
+    config = study(paired(data, 40))
+    load(data)
+    before = {path: path.read_bytes() for path in stored(folder)}
+    for path, content in before.items():
+        zero(path, len(content) - 100)
+    assert not check_site(config, config.sites[0], tmp_path, tmp_path / "sheet.png")[0].problems
+    assert before == {path: path.read_bytes() for path in stored(folder)}
 
 
 def test_a_limit_that_is_no_number_is_refused(data, monkeypatch):
@@ -275,18 +411,27 @@ def test_a_limit_that_is_no_number_is_refused(data, monkeypatch):
         load(data)
 
 
-def test_a_process_with_other_variables_can_be_given_this_ones_cache(tmp_path, monkeypatch):
-    monkeypatch.delenv("SECURE_FL_CACHE")
-    ours, handed = Cache(), cache_variables()
-    assert ours.folder.parent == site_home(".cache")
-    theirs = {"SECURE_FL_HOME": str(tmp_path), "SECURE_FL_CACHE_GB": "1"}
-    for name, value in (theirs | handed).items():
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_process_with_other_variables_can_be_given_this_ones_cache(
+    tmp_path, monkeypatch, folder, lasting
+):
+    def cache():
+        opened = Cache("data", tmp_path)
+        return opened.folder, opened.limit, Cache("data", None).usable
+
+    if not lasting:
+        monkeypatch.delenv("SECURE_FL_CACHE")
+    ours, handed = cache(), cache_variables()
+    assert ours == (folder if lasting else site_home(".cache") / "images", 10**11, lasting)
+    theirs = dict.fromkeys(("SECURE_FL_HOME", "SECURE_FL_CACHE"), str(tmp_path))
+    for name, value in (theirs | {"SECURE_FL_CACHE_GB": "1"} | handed).items():
         monkeypatch.setenv(name, value)
-    assert (Cache().folder, Cache().limit) == (ours.folder, ours.limit)
+    assert cache() == ours
 
 
 def _fill(first):
-    cache = Cache()
+    cache = Cache(first, None)
+    cache.claim({f"{number:064x}": {} for number in range(first, first + 40)}, {})
     for number in range(first, first + 40):
         cache.add(f"{number:064x}", bytes([number]) * 1000)
 

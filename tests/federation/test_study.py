@@ -226,7 +226,7 @@ def test_memory_is_flat_over_rounds(tmp_path):
         tracemalloc.stop()
     # Keeping even one site's upload of each round would take 31 kB a round.
     assert held[12] - held[4] < 8 * 10_000
-    assert len(list((tmp_path / "sites" / "site-a" / "checkpoints").iterdir())) == 2
+    assert len(list((tmp_path / "sites" / "site-a" / "checkpoints").iterdir())) == 1
 
 
 def test_the_aggregator_and_the_driver_load_neither_torch_nor_data_nor_decryption(tmp_path):

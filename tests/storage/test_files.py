@@ -79,13 +79,11 @@ def test_a_damaged_checkpoint_is_refused(tmp_path_factory, place, cut):
         read_checkpoint(path)
 
 
-def test_the_last_two_checkpoints_are_kept(tmp_path):
+def test_only_the_newest_checkpoint_is_kept(tmp_path):
     checkpoints = Checkpoints(tmp_path)
     for round_ in (0, 1, 4, 4):
         checkpoints.write(Checkpoint(round_, ARRAYS, {}))
-    assert checkpoints.rounds() == [1, 4]
-    checkpoints.drop_after(3)
-    assert checkpoints.rounds() == [1]
+    assert checkpoints.rounds() == [4]
 
 
 def test_rewinding_metrics_drops_later_rounds_and_a_torn_line(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from secure_fl.config.learning import AugmentationConfig
 from secure_fl.data.samples import IGNORED, Sample, Split
 from secure_fl.data.site import load_site
-from secure_fl.files.home import LIMIT_VARIABLE
+from secure_fl.files.cache_claims import LIMIT_VARIABLE
 from secure_fl.lab.benchmarks.training import write_images
 from secure_fl.liveness import progress_count
 from secure_fl.models.build import build_network

@@ -1,4 +1,4 @@
-"""The lasting cache of prepared images: one private folder of files that never change.
+"""The cache of prepared images: one private folder of files that never change.
 
 A file is named by a hash of all that went into it, and appears whole or not at all. So any number
 of processes may share the folder, and any of its files may be deleted at any time.
@@ -15,19 +15,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from secure_fl.errors import InputError
-from secure_fl.files.home import LIMIT_VARIABLE, cache_root
+from secure_fl.files import cache_claims as claims
 
-DEFAULT_GB = 100
-KEPT_SECONDS = 30 * 24 * 3600
 IN_USE_SECONDS = 3600
 """A file that was used this shortly before a start is not dropped to make room for that start's."""
 
 _PARTIAL = ".partial"
 _OURS = re.compile(rf"[0-9a-f]{{64}}(\w*{re.escape(_PARTIAL)})?")
-_LOCK, _USED = ".lock", ".used"
 _LOCK_SECONDS = 60
 _MOST_LEFT_FREE = 10 * 10**9
 _FILLED_AFTER_DROPPING = 0.9
@@ -42,16 +38,6 @@ class _File:
     path: Path
 
 
-def _limit() -> int:
-    text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_GB)
-    with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return int(float(text) * 10**9)
-    raise InputError(
-        f"{LIMIT_VARIABLE}: is {text!r}. Give a number of gigabytes, or 0 for no cache"
-    )
-
-
 def _files(folder: Path) -> list[_File]:
     """Return the cache's own files, the longest unused first."""
     found = []
@@ -64,28 +50,46 @@ def _files(folder: Path) -> list[_File]:
     return sorted(found)
 
 
-def clear_cache() -> tuple[Path, int]:
-    """Delete every cached image. Returns the folder, and the bytes that it held."""
-    folder = cache_root() / "images"
-    try:
-        files = _files(folder)
-        for path in (*(file.path for file in files), folder / _USED):
-            path.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}. Delete it as its owner") from None
-    return folder, sum(file.size for file in files)
-
-
 class Cache:
-    """One start's use of the cache. Any thread may call it, and a fault of the disk is a miss."""
+    """One start's use of the cache. Any thread may call it, and a fault of the disk is a miss.
 
-    def __init__(self) -> None:
-        self.folder = cache_root() / "images"
-        self.limit = _limit()
+    `data` tells its data and settings from others. Without a `run`, only a lasting cache is used.
+    """
+
+    def __init__(self, data: object, run: Path | None) -> None:
+        lasting = claims.lasting_cache()
+        self.folder, self.limit = lasting or claims.run_cache(), claims.cache_limit()
         self.trouble: str | None = None
         """Why no more files are added, if the cache is meant to take them."""
+        self._run = None if lasting or not run else str(run.resolve())
+        self._claim = self.folder / f"{claims.hash_of(data, self._run)}{claims.CLAIM}"
+        self._use = claims.use_lock(self._claim)
         self._droppable_before = time.time() - IN_USE_SECONDS
-        self.usable = self.limit > 0 and self._open()
+        self.usable = bool(self.limit and (lasting or run)) and self._open()
+        if lasting and self.usable:
+            claims.remember_lasting(lasting)
+        # Whoever reads images without asking for a lasting cache has turned it off.
+        claims.sweep(lambda claim: not (lasting or claim.run))
+
+    def hashes(self) -> dict[str, str]:
+        return claims.read_claim(self._claim).hashes
+
+    def claim(self, copies: dict[str, dict[str, str]], hashes: dict[str, str]) -> None:
+        """Say which files this start needs, before any is added. Its last start's others go."""
+        dropped = claims.read_claim(self._claim).copies.keys() - copies.keys()
+        try:
+            claims.write_claim(self._claim, claims.Claim(self._run, copies, hashes))
+        except (FileNotFoundError, FileExistsError):
+            pass  # Another process is writing the same claim, or clearing the cache.
+        except OSError as error:
+            self.trouble = f"cannot be written ({error.strerror or error})"
+        if dropped:
+            claims.sweep()
+
+    def renew(self) -> None:
+        """Note that the claim is still used."""
+        with suppress(OSError):
+            os.utime(self._claim)
 
     def find(self, key: str) -> Path | None:
         """Return a file if it is there, and note that it was used."""
@@ -95,13 +99,13 @@ class Cache:
                 return self.folder / key
         return None
 
-    def add(self, key: str, content: bytes) -> Path | None:
+    def add(self, key: str, *parts: bytes) -> Path | None:
         """Store a file, or return None if there is no room."""
         if not self.usable or self.trouble:
             return None
         try:
             self._make_folder()
-            return self._add(key, content)
+            return self._add(key, parts)
         except FileNotFoundError:  # The cache was deleted at this very moment.
             return None
         except OSError as error:
@@ -111,6 +115,8 @@ class Cache:
     def _open(self) -> bool:
         try:
             self._make_folder()
+            with suppress(Timeout):  # Another process that reads the same data holds it.
+                self._use.acquire(timeout=0.1)
             with self._lock():
                 self._record(self._drop(self.limit, math.inf))
         except OSError as error:
@@ -119,7 +125,7 @@ class Cache:
 
     def _lock(self) -> FileLock:
         # A process that was suspended while it held the lock must not hold up the others.
-        return FileLock(self.folder / _LOCK, timeout=_LOCK_SECONDS)
+        return FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS)
 
     def _make_folder(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -131,21 +137,21 @@ class Cache:
                 self.folder.chmod(0o700)
             if self._is_open_to_others():
                 raise PermissionError(0, "its file system cannot keep other users out")
-        if not (tag := self.folder / "CACHEDIR.TAG").exists():
+        if not (tag := self.folder / claims.TAG).exists():
             tag.write_text(_TAG)
 
     def _is_open_to_others(self) -> bool:
         return bool(self.folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO))
 
-    def _add(self, key: str, content: bytes) -> Path | None:
+    def _add(self, key: str, parts: tuple[bytes, ...]) -> Path | None:
         descriptor, draft = tempfile.mkstemp(_PARTIAL, key, self.folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
+                file.writelines(parts)
                 file.flush()
                 os.fsync(descriptor)
             with self._lock():
-                if self._make_room(len(content)):
+                if self._make_room(sum(map(len, parts))):
                     return Path(draft).replace(self.folder / key)
             return None
         finally:
@@ -157,7 +163,7 @@ class Cache:
         # Ledgers and checkpoints may share the disk, and matter more.
         spare = disk.free - min(disk.total // 10, _MOST_LEFT_FREE)
         try:
-            used = int((self.folder / _USED).read_text())
+            used = int((self.folder / claims.USED).read_text())
         except (FileNotFoundError, ValueError):
             used = self._drop(math.inf, 0)
         room = min(self.limit - size, used + spare)
@@ -169,17 +175,16 @@ class Cache:
         return not self.trouble
 
     def _record(self, used: int) -> None:
-        (self.folder / _USED).write_text(str(used))
+        (self.folder / claims.USED).write_text(str(used))
 
     def _drop(self, down_to: float, used_before: float) -> int:
-        """Delete what has expired, and the longest unused files. Returns the bytes that stay."""
-        kept, now = [], time.time()
+        """Delete old drafts, and the longest unused files. Returns the bytes that stay."""
+        kept = []
         for file in _files(self.folder):
-            is_draft = file.path.suffix == _PARTIAL
-            if file.used < now - (IN_USE_SECONDS if is_draft else KEPT_SECONDS):
-                file.path.unlink(missing_ok=True)
-            elif not is_draft:
+            if file.path.suffix != _PARTIAL:
                 kept.append(file)
+            elif file.used < time.time() - IN_USE_SECONDS:
+                file.path.unlink(missing_ok=True)
         used = sum(file.size for file in kept)
         for file in kept:
             if used > down_to and file.used < used_before:

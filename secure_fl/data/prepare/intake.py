@@ -19,7 +19,12 @@ from secure_fl.data.prepare.scratch import Content
 from secure_fl.data.prepare.slices import Slicing
 from secure_fl.data.prepare.units import Units, compare_units
 from secure_fl.data.samples import Origin, Sample
-from secure_fl.files.home import FOLDER_VARIABLE, LIMIT_VARIABLE
+from secure_fl.files.cache_claims import (
+    FOLDER_VARIABLE,
+    LIMIT_VARIABLE,
+    RUN_VARIABLE,
+    lasting_cache,
+)
 
 _CAVEATS: dict[str, Caveat | None] = {
     LOST: "lost_structure",
@@ -55,19 +60,22 @@ class Intake:
         # The slices of a volume ask for one mask, one after another.
         self._mask = lru_cache(maxsize=1)(_mask_of)
 
-    def read(self, cases: Sequence[Case], place: object, folder: Path | None) -> list[UsableCase]:
-        """Prepare the cases, and return the usable ones. `place` and `folder` are `CaseStore`'s."""
+    def read(
+        self, cases: Sequence[Case], place: object, folder: Path | None, run: Path | None
+    ) -> list[UsableCase]:
+        """Prepare the cases, and return the usable ones. The other arguments are `CaseStore`'s."""
         slots = [self._slot(case) for case in cases]
-        store = CaseStore(self._reader, place, folder)
+        store = CaseStore(self._reader, place, folder, run)
         store.fill(slots)
         for slot in slots:
             self._note(slot)
         self._conclude()
-        left_out = sum(not slot.held.lasting for slot in slots if slot.held)
+        left_out = sum(not slot.held.cached for slot in slots if slot.held)
         if store.cache and store.cache.trouble and left_out:
+            variable = FOLDER_VARIABLE if lasting_cache() else RUN_VARIABLE
             self._concerns.warn(
                 f"the cache {store.cache.folder} {store.cache.trouble}, so {left_out} image(s) are "
-                f"prepared again at every start. Set {FOLDER_VARIABLE} or {LIMIT_VARIABLE}",
+                f"prepared again at every start. Set {variable} or {LIMIT_VARIABLE}",
                 None,
             )
         return [each for slot in slots if slot.held for each in self._usable(slot.case, slot.held)]

@@ -1,6 +1,7 @@
 """A prepared case as it is stored: a safetensors file, whose arrays are read where they lie."""
 
 import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -15,8 +16,9 @@ from secure_fl.data.labels.label_clashes import MaskNotes
 from secure_fl.data.prepare.scratch import Content
 from secure_fl.data.samples import Grid, Sample, as_unit
 
-VERSION = 1
+VERSION = 2
 _TYPES = {"U8": np.uint8, "U16": np.uint16, "I64": np.int64, "F32": np.float32}
+_LONGEST_HEADER = 2**16
 _SMALLEST_MAPPED = 2**21
 """A smaller array is copied out, since each map holds a file open and there may be thousands."""
 
@@ -79,14 +81,23 @@ def pack(facts: CaseFacts, samples: Sequence[Sample], mask: NDArray[np.uint8] | 
 
 def _header(content: memoryview) -> tuple[int, dict[str, Any]]:
     start = 8 + int.from_bytes(content[:8], "little")
+    if start > _LONGEST_HEADER:
+        raise ValueError("the header is damaged")
     return start, json.loads(bytes(content[8:start]))
 
 
-def is_intact(content: memoryview) -> bool:
+def checksums(key: str, packed: memoryview, whole: bool = True) -> bytes:
+    """Two for the end of a cached file: of what a start reads, and with `whole` of everything."""
+    front = zlib.crc32(packed[: _header(packed)[0]], zlib.crc32(key.encode()))
+    parts = [_array(packed, "facts").data, *[packed] * whole]
+    return b"".join(zlib.crc32(part, front).to_bytes(4, "big") for part in parts)
+
+
+def is_intact(key: str, content: memoryview, whole: bool) -> bool:
+    """Whether a cached file fits its name and its `checksums`."""
     try:
-        start, header = _header(content)
-        return len(content) == start + max(int(each["data_offsets"][1]) for each in header.values())
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return bytes(content[-8:]).startswith(checksums(key, content[:-8], whole))
+    except (ValueError, LookupError, TypeError):
         return False
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from secure_fl.errors import RunError
+from secure_fl.files.cache_claims import run_cache
 
 MEMORY_BYTES = 128 * 2**20
 
@@ -43,9 +44,14 @@ class Scratch:
 
     def _open(self) -> IO[bytes]:
         if self._file is None:
-            if self._folder:
+            try:
+                # The system's temporary folder is often small, or held in memory.
+                self._folder = self._folder or run_cache()
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            except OSError:  # Scoring a model needs no folder of the user's own.
+                self._folder = Path(tempfile.gettempdir())
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         return self._file
 
@@ -57,8 +63,7 @@ class Scratch:
             file.write(bytes(-len(content) % 8))  # The next one's arrays stay aligned.
             file.flush()
         except OSError as error:
-            place = self._folder or tempfile.gettempdir()
             raise RunError(
-                f"{place}: cannot hold the prepared images ({error.strerror}). Free space there"
+                f"{self._folder}: cannot hold the prepared images ({error.strerror}). Free space"
             ) from None
         return start

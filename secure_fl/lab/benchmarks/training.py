@@ -16,7 +16,7 @@ from PIL import Image
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.site import load_site
-from secure_fl.files.home import FOLDER_VARIABLE
+from secure_fl.files.cache_claims import FOLDER_VARIABLE
 from secure_fl.lab.benchmarks.ct import SPACING_MM, ct_study, write_volumes
 from secure_fl.lab.benchmarks.monai_loop import monai_round
 from secure_fl.training.learner import Learner

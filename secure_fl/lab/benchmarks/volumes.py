@@ -13,7 +13,7 @@ from typing import Any
 from secure_fl.data.prepare.fingerprints import SETTLED_SECONDS
 from secure_fl.data.samples import IGNORED
 from secure_fl.errors import InputError, RunError
-from secure_fl.files.home import FOLDER_VARIABLE, LIMIT_VARIABLE
+from secure_fl.files.cache_claims import FOLDER_VARIABLE, LIMIT_VARIABLE
 from secure_fl.lab.benchmarks.ct import Shape, write_volumes
 
 Figures = dict[str, float]

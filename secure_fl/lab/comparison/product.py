@@ -64,7 +64,9 @@ def run_encrypted(trial: Trial) -> None:
     learners: dict[str, Learner] = {}
 
     class Job(SimulatedJob):
-        def read(self, config: StudyConfig, site: SiteConfig, home: Path) -> SiteData:
+        def read(
+            self, config: StudyConfig, site: SiteConfig, home: Path, run: Path | None
+        ) -> SiteData:
             return trial.data[site.name]
 
         def learner(self, *arguments: Any, **settings: Any) -> Learner:
