@@ -27,7 +27,7 @@ from secure_fl.jobs.stored_update import require_room
 from secure_fl.jobs.training import Training
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
-from secure_fl.models.weights import without_downloads
+from secure_fl.models.hub import without_downloads
 from secure_fl.storage.checkpoints import Checkpoints
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters

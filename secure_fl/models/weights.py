@@ -2,9 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,12 +11,10 @@ from torch import Tensor, nn
 
 from secure_fl.errors import ConfigError
 from secure_fl.models.checkpoints import read_checkpoint
+from secure_fl.models.hub import WEIGHTS_FILES, hub_file
 
-WEIGHTS_FILE = "model.safetensors"
 _CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ts", ".tar")
-_BUNDLE_WEIGHTS = "models/model.pt"
 _LONGEST_PREFIX = 3
-_MAY_DOWNLOAD = ContextVar("may_download", default=True)
 
 
 def find(weights: str, name: str) -> Path | None:
@@ -35,47 +31,7 @@ def find(weights: str, name: str) -> Path | None:
         raise ConfigError(
             f"model.weights: {weights} does not exist. Give a path, or a hub name: `owner/model`"
         )
-    return _from_hub(weights, name)
-
-
-@contextmanager
-def without_downloads() -> Iterator[None]:
-    """While this is open, hub weights that are not in the cache are an error."""
-    token = _MAY_DOWNLOAD.set(False)
-    try:
-        yield
-    finally:
-        _MAY_DOWNLOAD.reset(token)
-
-
-def _from_hub(weights: str, name: str) -> Path | None:
-    """What is cached is used without a request, so a site needs the network only once."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    repository, _, revision = weights.partition("@")
-    try:
-        cached = try_to_load_from_cache(repository, name, revision=revision or None)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        if _MAY_DOWNLOAD.get():
-            return Path(hf_hub_download(repository, name, revision=revision or None))
-    # A proxy's refusal or a cut download raises the errors of whichever client the hub uses.
-    except Exception as error:
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
-            return None
-        command = f"hf download {repository}" + f" --revision {revision}" * bool(revision)
-        raise ConfigError(
-            f"model.weights: {weights} is not a folder, and could not be fetched from the "
-            f"Hugging Face hub ({type(error).__name__}). Check the name, the network and any "
-            f"proxy. Or bring the weights by hand: run `{command}` on a machine that can, and "
-            "copy its ~/.cache/huggingface/hub here; or give their folder in `model.weights`"
-        ) from error
-    raise ConfigError(
-        f"model.weights: {weights} is not on this machine, and `join` downloads nothing. Run "
-        "`secure-fl join --check` once to fetch it, or copy ~/.cache/huggingface/hub from a "
-        "machine that has it"
-    )
+    return hub_file(weights, name)
 
 
 def weights_file(weights: str) -> Path:
@@ -83,13 +39,13 @@ def weights_file(weights: str) -> Path:
     place = Path(weights).expanduser()
     if place.is_file():
         return place
-    path = find(weights, WEIGHTS_FILE) or find(weights, _BUNDLE_WEIGHTS)
-    if path is None:
-        raise ConfigError(
-            f"model.weights: {weights} holds neither {WEIGHTS_FILE} nor {_BUNDLE_WEIGHTS}. Name "
-            "the file with the weights"
-        )
-    return path
+    for name in WEIGHTS_FILES:
+        if path := find(weights, name):
+            return path
+    raise ConfigError(
+        f"model.weights: {weights} holds neither {' nor '.join(WEIGHTS_FILES)}. Name the file "
+        "with the weights"
+    )
 
 
 def read_tensors(weights: str) -> dict[str, Tensor]:
