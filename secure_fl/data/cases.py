@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from secure_fl.caveats import SENTENCES, Caveat
+from secure_fl.config.text import visible
 from secure_fl.data.formats.scan import Unusable
 
 Side = Literal["train", "val", "test"]
@@ -101,7 +102,7 @@ class Concerns:
 
     def warn(self, text: str, caveat: Caveat | None) -> None:
         """Add a warning. `caveat` is None if it does not bear on the model or its scores."""
-        self.warnings.append(text)
+        self.warnings.append(text := visible(text))
         self._caveats[text] = caveat
 
     def add(self, other: "Concerns") -> None:
@@ -112,7 +113,7 @@ class Concerns:
     def shorten(self) -> None:
         """Keep a few examples of each kind of problem, and count the rest. The remedy tells it."""
         kinds = defaultdict(list)
-        for text in self.problems:
+        for text in map(visible, self.problems):
             kinds["its mask" in text, re.sub("[0-9]", "", text.rpartition(". ")[2])].append(text)
         self.problems = []
         for texts in kinds.values():

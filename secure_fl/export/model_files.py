@@ -1,5 +1,6 @@
 """An exported model on disk: `model.json` and `weights.safetensors`."""
 
+import json
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -107,7 +108,9 @@ def write_model(
         weights_sha256=file_sha256(folder / WEIGHTS),
         history=network.history.then(study) if study else network.history,
     )
-    (folder / DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", "utf-8")
+    (folder / DESCRIPTION).write_text(
+        json.dumps(description.model_dump(mode="json"), indent=1) + "\n"
+    )
     return description
 
 

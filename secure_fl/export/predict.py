@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from secure_fl.config.text import visible
 from secure_fl.data.cases import shared_note
 from secure_fl.data.formats.files import write_labels
 from secure_fl.data.formats.scan import Unusable
@@ -162,7 +163,7 @@ class Model:
                 try:
                     rows.append(self._write(job, folder / job.target, notes))
                 except DataError as error:
-                    failures.append(str(error))
+                    failures.append(visible(str(error)))
             if tables and rows:
                 write_table(tables[0], self.outputs, rows)
         if failures:

@@ -32,7 +32,13 @@ def test_no_command_passes_an_escape_on(tmp_path, capsys, caplog):
     assert main(["predict", str(tmp_path / "model"), str(data), "--out", str(out)]) == 2
     assert main(["check", str(study), "--data-only"]) == 2
     note(tmp_path, NAME)
-    files = ("model/README.md", "out/predictions.csv", "out/evaluation.json", "site.log")
+    files = (
+        "model/README.md",
+        "model/model.json",
+        "out/predictions.csv",
+        "out/evaluation.json",
+        "site.log",
+    )
     shown = [(tmp_path / name).read_text() for name in files]
     for text in (written, *capsys.readouterr(), "".join(caplog.messages), *shown):
         assert not ACTING.search(text) and re.search(r"a\\+(x|u00)1b", text)

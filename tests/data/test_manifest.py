@@ -174,3 +174,13 @@ def test_many_problems_of_a_kind_are_counted_and_do_not_hide_another(tmp_path):
     problems = "\n".join(concerns(manifest(tmp_path, rows)).problems)
     assert problems.count("There are 297 such") == 2 and "There are 50 such" in problems
     assert "is 5 x 5" in problems and len(problems) < 3000
+
+
+@pytest.mark.parametrize(
+    ("patient", "warned"),
+    [('"1,000"', True), ("1 234", True), ("1.000", True), ("1.001", True), ("101.003", False)],
+)
+def test_an_id_that_a_spreadsheet_grouped_in_thousands_is_named(patient, warned, tmp_path):
+    rows = enumerate([patient, "1001", "1002"])
+    found = concerns(manifest(paired(tmp_path, 3), rows, "image,label,patient"))
+    assert any("grouped in thousands" in text for text in found.warnings) == warned

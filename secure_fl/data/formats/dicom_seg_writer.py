@@ -13,6 +13,7 @@ from pydicom import uid
 from pydicom.sr.coding import Code
 
 from secure_fl import __version__
+from secure_fl.config.text import visible
 from secure_fl.data.formats.dicom import SERIES_DESCRIPTION, SERIES_NUMBER, as_frames
 from secure_fl.data.formats.dicom_frames import Frame
 from secure_fl.data.formats.files import reading
@@ -32,7 +33,7 @@ _MAY_BE_EMPTY = (
 
 
 def _description(number: int, name: str) -> Any:
-    label = name.replace("\\", "/").encode()[:_LONGEST_LABEL].decode(errors="ignore")
+    label = visible(name).replace("\\", "/").encode()[:_LONGEST_LABEL].decode(errors="ignore")
     # Steps of the golden angle keep any number of hues apart.
     colour = colorsys.hsv_to_rgb((number - 1) * 0.382 % 1, 0.8, 1)
     return highdicom.seg.SegmentDescription(

@@ -42,8 +42,9 @@ def _seconds(moment: object) -> float | None:
 
 
 def _moment(header: Any, event: str) -> float | None:
+    days = map(header.get, (f"{event}Date", "AcquisitionDate", "SeriesDate"))
     time = header.get(f"{event}Time")
-    return _seconds(f"{header.get(f'{event}Date') or _ANY_DAY}{time}") if time else None
+    return _seconds(f"{next(filter(None, days), _ANY_DAY)}{time}") if time else None
 
 
 def _counted_at(header: Any, half_life: float) -> float | None:
@@ -88,11 +89,12 @@ def _dose_left(header: Any, start: float | None) -> float:
         return dose
     half_life = _needed(tracer, "RadionuclideHalfLife")
     dated = _seconds(tracer.get("RadiopharmaceuticalStartDateTime"))
-    given = dated or _moment(tracer, "RadiopharmaceuticalStart")
+    # Anonymisers move some dates and not others, so only a long-lived tracer goes by them.
+    by_date = half_life > 4 * _HOUR
+    given = dated if dated or by_date else _moment(tracer, "RadiopharmaceuticalStart")
     if not (given and (shown := _corrected_to(header, half_life, start))):
         raise NoSuv("it lacks the time of the injection or of the scan")
-    # Anonymisers move some dates and not others, so only a long-lived tracer goes by them.
-    waited = shown - given if half_life > 4 * _HOUR else (shown - given + _HOUR) % _DAY - _HOUR
+    waited = shown - given if by_date else (shown - given + _HOUR) % _DAY - _HOUR
     if not -_HOUR <= waited < 8 * half_life:
         raise NoSuv("its times of injection and scan do not fit together")
     return dose * math.exp2(-waited / half_life)
@@ -127,7 +129,8 @@ def to_suv(header: Any, unit: str, start: float | None) -> float:
     """Return the factor from `unit` to SUV by body weight. `start` is the series' `scan_start`."""
     if unit.startswith("SUV"):
         return 1 if unit == "SUV" else _kilograms(header) / _size(header, unit[3:].upper())
-    if "ATTN" not in (header.get("CorrectedImage") or "ATTN"):
+    corrections = header.get("CorrectedImage") or "ATTN"
+    if "ATTN" not in corrections or header.get("AttenuationCorrected") == "NO":
         raise NoSuv("it is not corrected for attenuation")
     becquerels = 1.0
     if unit != "Bq/ml":

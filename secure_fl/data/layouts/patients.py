@@ -137,6 +137,23 @@ def _judge_spellings(cases: Sequence[Case], concerns: Concerns) -> None:
         )
 
 
+def _judge_numbers(cases: Sequence[Case], concerns: Concerns) -> None:
+    """A point may also part a centre from its patient, so it counts only where it does harm."""
+    ids = {fold(case.patient or "") for case in cases}
+    grouped = [
+        text
+        for text in sorted(ids)
+        if re.fullmatch("[1-9][0-9]{0,2}([,. '\u2019][0-9]{3})+", text)
+        and ("." not in text or text.endswith(".000") or text.replace(".", "") in ids)
+    ]
+    if grouped:
+        concerns.warn(
+            f"the patients {some(map(repr, grouped), 3)} look like numbers that a spreadsheet has "
+            "grouped in thousands, and `1,000` counts as 1. Write them without separators",
+            "doubtful_patient_ids",
+        )
+
+
 def _lacking_ids(listing: Listing) -> str:
     without = [case.name for case in listing.cases if not case.patient]
     if listing.inferred_ids:
@@ -149,6 +166,7 @@ def _lacking_ids(listing: Listing) -> str:
 def judge_ids(listing: Listing, dp: DpConfig | None, trains: bool, concerns: Concerns) -> None:
     """Report ids that are missing, or that may split one patient in two."""
     _judge_spellings(listing.cases, concerns)
+    _judge_numbers(listing.cases, concerns)
     if listing.identified or not listing.cases:
         return
     remedy = "use a manifest with a `patient` column"
