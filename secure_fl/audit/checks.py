@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from typing import Literal
 
 from secure_fl.audit.disclosure import EVERY_KIND, KINDS, kind_of
 from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.gaps import identity, in_gap
 from secure_fl.audit.log import ONE_SUM_WIRE, Log
 from secure_fl.audit.members import Summed, absence_against_policy, summed, two_sets_of_members
 from secure_fl.audit.old_release import void_guarantees
@@ -177,7 +179,9 @@ def _damage(evidence: Evidence) -> Iterator[str]:
 
 def _terms(hub: Log, log: Log) -> Iterator[str]:
     theirs = {epoch.epoch: _terms_of(hub, epoch) for epoch in hub.all(EpochBegan)}
-    if any(theirs.get(epoch.epoch) != _terms_of(log, epoch) for epoch in log.all(EpochBegan)):
+    lost = in_gap(hub, log)
+    epochs = [epoch for epoch in log.all(EpochBegan) if epoch.epoch in theirs or not lost(epoch)]
+    if any(theirs.get(epoch.epoch) != _terms_of(log, epoch) for epoch in epochs):
         yield f"{log.name} and the aggregator differ on the terms of an epoch."
 
 
@@ -195,7 +199,8 @@ def _messages(hub: Log, log: Log, settled: int) -> Iterator[str]:
             "has no record of that. It was cut back, rewritten or handed over before the end, or "
             "the message was forged."
         )
-    if unsent := _without([m for m in log.all(Received) if not m.is_control], hub.all(Sent)):
+    unsent = _without([m for m in log.all(Received) if not m.is_control], hub.all(Sent))
+    if unsent := list(filterfalse(in_gap(hub, log), unsent)):
         yield (
             f"{log.name} received {_describe(unsent)} of which the aggregator's journal has no "
             "record. It was cut back or rewritten, or the message was altered on the way."
@@ -203,9 +208,6 @@ def _messages(hub: Log, log: Log, settled: int) -> Iterator[str]:
 
 
 def _without(messages: Iterable[Transfer], others: Iterable[Transfer]) -> list[Transfer]:
-    def identity(m: Transfer) -> object:
-        return m.sha256, m.type, m.size, m.sender, m.epoch, m.round, m.slot, m.cohort
-
     known = set(map(identity, others))
     return [message for message in messages if identity(message) not in known]
 

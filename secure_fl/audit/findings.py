@@ -7,6 +7,7 @@ from secure_fl.audit.approved import Approved
 from secure_fl.audit.cautions import ABSENCE_PRICE, UNPINNED, Cautions, privacy_cautions
 from secure_fl.audit.decisions import lone_sites
 from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.gaps import gap_cautions
 from secure_fl.audit.history import end_cautions, start_cautions
 from secure_fl.audit.home import earlier_findings, home_cautions
 from secure_fl.audit.log import ONE_SUM_WIRE
@@ -32,6 +33,7 @@ def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tup
         *old_release_cautions(evidence),
         *_gaps(facts, evidence),
         *end_cautions(evidence),
+        *gap_cautions(evidence),
         *home_cautions(facts.home),
         *_settings(facts, evidence),
         *_absence(facts, evidence),

@@ -1,6 +1,7 @@
 """`coordinate`: the round loop and the aggregator, behind one HTTPS port."""
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from contextlib import AbstractContextManager
@@ -10,7 +11,7 @@ from secure_fl import __version__
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.explanations import spending_notice
-from secure_fl.coordinator.folder import settings_for
+from secure_fl.coordinator.folder import settings_for, take_up
 from secure_fl.coordinator.port import Port
 from secure_fl.coordinator.run import conduct, refuse_simulation_settings
 from secure_fl.coordinator.server import Server
@@ -18,6 +19,7 @@ from secure_fl.coordinator.signatures import SignatureCheck
 from secure_fl.coordinator.spool import Spool
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.coordinator.transport import HttpTransport
+from secure_fl.coordinator.which_run import ask_which_run
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
@@ -29,7 +31,7 @@ from secure_fl.network.bodies import Offer, Reason
 from secure_fl.network.keys import study_keys
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.network.live import CoordinatorLive, publishing
-from secure_fl.storage.run_state import RUN, read_run_state
+from secure_fl.storage.run_state import RUN, RunState, read_run_state
 from secure_fl.storage.summary import Summary
 
 SPOOL = "spool"
@@ -64,25 +66,40 @@ def serve_study(
             f"{out}: already holds {SPOOL}, which a run would delete. Choose another --out."
         )
     config = settings_for(out, config, resume=resume)
-    keys, watch = study_keys(config), _Watch(port.url, listener)
+    keys, watch, asks = study_keys(config), _Watch(port.url, listener), False
     with contextlib.ExitStack() as stack:
 
-        def start() -> HttpTransport:
-            host = stack.enter_context(aggregator)
+        def offer() -> Offer:
             study, run = config.digest().hex(), read_run_state(out).run
-            spool = Spool(out / SPOOL, quota << 20)
-            offer = Offer(release=__version__, study=study, run=run)
-            watch.board = board = Switchboard(offer, config.site_names, spool, clock)
+            return Offer(release=__version__, study=study, run=run, asks=asks)
+
+        @functools.cache
+        def listen() -> tuple[Switchboard, Spool]:
+            spool, first = Spool(out / SPOOL, quota << 20), offer()
+            watch.board = board = Switchboard(first, config.site_names, spool, clock)
             signatures = SignatureCheck(
                 {site: PublicKey.parse(key) for site, key in keys.items()}, clock
             )
             stack.enter_context(Server(port, signatures, board, watch.refused, clock).running())
             if notice := spending_notice(config):
                 listener(Notice(notice))
-            listener(Notice(f"Listening on {port.url} for run {run} of study {study}."))
+            listener(Notice(f"Listening on {port.url} for run {first.run} of study {first.study}."))
             stack.enter_context(publishing(out, lambda: watch.snapshot(board)))
+            return board, spool
+
+        def ask(new: RunState) -> RunState:
+            return ask_which_run(new, listen()[0], watch, clock)
+
+        def start() -> HttpTransport:
+            host, (board, spool) = stack.enter_context(aggregator), listen()
+            board.offer = offer()
+            for site in board.sites:
+                board.ring(site)
             return HttpTransport(board, spool, host, config.deadlines.silence, clock)
 
+        if asks := resume:
+            take_up(out, config, ask)
+            config, asks = settings_for(out, config, resume=True), False
         summary = conduct(
             config,
             out,

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -60,6 +60,14 @@ def claim(
         else:
             _make_room(out, stored)
             yield _begin(out, config, simulated)
+
+
+def take_up(out: Path, config: StudyConfig, choose: Callable[[RunState], RunState]) -> None:
+    """Unless `out` holds a run that has begun, let `choose` put an earlier one in its place."""
+    with claim(out, config, simulated=False, resume=True, waits_for_sites=True) as new:
+        if new.status == "starting" and (chosen := choose(new)).run != new.run:
+            _make_room(out, new)
+            write_run_state(out, chosen)
 
 
 def _is_same_start(stored: RunState, config: StudyConfig) -> bool:

@@ -4,8 +4,9 @@ from pydantic import ValidationError
 
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.network import bodies
-from secure_fl.network.bodies import NumberedAnswer, RequestRefused
+from secure_fl.network.bodies import Caller, NumberedAnswer, RequestRefused
 from secure_fl.network.parts import name_of
+from secure_fl.network.served import Served
 from secure_fl.network.signing import SignedRequest
 
 
@@ -20,7 +21,8 @@ def respond(
         return board.offer.model_dump_json().encode()
     if (request.method, request.path) == ("PUT", bodies.ECHO):
         return body
-    if (request.run, request.study) != (board.offer.run, board.offer.study):
+    offer = board.offer
+    if not offer.asks and (request.run, request.study) != (offer.run, offer.study):
         raise RequestRefused("other_run")
     board.hear(request.site)
     try:
@@ -39,8 +41,12 @@ def _respond_in_run(
         case "POST", bodies.HEARTBEAT:
             return b""
         case "POST", bodies.POLL:
+            if served := Caller.model_validate_json(body or b"{}").served:
+                board.served[site] = Served.model_validate_json(served)
+                board.news.set()
             polled = board.poll(site)
-            if may_wait and not (polled.call or polled.finished):
+            knows_offer = polled.offer.asks == bool(served)
+            if may_wait and knows_offer and not (polled.call or polled.finished):
                 return None
             return polled.model_dump_json().encode()
         case "POST", bodies.ANSWER:

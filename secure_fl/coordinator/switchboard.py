@@ -22,6 +22,7 @@ from secure_fl.network.bodies import (
 )
 from secure_fl.network.limits import CONNECTED_SECONDS
 from secure_fl.network.live import Presence
+from secure_fl.network.served import Served
 
 
 @dataclass(eq=False)
@@ -54,6 +55,8 @@ class Switchboard:
         self._generation = secrets.randbits(52)
         self._mailboxes = {site: _Mailbox(clock()) for site in sites}
         self._finished = False
+        self.served: dict[str, Served] = {}
+        """What each site has answered to an offer that asks for its run."""
         self._lock = threading.RLock()
         self.news = threading.Event()
         """Set for the round loop when a site answers, or learns of the end."""

@@ -15,6 +15,7 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination, require_authorities
 from secure_fl.network.bodies import (
+    Caller,
     MissingParts,
     NumberedAnswer,
     Offer,
@@ -56,6 +57,7 @@ class Client:
     def __init__(self, destination: Destination, site: str, identity: Identity) -> None:
         self.destination, self._site, self._identity = destination, site, identity
         self.run, self.study, self._nonce = UNKNOWN, UNKNOWN, NO_NONCE
+        self.caller = Caller()
         self._session = _SessionWithoutRedirects()
         self._session.headers.update({"User-Agent": "secure-fl", "Accept-Encoding": "identity"})
         # Cookies would pile up in memory without limit.
@@ -89,7 +91,8 @@ class Client:
         self._request("POST", bodies.HEARTBEAT)
 
     def poll(self) -> PollResponse:
-        return _parse(PollResponse, self._request("POST", bodies.POLL))
+        body = self.caller.model_dump_json().encode()
+        return _parse(PollResponse, self._request("POST", bodies.POLL, body))
 
     def announce(self, answer: NumberedAnswer) -> MissingParts:
         body = answer.model_dump_json().encode()

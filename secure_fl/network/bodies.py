@@ -52,6 +52,8 @@ class Offer(Record):
     release: Annotated[str, Field(pattern=r"^[0-9A-Za-z.+!-]{1,40}$")]
     study: Sha256
     run: RunId
+    asks: bool = False
+    """The run is only proposed: the coordinator asks whether the sites serve an earlier one."""
 
 
 class PartList(Record):
@@ -86,6 +88,13 @@ class NumberedCall(Record):
     request: str
     """The JSON of a request in `federation.steps`."""
     parcels: tuple[PartList, ...] = ()
+
+
+class Caller(Record):
+    """The body of a poll."""
+
+    served: str = ""
+    """The JSON of a `network.served.Served`, while the offer asks for it."""
 
 
 class PollResponse(Record):

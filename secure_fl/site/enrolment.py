@@ -1,7 +1,7 @@
 """A site takes part in one run of the one study that its operator started `join` with."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -23,11 +23,14 @@ from secure_fl.federation.host import Party, SiteOpener
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.resumed import resumed
 from secure_fl.federation.steps import OpenSite
-from secure_fl.files.records import Record, Versioned, read_record, write_record
+from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
 from secure_fl.gate.admission import admit
 from secure_fl.gate.budget import check_budget
+from secure_fl.gate.record import read_run_record
 from secure_fl.network.bodies import Offer
 from secure_fl.network.keys import study_keys
+from secure_fl.network.served import Served
+from secure_fl.protocol.position import START
 from secure_fl.site.opening import place_of, read_home
 from secure_fl.site.upgrade import check_old_runs
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
@@ -67,8 +70,8 @@ class Enrolment:
     config: StudyConfig
     home: Path
     new_run: str | None = None
-    kept: tuple[str, ...] = ()
-    """How the study's file, read by itself, would differ from the run that it resumes."""
+    file: StudyConfig | None = None
+    """The study's file, read by itself, if `config` has the settings of a run that it resumes."""
 
     def resuming(self) -> "Enrolment":
         """Return the enrolment with the settings of the run that its file resumes, if any."""
@@ -79,7 +82,7 @@ class Enrolment:
             if not (begun := begun_in(self.folder(run))):
                 continue
             config = resumed(begun.config, self.config)
-            found = replace(self, config=config, kept=tuple(changed_settings(config, self.config)))
+            found = replace(self, config=config, file=self.config)
             over = stages.get(run) == "finished" and config.digest() == begun.config.digest()
             # A file that is approved by itself is another study than one that is over.
             if known or (found._continues(run) and not (over and self._is_listed())):
@@ -128,11 +131,14 @@ class Enrolment:
 
     def check(self, offer: Offer) -> None:
         """Raise unless this site may serve what the coordinator offers."""
-        if offer.study != self.study and self.kept:
+        file = self.file or self.config
+        if offer.asks and offer.study in (self.study, file.digest().hex()):
+            return
+        if offer.study != self.study and (kept := changed_settings(self.config, file)):
             raise ConfigError(
                 f"the coordinator runs the study {offer.study}, but this site resumes an earlier "
                 "run, and keeps that run's settings wherever the file states none: "
-                f"{'; '.join(self.kept)}. If you mean the new values, state them in the file."
+                f"{'; '.join(kept)}. If you mean the new values, state them in the file."
             )
         if offer.study != self.study:
             raise ConfigError(
@@ -154,9 +160,30 @@ class Enrolment:
         if self.current() is None:
             self.record(offer.run, "joined")
 
+    def answer(self, offer: Offer, tell: Callable[[str], None]) -> Served:
+        """Say which run this site serves, to a coordinator that asks. This joins no run."""
+        run = max((run for run in self._runs() if not self._is_over(run)), default=None)
+        opened = bool(run and begun_in(self.folder(run)))
+        check_release(offer)
+        try:
+            self.check(offer)
+        except ConfigError as error:
+            if not opened:
+                raise
+            tell(f"Waiting, since {error}")
+        else:
+            own = f"run {run}" if run else "no run yet"
+            tell(f"The coordinator asks two sites which run they serve. This one serves {own}.")
+        stated = (self.file or self.config).agreed()
+        kept = {key: value for key, value in self.config.agreed().items() if stated[key] != value}
+        return Served(study=self.study, run=run, opened=opened, kept=kept)
+
     def record(self, run: str, stage: Stage) -> None:
         studies = self._read().studies
-        for key in self._keys(studies):
+        unused = (
+            k for k, r in studies.items() if self._continues(r.run) and self._is_unused(r.run)
+        )
+        for key in {*self._keys(studies), *unused}:
             del studies[key]
         studies[self.study] = JoinedRun(run=run, stage=stage)
         (self.home / JOIN_FOLDER).mkdir(exist_ok=True)
@@ -181,7 +208,20 @@ class Enrolment:
             return [joined.run]
         if self.new_run:
             return [self.new_run]
-        return [each.run for each in self._read().studies.values() if self._continues(each.run)]
+        runs = (each.run for each in self._read().studies.values())
+        return [run for run in runs if self._continues(run) and not self._is_unused(run)]
+
+    def _is_over(self, run: str) -> bool:
+        """Whether the run has finished, and this study gives it no more rounds."""
+        stages = {each.stage for each in self._read().studies.values() if each.run == run}
+        begun = begun_in(self.folder(run))
+        return stages == {"finished"} and not (begun and self.config.rounds > begun.config.rounds)
+
+    def _is_unused(self, run: str) -> bool:
+        """Whether the site has opened the run, and has neither trained nor sent anything in it."""
+        with contextlib.suppress(StorageError):
+            return read_run_record(self.folder(run)).state.turn == START
+        return False
 
     def _continues(self, run: str) -> bool:
         """Whether this study resumes or extends `run`, under a new hash."""

@@ -14,8 +14,10 @@ from secure_fl.federation.work import Job
 from secure_fl.gate.client import Client
 from secure_fl.gate.job import JobProcess, child
 from secure_fl.network.addresses import Destination
+from secure_fl.network.bodies import Offer
 from secure_fl.network.limits import Timing
 from secure_fl.network.live import publishing
+from secure_fl.network.signing import UNKNOWN
 from secure_fl.site.activity import Activity, ReportedJob
 from secure_fl.site.enrolment import JOIN_FOLDER, EnrolledSite, Enrolment
 from secure_fl.site.link import Link
@@ -58,7 +60,13 @@ def serve_site(
             listener(Notice(spending))
         client = stack.enter_context(contextlib.closing(Client(destination, site, identity)))
         tell, start_job = (lambda text: listener(Notice(text))), stack.enter_context(jobs)
-        link = Link(client, enrolment.accept, tell, timing, has_worked=joined is not None)
+        link = Link(
+            client,
+            partial(_consider, enrolment, client, tell),
+            tell,
+            timing,
+            has_worked=joined is not None,
+        )
         activity = Activity(site, tell)
         sites = Sites(
             lambda _: ReportedJob(start_job(), activity), lambda _: home, deployment="join"
@@ -68,3 +76,15 @@ def serve_site(
         with publishing(home, service.snapshot):
             service.serve()
     return enrolment.folder(joined.run if joined else client.run)
+
+
+def _consider(
+    enrolment: Enrolment, client: Client, tell: Callable[[str], None], offer: Offer
+) -> None:
+    answer = ""
+    if offer.asks:
+        served = enrolment.answer(offer, tell)
+        client.run, answer = served.run or UNKNOWN, served.model_dump_json()
+    else:
+        enrolment.accept(offer)
+    client.caller = client.caller.model_copy(update={"served": answer})

@@ -68,9 +68,10 @@ class Link:
     def accept(self, offer: Offer) -> None:
         if offer != self.offer:
             self._accept(offer)
-            self.offer, self.client.run, self.client.study = offer, offer.run, offer.study
-            self.tell(f"Connected to {self.client.destination.url}, run {offer.run}.")
-            self.problem = None
+            self.offer, self.problem = offer, None
+            if not offer.asks:
+                self.client.run, self.client.study = offer.run, offer.study
+                self.tell(f"Connected to {self.client.destination.url}, run {offer.run}.")
 
     def _greet(self) -> None:
         """Fetch the offer, and so a nonce. A refusal's nonce can be lost behind a large body."""
