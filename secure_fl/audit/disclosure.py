@@ -95,8 +95,10 @@ _KINDS = (
     MessageKind(
         type="reply",
         title="Status reply",
-        content=f"From the site: {fields.in_words(fields.REPLY)}. Never an error's text.",
-        readers="The coordinator, which passes the statement of having finished to every site.",
+        content=f"From the site: {fields.in_words(fields.REPLY)}. Never an error's text. Under "
+        f"`join`, its polls and heartbeats hold: {fields.in_words(fields.CALLER)}.",
+        readers="The coordinator, which passes the statement of having finished to every site, "
+        "and tells each, in fixed words, which sites the study waits for and why.",
         when="After every step.",
     ),
     MessageKind(

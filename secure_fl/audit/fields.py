@@ -37,6 +37,13 @@ REPLY: Fields = {
     "metrics": "metrics, if its policy shares them",
 }
 
+CALLER: Fields = {
+    "home start": "two random-looking tokens, by which a second `join` is told from a restart",
+    "blocked": "a fixed word if its uploads or downloads keep failing",
+    "served": "if a new coordinator asks, the run that it serves, whether it has opened that run, "
+    "and the hash and kept settings of its study",
+}
+
 METRICS: Fields = {
     "loss": "its training loss",
     "validation_score": "its validation score",

@@ -17,7 +17,7 @@ from rich.text import Text
 from secure_fl.caveats import SENTENCES, SUMMARY_KEY
 from secure_fl.config.text import visible
 from secure_fl.errors import InputError, RunStopped
-from secure_fl.federation.lines import Lines, count, describe_start, duration, mean
+from secure_fl.federation.lines import Lines, count, describe_gaps, describe_start, duration, mean
 from secure_fl.federation.progress import (
     Event,
     Listener,
@@ -147,6 +147,8 @@ class Board:
 
 def print_summary(summary: Summary) -> None:
     """The closing table."""
+    for line in describe_gaps(summary.left_out, summary.missed_rounds):
+        print(line)
     rows = [_closing_row(name, site, summary) for name, site in summary.sites.items()]
     means = {
         title: _figure(mean(_metric(site, key) for site in summary.sites.values()))

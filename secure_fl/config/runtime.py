@@ -25,11 +25,11 @@ class DeadlinesConfig(Section):
     start: Seconds = 1800.0
     """For a party to start, and a site to load its data and model."""
     round: Seconds = 3600.0
-    """For a site to train, to screen and merge, or to test and export."""
+    """For a site to train, merge, or test and export; and for one that is absent at the end."""
     message: Seconds = 120.0
     """For any other answer."""
     silence: Annotated[float, Field(ge=60, le=30 * 24 * 3600)] = 600.0
-    """For a heartbeat under `coordinate`, where `message` does not apply to a site."""
+    """For any progress under `coordinate`, where `message` does not apply to a site."""
 
     @property
     def stall(self) -> float:

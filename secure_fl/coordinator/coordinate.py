@@ -13,7 +13,7 @@ from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.explanations import spending_notice
 from secure_fl.coordinator.folder import settings_for, take_up
 from secure_fl.coordinator.port import Port
-from secure_fl.coordinator.run import conduct, refuse_simulation_settings
+from secure_fl.coordinator.run import SitesLeftOut, conduct, refuse_simulation_settings
 from secure_fl.coordinator.server import Server
 from secure_fl.coordinator.signatures import SignatureCheck
 from secure_fl.coordinator.spool import Spool
@@ -24,21 +24,32 @@ from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.hosting import Hosting
-from secure_fl.federation.progress import Event, Listener, Notice, Paused, Resumed, RoundStarted
+from secure_fl.federation.progress import (
+    Event,
+    Listener,
+    Notice,
+    Paused,
+    Resumed,
+    RoundStarted,
+    SiteProgress,
+)
 from secure_fl.federation.steps import LOADING
 from secure_fl.liveness import Clock
 from secure_fl.network.bodies import Offer, Reason
 from secure_fl.network.keys import study_keys
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.network.live import CoordinatorLive, publishing
+from secure_fl.network.waits import CAUSES, Reminder, describe_waits
 from secure_fl.storage.run_state import RUN, RunState, read_run_state
 from secure_fl.storage.summary import Summary
 
 SPOOL = "spool"
 _FAREWELL_SECONDS = 30.0
+_SILENT = "has fallen silent"
 _TROUBLES: dict[Reason, str] = {
     "quota": "An upload from {site} is above its quota. Restart with a higher --quota.",
     "disk": "An upload from {site} cannot be stored. Free some disk space, and it will go on.",
+    "copy": "A second `join` for {site}, from a copy of its home, is refused. The first goes on.",
 }
 
 
@@ -66,7 +77,7 @@ def serve_study(
             f"{out}: already holds {SPOOL}, which a run would delete. Choose another --out."
         )
     config = settings_for(out, config, resume=resume)
-    keys, watch, asks = study_keys(config), _Watch(port.url, listener), False
+    keys, watch, asks = study_keys(config), _Watch(port.url, listener, clock), False
     with contextlib.ExitStack() as stack:
 
         def offer() -> Offer:
@@ -100,16 +111,22 @@ def serve_study(
         if asks := resume:
             take_up(out, config, ask)
             config, asks = settings_for(out, config, resume=True), False
-        summary = conduct(
-            config,
-            out,
-            simulated=False,
-            resume=resume,
-            engine=start,
-            listener=watch,
-            clock=clock,
-            waits_for_sites=True,
-        )
+        try:
+            summary = conduct(
+                config,
+                out,
+                simulated=False,
+                resume=resume,
+                engine=start,
+                listener=watch,
+                clock=clock,
+                waits_for_sites=True,
+            )
+        except SitesLeftOut as ended:
+            if watch.board:
+                watch.board.pause(dict.fromkeys(ended.sites, "away"))
+                _say_farewell(watch.board, clock)
+            raise
         if watch.board:
             _say_farewell(watch.board, clock)
         return summary
@@ -127,27 +144,38 @@ def _say_farewell(board: Switchboard, clock: Clock) -> None:
 class _Watch:
     """Follows the run and the server, for the log and for `status`."""
 
-    def __init__(self, url: str, listener: Listener) -> None:
+    def __init__(self, url: str, listener: Listener, clock: Clock) -> None:
         self._url, self._listener = url, listener
         self.board: Switchboard | None = None
         self._round = 0
         self._missing: tuple[str, ...] = ()
-        self._connected: set[str] = set()
+        self._paused = Paused(())
+        self._ready: set[str] = set()
+        self._reminder = Reminder(lambda text: listener(Notice(text)), clock)
+        self._links: dict[str, str] = {}
+        """What was last said of each site's connection."""
         self._refused: Counter[str] = Counter()
         self._reported: set[tuple[Reason, str]] = set()
 
     def __call__(self, event: Event) -> None:
+        was_paused = bool(self._missing)
         match event:
             case RoundStarted(round_):
                 self._round = round_
+            case SiteProgress(site, "ready"):
+                self._ready.add(site)
+            case SiteProgress(site, "absent"):
+                self._ready.discard(site)
             case Paused():
+                self._paused = event
                 self._pause(event)
-                return
             case Resumed():
-                if not self._missing:
-                    return
-                self._missing = ()
-        self._listener(event)
+                self._paused, self._missing = Paused(()), ()
+        if self.board:
+            causes = self._paused.causes.items()
+            self.board.pause({s: c for s, c in causes if c != "fault" or s not in self._ready})
+        if not isinstance(event, Paused | Resumed) or (event == Resumed() and was_paused):
+            self._listener(event)
 
     def _pause(self, pause: Paused) -> None:
         """A site that is there, and only loading, needs nobody's attention."""
@@ -159,8 +187,8 @@ class _Watch:
             self._listener(Paused(self._missing, pause.reason))
 
     def _is_loading(self, site: str) -> bool:
-        presence = self.board.presence(site) if self.board else None
-        return presence is not None and presence.connected and presence.task == LOADING
+        found = self.board.presence(site) if self.board else None
+        return bool(found and found.connected and not found.blocked and found.task == LOADING)
 
     def refused(self, reason: Reason, site: str | None) -> None:
         """Strangers are only counted, so that they cannot fill the log."""
@@ -172,15 +200,20 @@ class _Watch:
 
     def snapshot(self, board: Switchboard) -> CoordinatorLive:
         sites = {site: board.presence(site) for site in board.sites}
-        connected = {site for site, presence in sites.items() if presence.connected}
-        for site in sorted(connected ^ self._connected):
-            change = "is connected" if site in connected else "has fallen silent"
-            self._listener(Notice(f"{site} {change}."))
-        self._connected = connected
+        for site, presence in sites.items():
+            link = "is connected" if presence.connected else _SILENT
+            link = CAUSES[presence.blocked] if presence.blocked else link
+            if link != self._links.get(site, _SILENT):
+                self._links[site] = link
+                self._listener(Notice(f"{site} {link}."))
+        missing = tuple(site for site in self._missing if not self._is_loading(site))
+        reason = self._paused.reason if missing else ""
+        self._reminder.note(f"{describe_waits(board.waits())} {reason}".strip())
         return CoordinatorLive(
             url=self._url,
             round=self._round,
-            missing=tuple(site for site in self._missing if not self._is_loading(site)),
+            missing=missing,
+            reason=reason,
             sites=sites,
             refused=dict(self._refused),
         )

@@ -79,6 +79,10 @@ class Parties:
         return tuple(site for site in self._config.site_names if site in self._present)
 
     @property
+    def some_are_opening(self) -> bool:
+        return bool(self._opening)
+
+    @property
     def playing(self) -> tuple[str, ...]:
         """The sites of the epoch that are still there."""
         return tuple(site for site in self.epoch if site in self._present)

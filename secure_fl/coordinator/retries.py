@@ -1,7 +1,7 @@
 """What the driver does when a step of the study fails: try again, pause, or stop."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from secure_fl.coordinator.parties import Parties, Setback
 from secure_fl.errors import RunStopped
@@ -11,6 +11,10 @@ ATTEMPTS = 3
 _NO_SUM = (
     "has no sum, though every site is there, and is tried until it has. If that lasts, run "
     "`secure-fl audit` on this folder, and ask the sites what their logs say."
+)
+_WAYS_OUT = (
+    "If a site is gone for good, drop it from `sites` and go on with --resume, or have each of "
+    "the others end its run with `secure-fl finish`."
 )
 
 _T = TypeVar("_T")
@@ -60,7 +64,7 @@ class Retries:
                     warned = True
                     self._listener(Notice(f"{what} {_NO_SUM}"))
                 if tries > 1:
-                    self.pause(parties.missing(), parties.absences())
+                    self.pause(parties.missing(), f"{parties.absences()} {_WAYS_OUT}".strip())
             elif (failures := failures + 1) < ATTEMPTS:
                 self._listener(Notice(f"{what} is tried again, since {cause}."))
             else:
@@ -68,7 +72,8 @@ class Retries:
 
     def pause(self, missing: tuple[str, ...], reason: str) -> None:
         """Say who is awaited, unless that has been said, and let some time pass."""
-        if missing and (pause := Paused(missing, reason)) != self._pause:
+        causes = {site: self._cause(site) for site in missing}
+        if missing and (pause := Paused(missing, reason, causes)) != self._pause:
             self._pause = pause
             self._listener(pause)
         self._parties.idle()
@@ -77,6 +82,11 @@ class Retries:
         if self._pause:
             self._pause = None
             self._listener(Resumed())
+
+    def _cause(self, site: str) -> Literal["fault", "suspended", "holding_back"]:
+        if site in self._parties.suspended:
+            return "suspended"
+        return "holding_back" if site in self._parties.present else "fault"
 
     def _stopped(self, text: str) -> RunStopped:
         state = self._parties.state

@@ -24,13 +24,19 @@ def respond(
     offer = board.offer
     if not offer.asks and (request.run, request.study) != (offer.run, offer.study):
         raise RequestRefused("other_run")
-    board.hear(request.site)
     try:
+        if request.path in (bodies.POLL, bodies.HEARTBEAT):
+            board.admit(request.site, Caller.model_validate_json(body or b"{}"))
+        board.hear(request.site)
         return _respond_in_run(board, request, body, may_wait)
     except ValidationError:
         raise RequestRefused("malformed") from None
-    except OSError:
-        raise RequestRefused("disk") from None
+    except (OSError, RequestRefused) as error:
+        reason = error.reason if isinstance(error, RequestRefused) else "disk"
+        if reason in ("disk", "quota"):
+            # The coordinator is at fault, so the site must not count as absent.
+            board.note_progress(request.site)
+        raise RequestRefused(reason) from None
 
 
 def _respond_in_run(
@@ -39,6 +45,7 @@ def _respond_in_run(
     site, name = request.site, request.path.removeprefix(bodies.PARTS)
     match request.method, request.path:
         case "POST", bodies.HEARTBEAT:
+            board.heartbeat(site)
             return b""
         case "POST", bodies.POLL:
             if served := Caller.model_validate_json(body or b"{}").served:

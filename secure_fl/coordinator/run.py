@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import signal
 import threading
 import time
@@ -16,11 +17,12 @@ from secure_fl.coordinator.explanations import UNSURE, describe_global
 from secure_fl.coordinator.folder import claim, settings_for
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.retries import ATTEMPTS, Retries
-from secure_fl.coordinator.rounds import Rounds
+from secure_fl.coordinator.rounds import Played, Rounds
 from secure_fl.errors import ConfigError, RunError, RunStopped
 from secure_fl.federation.aggregator_steps import EndRun
 from secure_fl.federation.amendment import Amendment, roster_change
 from secure_fl.federation.failures import is_disk_full
+from secure_fl.federation.lines import duration
 from secure_fl.federation.messages import Metrics, SiteReply
 from secure_fl.federation.programme import UPDATE
 from secure_fl.federation.progress import (
@@ -31,6 +33,7 @@ from secure_fl.federation.progress import (
     Started,
     ignore,
 )
+from secure_fl.federation.signals import storing_first
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.federation.steps import Finish
 from secure_fl.federation.transport import Transport
@@ -40,6 +43,14 @@ from secure_fl.storage.run_state import RunState, write_run_state
 from secure_fl.storage.summary import SUMMARY, SiteSummary, Summary, read_summary, write_summary
 
 Engine = Callable[[], Transport]
+
+
+class SitesLeftOut(RunStopped):
+    """The run has ended, and `sites` have not reported a model."""
+
+    def __init__(self, text: str, sites: tuple[str, ...] = ()) -> None:
+        super().__init__(text)
+        self.sites = sites
 
 
 def run(
@@ -94,7 +105,9 @@ def conduct(
         if amendment := roster_change(stored.config, config):
             listener(Notice(_describe(amendment)))
         endings = stored.endings if config.rounds == stored.config.rounds else {}
-        state = stored.model_copy(update={"config": config, "endings": endings})
+        ever = dict.fromkeys((*stored.dropped, *stored.config.site_names))
+        dropped = tuple(site for site in ever if site not in config.site_names)
+        state = stored.model_copy(update={"config": config, "endings": endings, "dropped": dropped})
         with _interruptible():
             transport = engine()
         # Entered afresh, since an engine may have installed a handler of its own.
@@ -115,12 +128,13 @@ class _Study:
 
     def run(self) -> Summary:
         parties, finished = self._parties, self._finished_earlier()
-        if len(finished) < len(self._config.sites):
+        if not finished:
             self._rounds.start()
         self._commit(status="running")
         while not self._state.endings and self._state.stored < parties.programme.turns[-1]:
-            if not self._play():
-                break
+            with self._holding_signals():
+                if not self._play():
+                    break
         if not any(site.trains and site.name in self._state.held for site in self._config.sites):
             raise RunError(
                 "no round was trained, so there is no model: the sites' privacy budgets were "
@@ -139,6 +153,14 @@ class _Study:
             self._listener(Notice(describe_global(self._config, self._state.endings)))
         return summary
 
+    def _holding_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Sites that this driver has started end with it. Under `coordinate` they train on."""
+        if self._parties.waits_for_sites or not any(
+            map(self._config.dp_at, self._config.site_names)
+        ):
+            return contextlib.nullcontext()
+        return storing_first(lambda text: self._listener(Notice(text)))
+
     def _play(self) -> bool:
         """Play a turn, and store it. Returns False if the sites had none left to play."""
         parties, began = self._parties, self._elapsed()
@@ -151,7 +173,13 @@ class _Study:
             site: reply.round for site, reply in replies.items() if reply.round
         }
         agreed = self._state.mask_agreed or bool(programme.outcome(positions))
-        self._commit(completed=completed, slot=slot, held=held, mask_agreed=agreed)
+        self._commit(
+            completed=completed,
+            slot=slot,
+            held=held,
+            mask_agreed=agreed,
+            missed=self._missed(played),
+        )
         parties.turn = Turn(turn.round + 1, 0)
         if played and programme.kind(turn) is UPDATE:
             cohorts = range(len(self._config.summed_cohorts) * self._config.merge_rule.uploads)
@@ -161,9 +189,21 @@ class _Study:
             )
         return played is not None
 
+    def _missed(self, played: Played | None) -> dict[str, tuple[int, ...]]:
+        parties, missed = self._parties, dict(self._state.missed)
+        if played and parties.programme.kind(played.turn) is UPDATE:
+            excused = {*played.sites, *parties.capped, *self._state.capped}
+            for site in self._config.sites:
+                if site.trains and site.name not in excused:
+                    missed[site.name] = (*missed.get(site.name, ()), played.turn.round)
+        # A site may have stored a round, and been lost before it could say so.
+        for name, reply in parties.opened.items():
+            missed[name] = tuple(each for each in missed.get(name, ()) if each != reply.round)
+        return {name: rounds for name, rounds in missed.items() if rounds}
+
     def _finish(self, finished: dict[str, SiteSummary]) -> Summary:
         """Collect every site's result. The summary is written even if some site is absent."""
-        parties = self._parties
+        parties, patience, end = self._parties, self._config.deadlines.round, math.inf
         for attempt in itertools.count(1):
             if len(finished) < len(self._config.sites):
                 parties.open_sites(everyone=True)
@@ -177,13 +217,20 @@ class _Study:
             if not absent or (attempt == ATTEMPTS and not parties.waits_for_sites):
                 break
             if parties.waits_for_sites:
-                self._retries.pause(absent, why)
-        self._retries.go_on()
+                end = min(end, self._elapsed() + patience)
+                if self._elapsed() >= end and not parties.some_are_opening:
+                    break
+                then = f"The run ends without them after {duration(patience)} (`deadlines.round`)."
+                self._retries.pause(absent, f"{why} {then}".strip())
+        if not absent:
+            self._retries.go_on()
         self._retries.keep_trying("The end", self._end)
         if absent:
-            raise RunStopped(
-                f"{', '.join(absent)} exported no model; the other sites have theirs. "
-                f"{why} Fix that, and finish with --resume."
+            others = "; the other sites have theirs" if finished else ""
+            raise SitesLeftOut(
+                f"{', '.join(absent)} exported no model{others}. {why} Fix that, and finish with "
+                "--resume. A site can also export its model alone, with `secure-fl finish`.",
+                absent,
             )
         return summary
 
@@ -223,7 +270,12 @@ class _Study:
     def _summarise(self, finished: Mapping[str, SiteSummary]) -> Summary:
         config = self._config
         generated = any(site.is_phantom for site in config.sites)
+        absent = [site for site in config.site_names if site not in finished]
         return Summary(
+            left_out={
+                s: "absent" if s in absent else "dropped" for s in (*absent, *self._state.dropped)
+            },
+            missed_rounds={s: r for s, r in self._missed(None).items() if s in config.site_names},
             rounds_completed=self._state.completed,
             rounds=config.rounds,
             seconds=round(self._elapsed(), 1),

@@ -33,6 +33,7 @@ STATUS_CODES: dict[Reason, int] = {
     "gone": 409,
     "quota": 413,
     "disk": 507,
+    "copy": 409,
 }
 
 

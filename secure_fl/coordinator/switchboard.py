@@ -5,14 +5,18 @@ They run in different threads, so every method takes the one lock.
 
 import secrets
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from secure_fl.coordinator.spool import Spool, SpooledParcel
+from secure_fl.federation.steps import LOADING
 from secure_fl.federation.transport import Answer
 from secure_fl.liveness import Clock
 from secure_fl.network.bodies import (
+    Caller,
     CallNumber,
+    Cause,
     MissingParts,
     NumberedAnswer,
     NumberedCall,
@@ -20,7 +24,7 @@ from secure_fl.network.bodies import (
     PollResponse,
     RequestRefused,
 )
-from secure_fl.network.limits import CONNECTED_SECONDS
+from secure_fl.network.limits import CONNECTED_SECONDS, HOLD_SECONDS, REQUEST_SECONDS
 from secure_fl.network.live import Presence
 from secure_fl.network.served import Served
 
@@ -35,6 +39,8 @@ class SiteCall:
     task: str
     """What the site is asked to do, in words."""
     posted: float
+    seen: bool = False
+    fetched: set[str] = field(default_factory=set)
     announced: NumberedAnswer | None = None
     upload: SpooledParcel | None = None
     answer: Answer | None = None
@@ -43,6 +49,11 @@ class SiteCall:
 @dataclass
 class _Mailbox:
     heard: float
+    moved: float
+    caller: Caller = field(default_factory=Caller)
+    """The `join` that serves the site."""
+    starts: deque[str] = field(default_factory=lambda: deque(maxlen=16))
+    """The latest that have served it, oldest first."""
     ever_heard: bool = False
     knows_finished: bool = False
     number: int = 0
@@ -53,10 +64,11 @@ class Switchboard:
     def __init__(self, offer: Offer, sites: Sequence[str], spool: Spool, clock: Clock) -> None:
         self.offer, self.sites, self._spool, self._clock = offer, sites, spool, clock
         self._generation = secrets.randbits(52)
-        self._mailboxes = {site: _Mailbox(clock()) for site in sites}
+        self._mailboxes = {site: _Mailbox(clock(), clock()) for site in sites}
         self._finished = False
         self.served: dict[str, Served] = {}
         """What each site has answered to an offer that asks for its run."""
+        self._paused: Mapping[str, Cause] = {}
         self._lock = threading.RLock()
         self.news = threading.Event()
         """Set for the round loop when a site answers, or learns of the end."""
@@ -92,9 +104,30 @@ class Switchboard:
             mailbox, now = self._mailboxes[site], self._clock()
             call, silent_for = mailbox.call, now - mailbox.heard
             connected = mailbox.ever_heard and silent_for < CONNECTED_SECONDS
-            if call is None:
-                return Presence(silent_for, connected, None, None)
-            return Presence(silent_for, connected, call.task, now - call.posted)
+            task, awaited_for = (call.task, now - call.posted) if call else (None, None)
+            # A transfer that hangs keeps the site silent until it times out.
+            blocked = mailbox.caller.blocked if silent_for < 2 * REQUEST_SECONDS else None
+            return Presence(silent_for, connected, task, awaited_for, now - mailbox.moved, blocked)
+
+    def pause(self, causes: Mapping[str, Cause]) -> None:
+        """Note the sites that a paused study waits for. With none, it is not paused."""
+        with self._lock:
+            changed, self._paused = causes != self._paused, causes
+        for site in self._mailboxes if changed else ():
+            self.ring(site)
+
+    def waits(self) -> dict[str, Cause]:
+        with self._lock:
+            sites = {site: self.presence(site) for site in self.sites}
+            busy = [site for site, each in sites.items() if each.task]
+            # A site that is opening holds up nobody while others are at work.
+            awaited = self._paused or [s for s in busy if sites[s].task != LOADING] or busy
+            return {site: self._cause(site, sites[site]) for site in awaited}
+
+    def _cause(self, site: str, presence: Presence) -> Cause:
+        if presence.blocked or not presence.connected:
+            return presence.blocked or "away"
+        return "loading" if presence.task == LOADING else self._paused.get(site, "working")
 
     def finish(self) -> None:
         with self._lock:
@@ -104,15 +137,50 @@ class Switchboard:
 
     def all_know_finished(self) -> bool:
         with self._lock:
-            return all(mailbox.knows_finished for mailbox in self._mailboxes.values())
+            return all(
+                mailbox.knows_finished
+                or (site in self._paused and not self.presence(site).connected)
+                for site, mailbox in self._mailboxes.items()
+            )
 
     # For the server, on behalf of a site whose signature it has checked.
+
+    def admit(self, site: str, caller: Caller) -> None:
+        """Let only one `join` serve a site. A restart in the same home takes over at once.
+
+        A cloned disk looks like the same home. Then the earlier `join` is heard again, and wins.
+        """
+        with self._lock:
+            mailbox = self._mailboxes[site]
+            holder, starts = mailbox.caller, mailbox.starts
+            is_held = holder.start in starts and self.presence(site).silent_for < HOLD_SECONDS
+            if is_held and caller.start != holder.start:
+                later = list(starts)[starts.index(holder.start) :]
+                if caller.home != holder.home or caller.start in later:
+                    raise RequestRefused("copy")
+            if caller.start not in starts:
+                starts.append(caller.start)
+            if caller != holder:
+                self.arrival.set()
+            mailbox.caller = caller
+
+    def note_progress(self, site: str) -> None:
+        with self._lock:
+            self._mailboxes[site].moved = self._clock()
+
+    def heartbeat(self, site: str) -> None:
+        if not self._mailboxes[site].caller.blocked:
+            self.note_progress(site)
 
     def hear(self, site: str) -> None:
         with self._lock:
             if not self.presence(site).connected:
                 self.arrival.set()
-            self._mailboxes[site].heard, self._mailboxes[site].ever_heard = self._clock(), True
+            mailbox = self._mailboxes[site]
+            mailbox.heard, mailbox.ever_heard = self._clock(), True
+            # Once the site owes an answer, only its work counts.
+            if not (mailbox.caller.blocked or (mailbox.call and mailbox.call.seen)):
+                mailbox.moved = mailbox.heard
 
     def poll(self, site: str) -> PollResponse:
         with self._lock:
@@ -120,15 +188,25 @@ class Switchboard:
             if self._finished:
                 mailbox.knows_finished = True
                 self.news.set()
-            call = mailbox.call.numbered if mailbox.call else None
-            return PollResponse(offer=self.offer, call=call, finished=self._finished)
+            if (call := mailbox.call) and not mailbox.caller.blocked:
+                call.seen = True
+            return PollResponse(
+                offer=self.offer,
+                call=call.numbered if call else None,
+                finished=self._finished,
+                waits=dict(self._paused) if self._finished else self.waits(),
+                paused=bool(self._paused),
+            )
 
     def download(self, site: str, name: str) -> bytes:
         """A site gets only the parts of its own current call."""
         with self._lock:
             call = self._mailboxes[site].call
             for parcel in call.parcels if call else ():
-                if parcel.holds(name):
+                if call and parcel.holds(name):
+                    if name not in call.fetched:
+                        call.fetched.add(name)
+                        self.note_progress(site)
                     return parcel.read_part(name)
         raise RequestRefused("gone")
 
@@ -142,6 +220,7 @@ class Switchboard:
             if call.upload is None or call.announced != answer:
                 call.upload = None
                 call.announced, call.upload = answer, self._spool.reserve(site, answer.parcel)
+                self.note_progress(site)
             missing = MissingParts(parts=tuple(call.upload.missing))
             if not missing.parts:
                 call.answer = Answer(answer.reply.encode(), call.upload)
@@ -155,4 +234,7 @@ class Switchboard:
             call = self._mailboxes[site].call
             if call is None or call.upload is None or not call.upload.holds(name):
                 raise RequestRefused("gone")
+            is_new = name in call.upload.missing
             call.upload.write_part(name, part)
+            if is_new:
+                self.note_progress(site)

@@ -26,7 +26,7 @@ class _AggregatorCall:
 
 
 class HttpTransport:
-    """A call to a site ends with its answer, or once the site has been silent for `silence`."""
+    """A call to a site ends with its answer, or once it has made no progress for `silence`."""
 
     def __init__(
         self, board: Switchboard, spool: Spool, aggregator: Hosting, silence: float, clock: Clock
@@ -90,9 +90,11 @@ class HttpTransport:
                 call.answer, call.parcels = Answer(reply, self._spool.store(parcel)), ()
                 return call
         for call in cast(Sequence[SiteCall], calls):
-            if not call.answer and self._board.presence(call.site).silent_for >= self._silence:
+            presence = self._board.presence(call.site)
+            if not call.answer and presence.stuck_for >= self._silence:
                 self._board.abandon(call.site)
-                call.answer = call.answer or Answer(encode_reply(Reply(code="away")), None)
+                lost = Reply(code="blocked" if presence.connected or presence.blocked else "away")
+                call.answer = call.answer or Answer(encode_reply(lost), None)
             if call.answer:
                 return call
         return None

@@ -13,6 +13,7 @@ Code = Literal[
     "late",
     "not_open",
     "away",
+    "blocked",
     "failed",
     "memory",
     "disk_full",
@@ -42,7 +43,7 @@ Code = Literal[
     "policy_model_weights",
 ]
 
-LOST: frozenset[Code] = frozenset({"died", "late", "not_open", "away"})
+LOST: frozenset[Code] = frozenset({"died", "late", "not_open", "away", "blocked"})
 """The party said nothing, so starting it again may well be enough."""
 
 

@@ -1,21 +1,21 @@
 """A study's progress as plain lines, for logs and notebooks."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from secure_fl.config.text import visible
 from secure_fl.federation.progress import Event, Notice, Paused, Resumed, RoundFinished, Started
 
 
-def _print(text: str) -> None:
-    print(visible(text), flush=True)
-
-
 class Lines:
     """A listener that prints a line a round, and whatever needs the operator's attention."""
 
-    def __init__(self, show: Callable[[str], None] = _print) -> None:
-        self._show, self._rounds = show, 0
+    def __init__(self, show: Callable[[str], None] | None = None) -> None:
+        # Bound now, because a site in this process diverts `sys.stdout` while it works.
+        stream = sys.stdout
+        self._show = show or (lambda text: print(visible(text), file=stream, flush=True))
+        self._rounds = 0
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -41,6 +41,14 @@ def describe_start(event: Started) -> str:
 
 def describe_pause(event: Paused) -> str:
     return f"Paused, waiting for {', '.join(event.missing)}. {event.reason}".rstrip()
+
+
+def describe_gaps(left_out: Mapping[str, str], missed: Mapping[str, Sequence[int]]) -> list[str]:
+    """The line that comes first in any report of a run that lacked a site, or else no line."""
+    fates = {"absent": "has reported no model", "dropped": "was dropped from the study"}
+    gaps = [f"{site} {fates[fate]}" for site, fate in left_out.items()]
+    gaps += [f"{site} missed {count(len(rounds), 'round')}" for site, rounds in missed.items()]
+    return [f"Incomplete: {'; '.join(gaps)}."] if gaps else []
 
 
 def describe_round(event: RoundFinished, rounds: int) -> str:

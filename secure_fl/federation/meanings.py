@@ -23,6 +23,11 @@ MEANINGS: dict[Code, Meaning] = {
     "late": Meaning(RunError, "missed its deadline. If it is only slow, raise `deadlines`."),
     "not_open": Meaning(RunError, "was lost with its worker."),
     "away": Meaning(RunError, "is not connected."),
+    "blocked": Meaning(
+        RunError,
+        "is connected, but its call or its answer does not get through. A proxy may be refusing "
+        "large bodies; `secure-fl status` at the site gives the cause.",
+    ),
     "failed": Meaning(RunError, "met an unexpected error."),
     "memory": Meaning(RunError, "ran out of memory. Give it more, or lower `training.batch_size`."),
     "disk_full": Meaning(RunError, "has a full disk. Free some space."),

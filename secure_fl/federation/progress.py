@@ -1,7 +1,7 @@
 """What the driver reports while a study runs. Nothing here is private to a site."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Activity = Literal["loading", "ready", "uploaded", "merged", "absent", "capped", "finished"]
@@ -70,7 +70,10 @@ class Paused:
 
     missing: tuple[str, ...]
     reason: str = ""
-    """Why each of them is, in whole sentences."""
+    """Why each of them is, in whole sentences, and what can be done."""
+    causes: Mapping[str, Literal["fault", "suspended", "holding_back"]] = field(
+        default_factory=dict
+    )
 
 
 @dataclass(frozen=True)

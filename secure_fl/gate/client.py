@@ -76,6 +76,7 @@ class Client:
         """A client with a connection of its own, for another thread."""
         other = Client(self.destination, self._site, self._identity)
         other.run, other.study, other._nonce = self.run, self.study, self._nonce
+        other.caller = self.caller
         return other
 
     def close(self) -> None:
@@ -88,7 +89,7 @@ class Client:
         return self._request("PUT", bodies.ECHO, data)
 
     def heartbeat(self) -> None:
-        self._request("POST", bodies.HEARTBEAT)
+        self._request("POST", bodies.HEARTBEAT, self.caller.model_dump_json().encode())
 
     def poll(self) -> PollResponse:
         body = self.caller.model_dump_json().encode()

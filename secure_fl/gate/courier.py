@@ -1,8 +1,7 @@
 """A site's calls over HTTPS: fetch one, have the gate act on it once, and deliver the answer."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
@@ -15,13 +14,15 @@ from secure_fl.federation.steps import Parcel
 from secure_fl.gate.client import Client, Failure
 from secure_fl.gate.intake import Intake
 from secure_fl.network import limits
-from secure_fl.network.bodies import NumberedAnswer, NumberedCall, PartList, RequestRefused
+from secure_fl.network.bodies import Blocked, NumberedAnswer, NumberedCall, PartList, RequestRefused
 from secure_fl.network.limits import Timing
 from secure_fl.network.parts import assemble, cut, list_parts, part_size
 
 _T = TypeVar("_T")
 Act = Callable[[steps.OpenSite | steps.SiteStep, bytes, Sequence[Parcel]], tuple[bytes, Parcel]]
 """Has the gate take a step, given as it was read and as it was sent."""
+Load = tuple[Blocked, int]
+"""The direction of a transfer, and the size of its largest body."""
 
 
 class Link(Protocol):
@@ -29,7 +30,7 @@ class Link(Protocol):
 
     client: Client
 
-    def persist(self, attempt: Callable[[], _T], patience: float = ...) -> _T: ...
+    def persist(self, attempt: Callable[[], _T], patience: float = ..., load: Load = ...) -> _T: ...
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class Courier:
         self._link, self._intake, self._act = link, intake, act
         self._tell, self._timing = tell, timing
         self._kept: _Kept | None = None
-        self.heartbeat_problem: Failure | None = None
 
     def perform(self, call: NumberedCall) -> bool:
         """Act on the call if it is new, and return whether it was."""
@@ -64,31 +64,10 @@ class Courier:
         return True
 
     def deliver(self, call: NumberedCall, patience: float) -> None:
-        if self._kept and self._kept.answer.id == call.id:
+        if (kept := self._kept) and kept.answer.id == call.id:
+            size = min(max(kept.answer.parcel.size, len(kept.answer.reply)), limits.PART_BYTES)
             with contextlib.suppress(RequestRefused):  # The call is gone, and another will follow.
-                self._link.persist(partial(self._try_delivery, self._kept), patience)
-            self.heartbeat_problem = None
-
-    @contextlib.contextmanager
-    def heartbeats(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(self._timing.heartbeat_seconds):
-                problem = None
-                with contextlib.closing(self._link.client.twin()) as client:
-                    try:
-                        with contextlib.suppress(RequestRefused):
-                            client.heartbeat()
-                    except Failure as error:
-                        problem = error
-                self.heartbeat_problem = problem
-
-        threading.Thread(target=beat, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+                self._link.persist(partial(self._try_delivery, kept), patience, ("upload", size))
 
     def _answer(self, call: NumberedCall) -> tuple[bytes, Parcel]:
         try:
@@ -100,17 +79,19 @@ class Courier:
         if not self._intake.fits(call.parcels):
             return self._decline("more data than this study's sums can hold")
         parcels = [self._download(listed) for listed in call.parcels]
-        with self.heartbeats():
-            return self._act(step, call.request.encode(), parcels)
+        return self._act(step, call.request.encode(), parcels)
 
     def _decline(self, what: str) -> tuple[bytes, Parcel]:
         self._tell(f"The coordinator sent {what}, which was refused.")
         return encode_reply(Reply(code="protocol")), ()
 
     def _download(self, listed: PartList) -> Parcel:
-        link = self._link
+        link, size = self._link, min(listed.size, limits.PART_BYTES)
         parts = (
-            link.persist(partial(link.client.download, name, part_size(listed, index)))
+            link.persist(
+                partial(link.client.download, name, part_size(listed, index)),
+                load=("download", size),
+            )
             for index, name in enumerate(listed.parts)
         )
         return assemble(listed, parts)

@@ -33,7 +33,13 @@ Reason = Literal[
     "gone",
     "quota",
     "disk",
+    "copy",
 ]
+Blocked = Literal["upload", "download"]
+"""What keeps failing at a site whose small requests pass."""
+Cause = Literal["loading", "working", "away", Blocked, "fault", "suspended", "holding_back"]
+"""Why the study waits for a site."""
+_Token = Annotated[str, Field(pattern=r"^[0-9a-f]{0,32}$")]
 
 
 class RequestRefused(Exception):
@@ -91,16 +97,24 @@ class NumberedCall(Record):
 
 
 class Caller(Record):
-    """The body of a poll."""
+    """The body of a poll and of a heartbeat."""
 
     served: str = ""
     """The JSON of a `network.served.Served`, while the offer asks for it."""
+    home: _Token = ""
+    """Differs between a home and a copy of it."""
+    start: _Token = ""
+    """Drawn at each start of `join`."""
+    blocked: Blocked | None = None
 
 
 class PollResponse(Record):
     offer: Offer
     call: NumberedCall | None = None
     finished: bool = False
+    waits: dict[str, Cause] = Field(default_factory=dict)
+    """The sites that the study waits for or, once it has finished, that it has left out."""
+    paused: bool = False
 
 
 class NumberedAnswer(Record):

@@ -23,6 +23,8 @@ STRANGER_SECONDS = 10.0
 """A connection is cut unless it has sent a validly signed request by then."""
 REQUEST_SECONDS = 120.0
 """For one request or response to travel, and for a site's connection to lie idle."""
+HOLD_SECONDS = REQUEST_SECONDS
+"""After a site was last heard, a `join` from a copy of its home is refused for this long."""
 
 STRANGER_CONNECTIONS = 256
 CONNECTIONS_A_SITE = 8

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import Field
 
 from secure_fl.files.records import Versioned, write_record
+from secure_fl.network.bodies import Blocked
 
 STATUS = "status.json"
 REFRESH_SECONDS = 2.0
@@ -25,6 +26,9 @@ class Presence:
     connected: bool
     task: str | None
     awaited_for: float | None
+    stuck_for: float = 0.0
+    """Since it last showed progress, or had nothing to do. A repeated request is no progress."""
+    blocked: Blocked | None = None
 
 
 class LiveState(Versioned):
@@ -43,6 +47,8 @@ class CoordinatorLive(LiveState):
     """The round under way, or 0 before the first."""
     missing: tuple[str, ...]
     """If the study is paused, the sites that it waits for."""
+    reason: str = ""
+    """Why it is paused, and what can be done."""
     sites: dict[str, Presence]
     refused: dict[str, int]
     """Requests since this start, by reason."""
@@ -53,6 +59,8 @@ class SiteLive(LiveState):
     since: float
     problem: str | None
     """Why the coordinator cannot be reached."""
+    waiting: str = ""
+    """Whom the study waits for, and why."""
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -51,12 +52,33 @@ def deploy(config: StudyConfig, out: Path, watcher: Watcher) -> Summary:
     with contextlib.ExitStack() as stack:
         parties = {"": stack.enter_context(_started(config, out, "coordinate", "", *listen))}
         status = out / COORDINATOR / STATUS
-        _supervise(parties, watcher, status.exists)
-        dial = "--coordinator", read_record(status, CoordinatorLive).url, "--ca", out / CERTIFICATE
-        for site in config.site_names:
-            parties[site] = stack.enter_context(_started(config, out, "join", site, *dial))
-        _supervise(parties, watcher, lambda: all(p.process.poll() == 0 for p in parties.values()))
+        try:
+            _supervise(parties, watcher, status.exists)
+            url = read_record(status, CoordinatorLive).url
+            dial = "--coordinator", url, "--ca", out / CERTIFICATE
+            for site in config.site_names:
+                parties[site] = stack.enter_context(_started(config, out, "join", site, *dial))
+            _supervise(
+                parties, watcher, lambda: all(p.process.poll() == 0 for p in parties.values())
+            )
+        finally:
+            _stop(parties, config)
     return read_summary(out / COORDINATOR)
+
+
+def _stop(parties: Mapping[str, PartyProcess], config: StudyConfig) -> None:
+    """Signal each party once, and let the sites store a round of DP training. Ctrl-C ends this."""
+    running = [party.process for party in parties.values() if party.process.poll() is None]
+    private = any(map(config.dp_at, config.site_names))
+    for process in running:
+        process.terminate()
+    if running and private:
+        print(
+            "Stopping once each site has stored its round. Ctrl-C stops at once.", file=sys.stderr
+        )
+    for process in running:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(None if private else _STOP_SECONDS)
 
 
 def _fetch_weights(config: StudyConfig) -> None:
@@ -107,15 +129,14 @@ def _started(
             stdout=file,
             stderr=subprocess.STDOUT,
             env={"OMP_NUM_THREADS": threads, **inherited, **own},
+            # With the terminal's Ctrl-C, the signal from `_stop` would be a party's second.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
         )
     try:
         yield PartyProcess(process, log)
     finally:
-        process.terminate()
-        try:
-            process.wait(_STOP_SECONDS)
-        finally:
-            process.kill()
+        process.kill()
+        process.wait()
 
 
 def _supervise(

@@ -9,9 +9,10 @@ from typing import TypeVar
 from secure_fl.config.exported import rounds_warnings
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import InputError
-from secure_fl.federation.lines import duration
+from secure_fl.federation.lines import describe_gaps, duration
 from secure_fl.files.records import read_record
 from secure_fl.network.live import STATUS, CoordinatorLive, LiveState, Presence, SiteLive
+from secure_fl.network.waits import CAUSES
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
@@ -19,7 +20,7 @@ from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.policy_file import load_policy
 from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.site_state import SITE, read_site_state
-from secure_fl.storage.summary import read_summary
+from secure_fl.storage.summary import SUMMARY, read_summary
 
 _Live = TypeVar("_Live", bound=LiveState)
 _BARS = "▁▂▃▄▅▆▇█"
@@ -72,13 +73,19 @@ def _live(folder: Path, kind: type[_Live]) -> _Live | None:
 
 def _of_coordinator(folder: Path) -> Status:
     state, live = read_run_state(folder), _live(folder, CoordinatorLive)
-    lines = [f"Run {state.run}: {state.completed} of {state.config.rounds} rounds stored."]
+    lines = describe_gaps(dict.fromkeys(state.dropped, "dropped"), state.missed)
+    if ended := not live and bool(state.endings) and (folder / SUMMARY).exists():
+        summary = read_summary(folder)
+        lines = describe_gaps(summary.left_out, summary.missed_rounds)
+    lines.append(f"Run {state.run}: {state.completed} of {state.config.rounds} rounds stored.")
     if state.status == "finished":
         lines += ["It has finished.", *read_summary(folder).warning_lines()]
     elif live:
         lines += _describe_coordinator(live, state.completed)
         if set_aside := suspended(folder):
             lines.append(f"Suspended: {', '.join(sorted(set_aside))}")
+    elif ended:
+        lines.append("To collect the rest, use --resume. A site can also run `secure-fl finish`.")
     elif (folder / STATUS).exists():
         lines.append("`coordinate` is not running. Start it again with --resume.")
     sites = live.sites if live else {}
@@ -91,6 +98,8 @@ def _describe_coordinator(live: CoordinatorLive, completed: int) -> Iterator[str
     doing = f" Round {live.round} is under way." if live.round > completed else ""
     paused = f" Paused, waiting for {', '.join(live.missing)}." if live.missing else ""
     yield f"Listening on {live.url}.{paused or doing}"
+    if live.reason:
+        yield live.reason
     width = max(map(len, live.sites))
     for site, presence in live.sites.items():
         yield f"  {site:<{width}}  {_describe_presence(presence)}"
@@ -100,6 +109,8 @@ def _describe_coordinator(live: CoordinatorLive, completed: int) -> Iterator[str
 
 def _describe_presence(presence: Presence) -> str:
     link = "connected" if presence.connected else f"not heard for {duration(presence.silent_for)}"
+    if presence.blocked:
+        return f"{link}; {CAUSES[presence.blocked]}"
     if presence.awaited_for is None:
         return link
     return f"{link}; awaited for {duration(presence.awaited_for)}: {presence.task}"
@@ -121,6 +132,7 @@ def _of_site(home: Path, folder: Path | None) -> Status:
     elif live:
         spent = duration(time.time() - live.since)
         lines.append(f"`join` is connected to {live.url}: {live.activity} for {spent}.")
+        lines += filter(None, [live.waiting])
     elif (home / STATUS).exists():
         lines.append("`join` is not running.")
     for name in ("loss", "validation_loss", "validation_score", "epsilon"):

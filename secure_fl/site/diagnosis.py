@@ -17,7 +17,7 @@ from secure_fl.errors import RunError
 from secure_fl.gate.client import Client, Failure
 from secure_fl.network import limits
 from secure_fl.network.addresses import Destination
-from secure_fl.network.bodies import Reason
+from secure_fl.network.bodies import Blocked, Reason
 
 Hop = Literal["name lookup", "proxy", "connection", "certificate", "key", "transfer"]
 
@@ -65,6 +65,19 @@ def of_failure(failure: Failure, client: Client) -> LinkError:
     )
 
 
+def of_blocked(blocked: Blocked, failure: Failure, client: Client) -> LinkError:
+    """Explain a transfer that keeps failing while small requests pass."""
+    what = "send its answer" if blocked == "upload" else "fetch its call"
+    cause = f"A proxy answers with HTTP {failure.cause}."
+    if not isinstance(failure.cause, int) or failure.cause == 413:
+        cause = f"It fails because {of_failure(failure, client)}"
+    return LinkError(
+        "transfer",
+        f"small requests pass, but this site cannot {what}, and counts as absent if that lasts. "
+        f"{cause} Ask IT to allow bodies of 1 MiB in both directions.",
+    )
+
+
 def of_refusal(reason: Reason) -> LinkError | None:
     """Explain a refusal. Returns None for one that a second try usually overcomes."""
     match reason:
@@ -81,6 +94,13 @@ def of_refusal(reason: Reason) -> LinkError | None:
         case "quota":
             text = "this site's upload is above its quota. Have the coordinator raise --quota."
             return LinkError("transfer", text)
+        case "copy":
+            return LinkError(
+                "transfer",
+                "another `join` is serving this site from a copy of this home, and was there "
+                "first. Keep only one of them. If the other has just been stopped, this one "
+                f"takes over within {limits.HOLD_SECONDS:.0f} s.",
+            )
         case "disk":
             return LinkError("transfer", "the coordinator's disk is full. Tell its operator.")
         case "malformed" | "too_large" | "no_such_path":

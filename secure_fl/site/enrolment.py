@@ -103,6 +103,17 @@ class Enrolment:
         joined = studies.get(self.study) or next(map(studies.get, self._keys(studies)), None)
         return joined if joined and self.new_run in (None, joined.run) else None
 
+    def exported_before_amendment(self) -> JoinedRun | None:
+        """The run whose model this site exported before the study's sites were changed."""
+        runs = self._runs()
+        for each in self._read().studies.values():
+            begun = (
+                each.run in runs and each.stage == "exported" and begun_in(self.folder(each.run))
+            )
+            if begun and begun.config.rounds == self.config.rounds:
+                return each
+        return None
+
     def folder(self, run: str) -> Path:
         return place_of(self.home, self.config, run).folder
 

@@ -1,12 +1,15 @@
 """`join`: one site takes part in one run, and only ever dials out."""
 
 import contextlib
+import secrets
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.derive import digest
+from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError
 from secure_fl.federation.host import Host, SiteOpener
 from secure_fl.federation.progress import Listener, Notice
@@ -14,7 +17,7 @@ from secure_fl.federation.work import Job
 from secure_fl.gate.client import Client
 from secure_fl.gate.job import JobProcess, child
 from secure_fl.network.addresses import Destination
-from secure_fl.network.bodies import Offer
+from secure_fl.network.bodies import Caller, Offer
 from secure_fl.network.limits import Timing
 from secure_fl.network.live import publishing
 from secure_fl.network.signing import UNKNOWN
@@ -59,6 +62,7 @@ def serve_site(
         if spending := enrolment.spending(policy):
             listener(Notice(spending))
         client = stack.enter_context(contextlib.closing(Client(destination, site, identity)))
+        client.caller = _caller(home, identity)
         tell, start_job = (lambda text: listener(Notice(text))), stack.enter_context(jobs)
         link = Link(
             client,
@@ -75,6 +79,7 @@ def serve_site(
         service = Service(enrolment, link, host, activity)
         with publishing(home, service.snapshot):
             service.serve()
+    joined = enrolment.current() or enrolment.exported_before_amendment()
     return enrolment.folder(joined.run if joined else client.run)
 
 
@@ -88,3 +93,9 @@ def _consider(
     else:
         enrolment.accept(offer)
     client.caller = client.caller.model_copy(update={"served": answer})
+
+
+def _caller(home: Path, identity: Identity) -> Caller:
+    """Copying a folder changes its inode, and a restart does not. Only a keyed hash is sent."""
+    signature = identity.sign("home/v1", str((home / JOIN_FOLDER).stat().st_ino).encode())
+    return Caller(home=digest("home/v1", signature)[:16].hex(), start=secrets.token_hex(16))

@@ -1,19 +1,29 @@
 """A site's connection to the coordinator. After any failure it dials again, and goes on."""
 
+import contextlib
+import math
 import random
 from collections.abc import Callable
 from typing import TypeVar
 
 from secure_fl.errors import InputError
 from secure_fl.gate.client import Client, Failure
-from secure_fl.network.bodies import Offer, RequestRefused
-from secure_fl.network.limits import Timing
+from secure_fl.gate.courier import Load
+from secure_fl.network.bodies import NumberedCall, Offer, PollResponse, RequestRefused
+from secure_fl.network.limits import HOLD_SECONDS, Timing
+from secure_fl.network.waits import Reminder
 from secure_fl.site import diagnosis
 from secure_fl.site.diagnosis import LinkError
 
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _QUIET_REFUSALS = 4
+_BLOCKED_AFTER = 3
+"""Failed transfers in a row, each after a small request that passed."""
+_COPY_SECONDS = 1.5 * HOLD_SECONDS
+_IF_GONE = (
+    "If the coordinator is gone for good, stop `join`, and end the run with `secure-fl finish`."
+)
 
 
 class Unreachable(Exception):
@@ -39,10 +49,21 @@ class Link:
         self.offer: Offer | None = None
         self.problem: LinkError | None = None
         self._greeted, self._has_worked = False, has_worked
+        self._blocked: Load | None = None
+        self._call: NumberedCall | None = None
+        self._reminder = Reminder(tell, timing.clock)
 
-    def persist(self, attempt: Callable[[], _T], patience: float = float("inf")) -> _T:
+    def poll(self) -> PollResponse:
+        polled = self.client.poll()
+        self._call = polled.call
+        return polled
+
+    def persist(
+        self, attempt: Callable[[], _T], patience: float = math.inf, load: Load | None = None
+    ) -> _T:
         """Repeat a request until it succeeds. The refusal `gone` is the caller's to handle."""
-        pause, end, refusals = _FIRST_PAUSE, self.timing.clock() + patience, 0
+        pause, end = _FIRST_PAUSE, self.timing.clock() + patience
+        refusals, failures, copy_until = 0, 0, math.inf
         while True:
             try:
                 self._greet()
@@ -54,16 +75,43 @@ class Link:
                 problem = diagnosis.of_refusal(refusal.reason)
                 if problem is None and refusals > _QUIET_REFUSALS:
                     problem = diagnosis.of_lasting_refusal(refusal.reason)
+                if refusal.reason == "copy":
+                    copy_until = min(copy_until, self.timing.clock() + _COPY_SECONDS)
+                    if self.timing.clock() >= copy_until:
+                        raise InputError(str(problem)) from None
                 self._note(problem)
             except Failure as failure:
-                self._note(diagnosis.of_failure(failure, self.client))
+                failures = failures + 1 if self._greeted else 0
+                if load and failures >= (1 if self._blocked else _BLOCKED_AFTER):
+                    self._report_blocked(load, failure)
+                else:
+                    self._note(diagnosis.of_failure(failure, self.client))
             else:
+                if load:
+                    self._set_blocked(None)
                 self._recover()
                 return result
             if self.timing.clock() >= end:
                 raise Unreachable
             self.timing.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def is_open(self) -> bool:
+        """After a blocked transfer, test with random bytes whether one of its size now passes.
+
+        To rejoin before that would only cost the cohort another round.
+        """
+        if self._blocked:
+            try:
+                self.client.echo(random.randbytes(self._blocked[1]))
+            except Failure as failure:
+                self._say(diagnosis.of_blocked(self._blocked[0], failure, self.client))
+            except RequestRefused:
+                pass
+            else:
+                self._set_blocked(None)
+                self._recover()
+        return not self._blocked
 
     def accept(self, offer: Offer) -> None:
         if offer != self.offer:
@@ -81,10 +129,26 @@ class Link:
             if self.problem and self.problem.hop != "transfer":
                 self._recover()
 
+    def _report_blocked(self, load: Load, failure: Failure) -> None:
+        """Tell the coordinator, and give the transfer up once it no longer waits for it."""
+        self._set_blocked(load)
+        self._note(diagnosis.of_blocked(load[0], failure, self.client))
+        call = self._call
+        with contextlib.suppress(Failure, RequestRefused):
+            self.poll()
+        if self._call != call:
+            raise RequestRefused("gone")
+
+    def _set_blocked(self, load: Load | None) -> None:
+        self._blocked, blocked = load, load[0] if load else None
+        self.client.caller = self.client.caller.model_copy(update={"blocked": blocked})
+
     def _recover(self) -> None:
-        if self.problem:
+        if self.problem and not self._blocked:
             self.tell("Connected again.")
-        self.problem = None
+            self.problem = None
+        if not self.problem:
+            self._reminder.note("")
 
     def _note(self, problem: LinkError | None) -> None:
         self._greeted = False
@@ -93,6 +157,10 @@ class Link:
         # Waiting will not fix these, unless the same settings have worked before.
         if problem.hop in ("certificate", "key") and not (self.offer or self._has_worked):
             raise InputError(str(problem))
-        if str(problem) != str(self.problem):
-            self.tell(f"Cannot reach the coordinator, and will keep trying: {problem}")
+        self._say(problem)
+
+    def _say(self, problem: LinkError) -> None:
         self.problem = problem
+        text = f"Cannot reach the coordinator, and will keep trying: {problem}"
+        may_be_gone = problem.hop == "connection" and (self.offer or self._has_worked)
+        self._reminder.note(f"{text} {_IF_GONE}" if may_be_gone else text, at_once=True)

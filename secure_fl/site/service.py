@@ -1,27 +1,27 @@
 """A site's life under `join`: when it waits, when it gives up, and what its operator is told."""
 
 import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import cast
 
-from secure_fl.errors import InputError, RunError
+from secure_fl.errors import ConfigError, InputError, RunError
 from secure_fl.federation import steps
 from secure_fl.federation.codes import Code
 from secure_fl.federation.host import Host
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.messages import SiteReply
+from secure_fl.federation.signals import storing_first
 from secure_fl.files.records import StorageError
 from secure_fl.gate.courier import Courier
 from secure_fl.gate.intake import Intake
 from secure_fl.gate.record import RunRecord, read_run_record
 from secure_fl.gate.site import Gate
-from secure_fl.network.bodies import NumberedCall, RequestRefused
+from secure_fl.network.bodies import NumberedCall, PollResponse, RequestRefused
 from secure_fl.network.live import SiteLive
+from secure_fl.network.waits import ORDINARY, Reminder, describe_waits
 from secure_fl.site.activity import Activity
-from secure_fl.site.diagnosis import of_failure
 from secure_fl.site.enrolment import Enrolment
+from secure_fl.site.heartbeats import Heartbeats
 from secure_fl.site.link import Link, Unreachable
 from secure_fl.site.words import explain
 
@@ -33,6 +33,11 @@ _UNTIL_REPORT_SECONDS = 24 * 3600.0
 _CRASHES: frozenset[Code] = frozenset({"died", "late", "memory", "failed"})
 _MOST_CRASHES = 3
 _LOGGED = ("open_site", "hello")
+_IDLE_SECONDS, _BLOCKED_SECONDS = 0.5, 15.0
+_WAYS_OUT = (
+    "If a site is gone for good, the coordinator can drop it from the study, or you can "
+    "stop `join`, and end the run here with `secure-fl finish`."
+)
 
 
 class Service:
@@ -43,51 +48,73 @@ class Service:
         self._activity = activity
         self._code: Code = "ok"
         self._crashes = self._round = 0
-        joined = enrolment.current()
+        self._heartbeats = Heartbeats(link, enrolment.config.deadlines.stall)
+        self._reminder, self._waiting = Reminder(link.tell, link.timing.clock), ""
+        joined = enrolment.current() or enrolment.exported_before_amendment()
         self._reported = joined is not None and joined.stage != "joined"
 
     def snapshot(self) -> SiteLive:
-        problem, beat = self._link.problem, self._courier.heartbeat_problem
-        problem = problem or (of_failure(beat, self._link.client) if beat else None)
+        problem = self._link.problem or self._heartbeats.problem
         return SiteLive(
             url=self._link.client.destination.url,
             activity=self._activity.text,
             since=self._activity.since,
             problem=str(problem) if problem else None,
+            waiting=self._heartbeats.hang or self._waiting,
         )
 
     def serve(self) -> None:
         """Return once the site has its model, and the coordinator has finished or is gone."""
         try:
-            while not self._poll():
+            while not (last := self._poll()):
                 pass
         except Unreachable:
             self._tell("The coordinator is gone. Run `join` again if it needs more.")
             return
+        except ConfigError as error:
+            if not self._reported or self._code not in ("ok", "not_open"):
+                raise
+            self._tell(f"This site has its model, and leaves, since {error}")
+            return
+        self._waiting = ""
+        if left_out := [site for site in self._enrolment.config.site_names if site in last.waits]:
+            self._tell(f"The run has ended without {', '.join(left_out)}.")
         if not self._is_exported():
             raise RunError(
                 "the coordinator has ended the run, and this site has not seen its end. Ask its "
                 "operator why. `secure-fl finish` exports the model of the last stored round."
             )
-        self._enrolment.record(self._link.client.run, "finished")
+        if self._enrolment.site not in left_out:
+            self._enrolment.record(self._link.client.run, "finished")
 
-    def _poll(self) -> bool:
-        """Poll once, and answer what comes. Returns whether the run has finished."""
+    def _poll(self) -> PollResponse | None:
+        """Poll once, and answer what comes. Returns the response if the run has finished."""
         link, timing = self._link, self._link.timing
         self._export_if_due()
-        began = timing.clock()
+        began, is_open = timing.clock(), link.is_open()
         with contextlib.suppress(RequestRefused):  # The call is gone, and another will follow.
             after_report = _AFTER_REPORT_SECONDS if self._reported else None
-            polled = link.persist(link.client.poll, after_report or self._patience())
+            polled = link.persist(link.poll, after_report or self._patience())
             link.accept(polled.offer)
-            self._courier.heartbeat_problem = None
             if polled.finished:
-                return True
-            if polled.call and self._answer(polled.call):
-                return False
+                return polled
+            self._note_waits(polled)
+            if polled.call and is_open and self._answer(polled.call):
+                return None
         # However quickly the coordinator answers, an idle site stays idle.
-        timing.sleep(max(0.0, began + 0.5 - timing.clock()))
-        return False
+        pause = _IDLE_SECONDS if is_open else _BLOCKED_SECONDS
+        timing.sleep(max(0.0, began + pause - timing.clock()))
+        return None
+
+    def _note_waits(self, polled: PollResponse) -> None:
+        """The names come from this site's own study, so the coordinator chooses no text."""
+        names = () if polled.call else self._enrolment.config.site_names
+        waits = {site: polled.waits[site] for site in names if site in polled.waits}
+        self._waiting, unusual = describe_waits(waits), not ORDINARY.issuperset(waits.values())
+        if unusual and polled.paused:
+            then = "This site has its model, and the run will end by itself."
+            self._waiting += f" {then if self._reported else _WAYS_OUT}"
+        self._reminder.note(self._waiting, at_once=unusual)
 
     def _patience(self) -> float:
         return _UNTIL_REPORT_SECONDS if self._is_exported() else float("inf")
@@ -111,7 +138,8 @@ class Service:
         is_charged = isinstance(step, steps.Contribute) and config.dp_at(site)
         with (
             self._activity.doing(steps.describe_step(step), logged=step.step in _LOGGED),
-            _finishing_first(self._tell) if is_charged else contextlib.nullcontext(),
+            self._heartbeats.beating(),
+            storing_first(self._tell) if is_charged else contextlib.nullcontext(),
         ):
             answer, parcel = self._host.call(site, raw, parcels)
         self._note(reply := SiteReply.model_validate_json(answer))
@@ -140,7 +168,7 @@ class Service:
             return
         if record.state.merged < self._enrolment.config.rounds:
             return
-        with self._courier.heartbeats():
+        with self._heartbeats.beating():
             # No coordinator may be there to ask again, so a job that has crashed is replaced here.
             while self._export(joined.run) in _CRASHES:
                 pass
@@ -177,26 +205,3 @@ class Service:
     def _explanation(self) -> str:
         enrolment = self._enrolment
         return explain(enrolment.config, enrolment.site, enrolment.home, self._code)
-
-
-@contextlib.contextmanager
-def _finishing_first(tell: Callable[[str], None]) -> Iterator[None]:
-    """Hold back the first SIGTERM, because stopping would waste a round's privacy budget."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held, previous = False, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-
-    def hold(number: int, frame: object) -> None:
-        nonlocal held
-        held = True
-        signal.signal(signal.SIGTERM, previous)
-        tell("Stopping once this round is stored, as its budget is spent.")
-
-    signal.signal(signal.SIGTERM, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    if held:
-        signal.raise_signal(signal.SIGTERM)

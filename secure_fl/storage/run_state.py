@@ -40,6 +40,9 @@ class RunState(Versioned):
     """The last round that each site finished, so that a restored home is noticed."""
     capped: tuple[str, ...] = ()
     """The sites whose privacy budget is spent. Once a site has finished, it no longer says so."""
+    missed: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """The rounds that went on without each site."""
+    dropped: tuple[str, ...] = ()
     mask_agreed: bool = False
     endings: dict[str, str] = Field(default_factory=dict)
     """What each finished site has signed, from which a site that returns learns of the end."""

@@ -57,6 +57,10 @@ class SiteSummary(Record):
 class Summary(Versioned):
     """The result of a study."""
 
+    left_out: dict[str, Literal["absent", "dropped"]] = Field(default_factory=dict)
+    """The sites that have reported no model."""
+    missed_rounds: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """The rounds that went on without each site."""
     rounds_completed: int
     rounds: int
     """As configured."""

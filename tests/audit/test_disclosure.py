@@ -10,6 +10,7 @@ from secure_fl.audit import fields, incidents
 from secure_fl.audit.disclosure import KINDS
 from secure_fl.federation import programme
 from secure_fl.federation.messages import Metrics, Scores, SiteReply
+from secure_fl.network.bodies import Caller
 from secure_fl.protocol.position import Position, Readiness
 from secure_fl.protocol.wire import Kind
 from tests.audit.kit import plan, verified
@@ -19,6 +20,7 @@ from tests.studies import tiny_study
 TABLES = {
     Position: (fields.POSITION, "position"),
     SiteReply: (fields.REPLY, "reply"),
+    Caller: (fields.CALLER, "reply"),
     Metrics: (fields.METRICS, "metrics"),
     Scores: (fields.SCORES, "metrics"),
 }

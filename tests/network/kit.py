@@ -175,7 +175,7 @@ class Deployment:
         self._doomed = True
         until(lambda: not self._doomed)
 
-    def join(self, site, new_run=None, config=None):
+    def join(self, site, new_run=None, config=None, home=None):
         trained = self.trained
 
         class Counting(Learner):
@@ -183,9 +183,9 @@ class Deployment:
                 trained[site, round_] += 1
                 return super().train(round_, *arguments, **options)
 
-        enrolment = Enrolment(site, config or self.config, self.home(site), new_run)
+        enrolment = Enrolment(site, config or self.config, home or self.home(site), new_run)
         jobs = contextlib.nullcontext(lambda: ThreadJob(Counting, self._finish))
-        listener = self.events.setdefault(site, []).append
+        listener = self.events.setdefault(home or site, []).append
         timing = Timing(self._clock, self.time.sleep, heartbeat_seconds=3600)
         destination = Destination(self.relay.url)
         host = lambda sites: self._watched(Host(sites))  # noqa: E731

@@ -11,6 +11,7 @@ import pytest
 import secure_fl
 from secure_fl.cli.main import main
 from secure_fl.errors import InputError
+from secure_fl.gate.record import read_run_record
 from secure_fl.operations.local import deploy, set_up
 from tests.network.kit import until
 from tests.studies import tiny_study
@@ -25,6 +26,24 @@ def test_local_deployment_gives_each_party_a_process_and_each_site_a_model(tmp_p
     assert secure_fl.audit_run(tmp_path / "out" / "coordinator").passed
     with pytest.raises(InputError, match="is not empty"):
         secure_fl.deploy_local(config, out=tmp_path / "out")
+
+
+def test_ctrl_c_lets_a_local_deployments_sites_store_their_round_of_dp(tmp_path):
+    dp, parties = {"epsilon": 8, "each_image_is_a_patient": True, "steps": 100}, {}
+
+    def press_ctrl_c(now):
+        parties.update(now)
+        if "site-a" in now and "is training round 1" in now["site-a"].log.read_text():
+            for party in now.values():  # As a terminal does.
+                party.process.send_signal(signal.SIGINT)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        deploy(tiny_study(1, dp=dp), tmp_path / "out", press_ctrl_c)
+    assert [party.process.returncode for party in parties.values()] == [1, 1]
+    assert "Stopping once this round is stored" in parties["site-a"].log.read_text()
+    (run,) = tmp_path.glob("out/homes/site-a/runs/*")
+    assert read_run_record(run).state.contribution
 
 
 def test_both_commands_stop_on_sigterm_and_go_on_with_the_same_run(stack, tmp_path):

@@ -16,6 +16,7 @@ from secure_fl.errors import ConfigError, DataError, InputError, RunError
 from secure_fl.federation.host import Host
 from secure_fl.federation.steps import Contribute, OpenSite, ShakeHands
 from secure_fl.gate.client import Client, Failure
+from secure_fl.liveness import note_progress
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.signing import NONCE_HEADER
@@ -252,28 +253,51 @@ def test_heartbeats_come_while_the_site_works(puppet):
     def work():
         for _ in range(3):
             puppet.pass_time(3000)
+            note_progress()
             until(lambda: puppet.server.board.presence(SITE).connected)
 
     assert puppet.start(Echo(work), heartbeat_seconds=0.02).ask(OPEN) == "ok"
 
 
+def test_heartbeats_stop_while_the_gate_itself_hangs(puppet, monkeypatch):
+    monkeypatch.setattr("secure_fl.network.live.REFRESH_SECONDS", 0.05)
+    presence = lambda: puppet.server.board.presence(SITE)  # noqa: E731
+
+    def hang():
+        puppet.pass_time(puppet.config.deadlines.stall + 1)
+        until(lambda: "has made no progress" in str(secure_fl.status(puppet.home)))
+        puppet.pass_time(600)
+        threading.Event().wait(0.2)
+        assert presence().stuck_for >= 600
+        note_progress()
+        until(lambda: not presence().stuck_for)
+
+    assert puppet.start(Echo(hang), heartbeat_seconds=0.02).ask(OPEN) == "ok"
+    assert str(puppet.events).count("has made no progress") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("signals", [1, 2])
 @pytest.mark.parametrize("dp", [None, {"epsilon": 8, "each_image_is_a_patient": True}])
-def test_sigterm_waits_only_for_a_round_whose_budget_is_spent(stack, tmp_path, dp):
+def test_first_signal_waits_only_for_a_round_whose_budget_is_spent(
+    stack, tmp_path, dp, signals, number
+):
     puppet, ended = Puppet(stack, tmp_path / "deployed", dp=dp), []
 
     def work():
         if host.calls == ["open_site"]:
             puppet.post(Contribute())
         else:
-            signal.raise_signal(signal.SIGTERM)
+            for _ in range(signals):
+                signal.raise_signal(number)
             ended.append("the round")
 
-    stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stack.callback(signal.signal, number, signal.getsignal(number))
+    signal.signal(number, signal.default_int_handler)
     puppet.post(OPEN)
     with pytest.raises(KeyboardInterrupt):
         puppet.join(host := Echo(work))
-    assert ended == (["the round"] if dp else [])
+    assert ended == (["the round"] if dp and signals == 1 else [])
 
 
 @pytest.mark.parametrize(("status", "text"), [(200, "larger than 4 MiB"), (302, "HTTP 302")])
