@@ -257,3 +257,8 @@ def test_an_earlier_releases_model_takes_pet_as_it_is_stored(model, release, tmp
     path = dicom(tmp_path / "a.dcm", np.full((12, 16), 5, np.uint16), **pet())
     assert load_model(old).preprocess(path).max() == pytest.approx(0.5)
     assert load_model(model).preprocess(path).max() == pytest.approx(0.0002)
+
+
+def test_ct_whose_air_is_one_value_has_not_lost_its_intercept(tmp_path):
+    volume = np.repeat([-1000.0, 40, 100, 1200], 5) * np.ones((8, 8, 1))
+    assert taken(save(tmp_path / "a.nii", volume), 3, window=[-160, 240]).notes == ()

@@ -88,7 +88,7 @@ def _misses(values: NDArray[Any], window: Window, ct: bool) -> bool:
     black = 0 < top - least < _LEAST_INSIDE * width
     white = not ct and bright > high + _FAR_ABOVE * width
     # A CT that has lost its intercept has air near 0, and tissue near 1000.
-    shifted = low < 0 <= least and usual > max(high, 900)
+    shifted = low < 0 <= some.min() and usual > max(high, 900)
     return bool(outside or black or white or shifted)
 
 
