@@ -36,11 +36,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from secure_fl.config.exported import start_warnings
-
     config, confirm = read_study(args), partial(_confirm, args)
-    for text in start_warnings(config):
-        print(f"Warning: {text}")
     path = secure_fl.approve(
         config, site=args.site, data=args.data, loosen=args.loosen, confirm=confirm
     )

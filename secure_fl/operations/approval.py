@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from secure_fl.config.exported import start_warnings
 from secure_fl.config.study import PHANTOM, StudyConfig
 from secure_fl.config.text import decode
 from secure_fl.errors import ConfigError, InputError
@@ -75,6 +76,8 @@ def propose_update(config: StudyConfig, site: str, data: str | None) -> PolicyUp
         text = _with_keys(text, {"configurations": (*approved, study)})
     loosened = _loosened(config, _parsed(text, home))
     text = _with_keys(text, {key: needed for key, (_, needed) in loosened.items()})
+    # Approving reads no image, so a site of any size is told.
+    exposed = peers_see(config, site) and not config.dp_at(site)
     return PolicyUpdate(
         path=home / POLICY,
         study=study,
@@ -82,8 +85,7 @@ def propose_update(config: StudyConfig, site: str, data: str | None) -> PolicyUp
         roster=roster,
         replaced_keys=_replaced_keys(draft.get("roster"), roster),
         loosened=loosened,
-        # Approving reads no image, so a site of any size is told.
-        warnings=(_PEERS_CAN_TELL,) if peers_see(config, site) and not config.dp_at(site) else (),
+        warnings=(*[_PEERS_CAN_TELL] * exposed, *start_warnings(config)),
         text=text,
     )
 
