@@ -87,9 +87,11 @@ def _seeded(config: StudyConfig, seed: int, description: Mapping[str, Any] | Non
         if config.model.backbone not in BACKBONES:
             from secure_fl.models.own import build_own
 
-            return build_own(config, description)
-        network = _built_in(config, description)
-    network.kept_local = partition(network, config)
+            network = build_own(config, description)
+        else:
+            network = _built_in(config, description)
+            network.kept_local = partition(network, config)
+    network.input_shape = (config.input_channels, *config.image_size)
     return network
 
 

@@ -42,7 +42,7 @@ class _ClassMasks(nn.Module):
         )
 
     def forward(self, pixels: Tensor, tokens: Tensor) -> Tensor:
-        x = self.layers[0](tokens.reshape(len(tokens), -1, 1))
+        x = self.layers[0](tokens.reshape(tokens.shape[0], -1, 1))
         for layer in self.layers[1:]:
             x = layer(F.relu(x))
         masks = x.reshape(*tokens.shape[:2], -1) @ pixels.flatten(2)
@@ -81,10 +81,14 @@ class _Stage(nn.Module):
         return tokens, coarse, F.gelu(fine)
 
 
+def _counted(count: int, like: Tensor) -> Tensor:
+    """`arange` on the device of `like`, in a way that a trace does not tie to that device."""
+    return like.new_ones(count).long().cumsum(0) - 1
+
+
 def _for_each_image(table: nn.Embedding, images: Tensor) -> Tensor:
     """All rows, looked up once an image, so that each image has a gradient of its own."""
-    rows = torch.arange(table.num_embeddings, device=images.device)
-    found: Tensor = table(rows.repeat(len(images), 1))
+    found: Tensor = table(_counted(table.num_embeddings, images).repeat(images.shape[0], 1))
     return found
 
 
@@ -167,7 +171,7 @@ class TwoStageDecoder(nn.Module):
     def _places(self, grid: Sequence[int]) -> Tensor:
         """(patches, channels): SAM's Fourier features of each patch's centre."""
         across, down = self.frequencies
-        rows, columns = ((2 * torch.arange(n, device=down.device) + 1) / n - 1 for n in grid)
+        rows, columns = ((2 * _counted(n, down) + 1) / n - 1 for n in grid)
         angles = 2 * math.pi * (rows.view(-1, 1, 1) * down + columns.view(-1, 1) * across)
         return torch.cat([angles.sin(), angles.cos()], 2).flatten(0, 1)
 

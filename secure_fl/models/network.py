@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_fl.config.history import UNKNOWN, History
 from secure_fl.config.model import ModelConfig
+from secure_fl.models.scripting import Traced
 
 Features = tuple[Tensor, ...]
 
@@ -25,6 +26,9 @@ class Network(nn.Module, ABC):
 
     history: History = UNKNOWN
     """That of the weights that it was built with."""
+    input_shape: tuple[int, ...] = ()
+    """An image's channels and size."""
+
     built_as: ModelConfig | None = None
     """After a start from an exported model: the settings that build it without that model."""
 
@@ -50,6 +54,9 @@ class Network(nn.Module, ABC):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.decode(self.encode(images))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return Traced(self, self.input_shape, built_in=True)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """The parameters that training changes, and that checkpoints hold."""

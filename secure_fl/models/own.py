@@ -14,6 +14,7 @@ from secure_fl.errors import ConfigError
 from secure_fl.models.factory import FactoryKind, build
 from secure_fl.models.network import Features, Network
 from secure_fl.models.partition import partition
+from secure_fl.models.scripting import Traced
 from secure_fl.models.trial import (
     check_fca,
     check_screening,
@@ -62,6 +63,9 @@ class OwnNetwork(Network):
         for child in self._children()[self._cached :] if self._cached else [self.module]:
             x = child(x)
         return stack_heads(x)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return Traced(self, self.input_shape, built_in=False)
 
 
 def build_own(config: StudyConfig, description: Mapping[str, Any] | None) -> Network:

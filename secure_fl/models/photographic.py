@@ -24,7 +24,8 @@ def require_photographic(config: StudyConfig) -> None:
 def normalised(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Scale grey or RGB images as in pretraining. The result has three channels."""
     centre, spread = (
-        send(torch.tensor(values, dtype=images.dtype), images.device).view(-1, 1, 1)
+        # A trace records the device of `send` as fixed, and that of `type_as` as the images'.
+        send(torch.tensor(values, dtype=images.dtype), images.device).type_as(images).view(-1, 1, 1)
         for values in (mean, std)
     )
     return (images.expand(-1, 3, -1, -1) - centre) / spread
