@@ -1,5 +1,5 @@
 # DINOv2 with LoRA, for 2D segmentation. Worth comparing with resnet18 if you have the compute.
-# Needs `pip install '.[foundation]'`, and downloads facebook/dinov2-small once. Put in your own
+# Downloads facebook/dinov2-small once. Put in your own
 # classes and sites; with these synthetic phantoms:
 #   secure-fl simulate configs/dinov2.yaml --out runs/dinov2 --set rounds=2
 classes: [background, organ]

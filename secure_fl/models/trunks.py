@@ -2,20 +2,20 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.errors import ConfigError
+from secure_fl.models.encoders import EncoderShape, dinov2_layers, sam_layers, with_our_names
 from secure_fl.models.photographic import IMAGENET_MEAN, IMAGENET_STD, normalised
-from secure_fl.models.weights import find, weights_file
+from secure_fl.models.weights import fill, find, read_tensors, unwrapped
 
 PatchGrid = tuple[int, int]
 Shifts = tuple[nn.Module, nn.Module]
@@ -25,19 +25,14 @@ Shifts = tuple[nn.Module, nn.Module]
 class Trunk(nn.Module, ABC):
     """Tokens are (images, positions, channels); the patches come last, row by row."""
 
-    def __init__(self, model: Any, architecture: Mapping[str, Any]) -> None:
+    output_width: int
+
+    def __init__(self, model: Any, shape: EncoderShape, architecture: Mapping[str, Any]) -> None:
         super().__init__()
         self.model: Any = model.requires_grad_(False).eval()
-        self.architecture = dict(architecture)
-        self.width: int = model.config.hidden_size
-        self.depth: int = model.config.num_hidden_layers
-        self.heads: int = model.config.num_attention_heads
-        self.patch: int = model.config.patch_size
-        self.output_width: int = getattr(model.config, "output_channels", self.width)
-
-    def train(self, mode: bool = True) -> Self:
-        # Dropout in a frozen block would make its cached output wrong.
-        return super().train(False)
+        self.shape, self.architecture = shape, dict(architecture)
+        self.width, self.depth = shape.hidden_size, shape.num_hidden_layers
+        self.heads, self.patch = shape.num_attention_heads, shape.patch_size
 
     def normalise(self, images: Tensor) -> Tensor:
         return normalised(images, self.architecture["mean"], self.architecture["std"])
@@ -75,33 +70,60 @@ def as_map(tokens: Tensor, grid: PatchGrid) -> Tensor:
 
 
 class _Dinov2(Trunk):
+    def __init__(self, architecture: Mapping[str, Any]) -> None:
+        shape = _shape(architecture, image_size=224, patch_size=14)
+        super().__init__(dinov2_layers(shape), shape, architecture)
+        self.output_width = self.width
+        self.register_load_state_dict_pre_hook(_rename)
+
     def embed(self, pixels: Tensor) -> Tensor:
-        tokens: Tensor = self.model.embeddings(pixels)
-        return tokens
+        embeddings, side = self.model.embeddings, self.shape.image_size // self.patch
+        patches = embeddings.patch_embeddings.projection(pixels)
+        first, places = embeddings.position_embeddings.split([1, side**2], 1)
+        if (grid := patches.shape[2:]) != (side, side):
+            places = places.unflatten(1, (side, side)).movedim(-1, 1)
+            places = F.interpolate(places, grid, mode="bicubic").flatten(2).mT
+        token = embeddings.cls_token.expand(pixels.shape[0], -1, -1)
+        return torch.cat([token, patches.flatten(2).mT], 1) + torch.cat([first, places], 1)
 
     def attend(
         self, block: int, tokens: Tensor, grid: PatchGrid, shifts: Shifts | None = None
     ) -> Tensor:
         layer = self.model.encoder.layer[block]
-        # By their order, since their names differ between releases of transformers.
-        *inward, outward = (m for m in layer.attention.modules() if isinstance(m, nn.Linear))
+        inward, outward = layer.attention.attention.children(), layer.attention.output.dense
         normed = layer.norm1(tokens)
         projected = _shifted([linear(normed) for linear in inward], normed, shifts)
         query, key, value = map(self._by_head, projected)
         attended = F.scaled_dot_product_attention(query, key, value)
-        added: Tensor = layer.layer_scale1(outward(attended.transpose(1, 2).flatten(2)))
+        added: Tensor = outward(attended.transpose(1, 2).flatten(2)) * layer.layer_scale1.lambda1
         return added
 
     def feed(self, block: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
         layer = self.model.encoder.layer[block]
         normed = layer.norm2(tokens)
-        return normed, layer.layer_scale2(layer.mlp(normed))
+        if self.shape.use_swiglu_ffn:
+            gate, values = layer.mlp.weights_in(normed).chunk(2, -1)
+            added = layer.mlp.weights_out(F.silu(gate) * values)
+        else:
+            added = layer.mlp.fc2(layer.mlp.act(layer.mlp.fc1(normed)))
+        return normed, added * layer.layer_scale2.lambda1
 
     def output(self, tokens: Tensor, grid: PatchGrid) -> Tensor:
         return as_map(self.model.layernorm(tokens), grid)
 
 
+def _rename(_trunk: nn.Module, state: dict[str, Tensor], *_: object) -> None:
+    renamed = with_our_names(state)
+    state.clear()
+    state.update(renamed)
+
+
 class _Sam(Trunk):
+    def __init__(self, architecture: Mapping[str, Any]) -> None:
+        shape = _shape(architecture, image_size=1024, patch_size=16)
+        super().__init__(sam_layers(shape), shape, architecture)
+        self.output_width = shape.output_channels
+
     def embed(self, pixels: Tensor) -> Tensor:
         encoder = self.model.vision_encoder
         patches: Tensor = encoder.patch_embed.projection(pixels)
@@ -122,11 +144,13 @@ class _Sam(Trunk):
         if shifts:
             x = torch.cat(_shifted(x.chunk(3, 2), normed, shifts), 2)
         x = x.unflatten(1, grid)
-        if layer.window_size:
+        if size := layer.window_size:
             # Windows are folded into dimension 0 only in here, where nothing is trainable.
-            windows, padded = layer.window_partition(x, layer.window_size)
-            x = self._attended(layer.attn, windows)
-            x = layer.window_unpartition(x, layer.window_size, padded, grid)
+            x = F.pad(x, (0, 0, 0, -grid[1] % size, 0, -grid[0] % size))
+            windows = x.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
+            x = self._attended(layer.attn, windows.flatten(0, 2))
+            x = x.reshape(*windows.shape[:5], -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+            x = x[:, : grid[0], : grid[1]].contiguous()
         else:
             x = self._attended(layer.attn, x)
         added: Tensor = layer.attn.proj(x.flatten(1, 2))
@@ -137,7 +161,7 @@ class _Sam(Trunk):
         grid, bias, offsets = x.shape[1:3], attention.qkv.bias, None
         x = x if bias is None else x + bias.to(x.dtype)
         query, key, value = map(self._by_head, x.flatten(1, 2).chunk(3, 2))
-        if attention.use_rel_pos:
+        if self.shape.use_rel_pos:
             placed = query.unflatten(2, grid)
             rows = torch.einsum("...yxc,ykc->...yxk", placed, _pairs(attention.rel_pos_h, grid[0]))
             columns = torch.einsum(
@@ -150,11 +174,13 @@ class _Sam(Trunk):
     def feed(self, block: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
         layer = self.model.vision_encoder.layers[block]
         normed = layer.layer_norm2(tokens)
-        return normed, layer.mlp(normed)
+        return normed, layer.mlp.lin2(layer.mlp.act(layer.mlp.lin1(normed)))
 
     def output(self, tokens: Tensor, grid: PatchGrid) -> Tensor:
-        out: Tensor = self.model.vision_encoder.neck(tokens.unflatten(1, grid))
-        return out
+        neck, x = self.model.vision_encoder.neck, torch.unflatten(tokens, 1, grid)
+        for convolution, norm in ((neck.conv1, neck.layer_norm1), (neck.conv2, neck.layer_norm2)):
+            x = norm(convolution(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+        return x.permute(0, 3, 1, 2)
 
 
 def _pairs(by_distance: Tensor, length: int) -> Tensor:
@@ -167,60 +193,22 @@ def _pairs(by_distance: Tensor, length: int) -> Tensor:
 _TRUNKS: dict[str, type[_Dinov2 | _Sam]] = {"dinov2": _Dinov2, "sam": _Sam}
 
 
-@contextmanager
-def _model_class(backbone: str) -> Iterator[Any]:
-    """transformers' class for the encoder, with its reports on unused weights silenced."""
-    try:
-        import transformers
-    except ImportError:
-        raise ConfigError(
-            f"model.backbone: {backbone} needs the transformers library. "
-            "Install it with `pip install 'secure-fl[foundation]'`"
-        ) from None
-    log = transformers.logging
-    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
-    log.disable_progress_bar()
-    try:
-        yield transformers.Dinov2Model if backbone == "dinov2" else transformers.SamVisionModel
-    finally:
-        log.set_verbosity(verbosity)
-        if bars:
-            log.enable_progress_bar()
-
-
 def blank_trunk(backbone: str, architecture: Mapping[str, Any]) -> Trunk:
-    """Build an unshared trunk with random weights, for saved ones to replace."""
-    with _model_class(backbone) as model_class:
-        model = model_class(model_class.config_class(**_shape(architecture["encoder"])))
-    return _TRUNKS[backbone](model, architecture)
+    """Build an unshared trunk, for saved weights to fill."""
+    return _TRUNKS[backbone](architecture)
 
 
 @cache
 def pretrained_trunk(backbone: str, weights: str) -> Trunk:
-    with _model_class(backbone) as model_class, torch.random.fork_rng(devices=[]):
-        architecture = _read_architecture(backbone, weights)
-        try:
-            model, report = model_class.from_pretrained(
-                weights_file(weights).parent,
-                config=model_class.config_class(**architecture["encoder"]),
-                dtype=torch.float32,
-                use_safetensors=True,
-                local_files_only=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(
-                f"model.weights: {weights} cannot be read ({error}). Copy it again"
-            ) from None
-    # transformers would leave these random, and carry on.
-    if lacking := sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]):
-        raise ConfigError(
-            f"model.weights: {weights} lacks {len(lacking)} tensors that its config.json calls "
-            f"for, such as {lacking[0]}. Give a folder written by `save_pretrained`"
-        )
-    return _TRUNKS[backbone](model, architecture)
+    architecture = _read_architecture(backbone, weights)
+    # Built without storage: initialising weights would be wasted, and would advance the generator.
+    with torch.device("meta"):
+        trunk = blank_trunk(backbone, architecture)
+    tensors = unwrapped(with_our_names(read_tensors(weights)), trunk.model)
+    # The file may also hold a classifier, or SAM's decoder.
+    used = {name: tensors[name] for name in trunk.model.state_dict() if name in tensors}
+    fill(trunk.model, used, weights, "Give a folder written by transformers' `save_pretrained`")
+    return trunk
 
 
 def _read_architecture(backbone: str, weights: str) -> dict[str, Any]:
@@ -232,7 +220,8 @@ def _read_architecture(backbone: str, weights: str) -> dict[str, Any]:
             f"model.weights: {weights} {found}. Give a {backbone} model as transformers saves "
             f"it, such as {USUAL_WEIGHTS[backbone]}"
         )
-    shape = _shape(encoder.get("vision_config", encoder))
+    given = encoder.get("vision_config", encoder)
+    shape = {key: value for key, value in given.items() if key in EncoderShape.model_fields}
     pixels = read_json(weights, "preprocessor_config.json")
     if not pixels.get("do_normalize", True):
         return {"encoder": shape, "mean": [0.0], "std": [1.0]}
@@ -243,17 +232,15 @@ def _read_architecture(backbone: str, weights: str) -> dict[str, Any]:
     }
 
 
-def _shape(encoder: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the shape of the network: no path, and nothing that names code to fetch or run."""
-    return {key: value for key, value in encoder.items() if key in _SHAPE}
-
-
-_SHAPE = frozenset((
-    "global_attn_indexes", "hidden_act", "hidden_size", "image_size", "layer_norm_eps", "mlp_dim",
-    "mlp_ratio", "num_attention_heads", "num_channels", "num_hidden_layers", "output_channels",
-    "patch_size", "qkv_bias", "use_abs_pos", "use_mask_token", "use_rel_pos", "use_swiglu_ffn",
-    "window_size",
-))  # fmt: skip
+def _shape(architecture: Mapping[str, Any], **usual: int) -> EncoderShape:
+    try:
+        return EncoderShape.model_validate({**usual, **architecture["encoder"]})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ConfigError(
+            f"model.weights: the encoder's `{first['loc'][0]}` cannot be used: {first['msg']}. "
+            "Correct its config.json, or give other weights"
+        ) from None
 
 
 def read_json(weights: str, name: str) -> dict[str, Any]:

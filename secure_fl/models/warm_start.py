@@ -8,6 +8,7 @@ from secure_fl.config.exported import Exported, outside_code
 from secure_fl.config.model import BUNDLE
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
+from secure_fl.models.encoders import with_our_names
 from secure_fl.models.network import Network
 from secure_fl.models.weights import fill
 
@@ -38,6 +39,8 @@ def as_exported(config: StudyConfig, start: Exported) -> StudyConfig:
 def load_exported(network: Network, config: StudyConfig, start: Exported, *, all_: bool) -> None:
     """Load its weights, or without `all_` only the frozen ones. Other classes get a new head."""
     tensors, trainable = load_file(start.weights()), network.trainable()
+    if config.model.backbone == "dinov2":
+        tensors = with_our_names(tensors)
     fresh = set() if all_ else set(trainable)
     if not _same_outputs(config, start):
         head = {id(parameter) for layer in network.by_class() for parameter in layer.parameters()}

@@ -43,12 +43,12 @@ _ENCODER |= {"image_size": 32, "patch_size": 8}
 _WINDOWS = {"window_size": 3, "global_attn_indexes": [1], "mlp_dim": 32}
 
 
-def save_transformer(backbone, folder):
+def save_transformer(backbone, folder, **dinov2):
     """Write a three-block encoder for 32 x 32 images to `folder`, and return it."""
     import transformers
 
     if backbone == "dinov2":
-        model = transformers.Dinov2Model(transformers.Dinov2Config(**_ENCODER))
+        model = transformers.Dinov2Model(transformers.Dinov2Config(**_ENCODER, **dinov2))
     else:
         config = transformers.SamVisionConfig(**_ENCODER, **_WINDOWS, output_channels=8)
         model = transformers.SamVisionModel(config)

@@ -5,8 +5,9 @@ import hashlib
 import huggingface_hub
 import pytest
 
+from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.errors import ConfigError
-from secure_fl.models import hub, resnet, trunks
+from secure_fl.models import hub
 from secure_fl.models.weights import find, weights_file
 
 NAME, REVISION, LATER = "maker/net", "a" * 40, "b" * 40
@@ -47,7 +48,7 @@ def place(tmp_path, monkeypatch):
 
 
 def test_every_default_model_is_pinned():
-    assert {resnet._WEIGHTS, *trunks.USUAL_WEIGHTS.values()} == hub.PINS.keys()
+    assert set(USUAL_WEIGHTS.values()) == hub.PINS.keys()
 
 
 def test_the_pinned_revision_is_fetched_once_though_main_has_moved_on(place):

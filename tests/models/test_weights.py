@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from copy import deepcopy
 
 import huggingface_hub
 import pytest
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from secure_fl.errors import ConfigError
+from secure_fl.export.model_files import read_network, write_model
 from secure_fl.models.build import build_network
 from secure_fl.models.resnet import _resnet
 from secure_fl.training.parameters import Parameters
@@ -64,17 +66,24 @@ def _drop_a_tensor(folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def _widen(folder):
+def _amend(folder, **changes):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"hidden_size": 32}))
+    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (_drop_a_tensor, "lacks 1 tensors.*layernorm.weight"),
-        (_widen, "lacks .* tensors"),
-        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be read"),
+        (_drop_a_tensor, "layernorm.weight is missing"),
+        (lambda folder: _amend(folder, hidden_act="mine"), "`hidden_act` cannot be used"),
+        (
+            lambda folder: _amend(folder, hidden_size=32),
+            r"cls_token is \[1, 1, 16\], not \[1, 1, 32\]",
+        ),
+        (
+            lambda folder: (folder / "model.safetensors").write_bytes(b"cut"),
+            "not a safetensors file",
+        ),
         (lambda folder: (folder / "config.json").write_text("{"), "not a JSON object"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: save_transformer("sam", folder), "is a sam_vision_model model"),
@@ -87,10 +96,35 @@ def test_a_spoilt_folder_is_refused_not_left_random(spoil, cause, tmp_path):
         build_network(study({"backbone": "dinov2", "weights": str(tmp_path)}))
 
 
-def test_a_missing_library_names_the_extra(monkeypatch, tmp_path):
+@pytest.mark.parametrize("backbone", ["dinov2", "sam"])
+def test_names_are_those_of_the_published_file_whatever_is_installed(
+    backbone, monkeypatch, tmp_path
+):
+    save_transformer(backbone, tmp_path)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ConfigError, match=r"pip install 'secure-fl\[foundation\]'"):
-        build_network(study({"backbone": "sam", "weights": str(tmp_path)}))
+    network = build_network(study({"backbone": backbone, "weights": str(tmp_path)}))
+    assert (
+        network.trunk.model.state_dict().keys() == load_file(tmp_path / "model.safetensors").keys()
+    )
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_a_dinov2_exported_under_the_librarys_own_names_loads_and_starts_a_study(swiglu, tmp_path):
+    reference = save_transformer("dinov2", tmp_path, use_swiglu_ffn=swiglu)
+    config = study({"backbone": "dinov2", "weights": str(tmp_path)}, image_size=(24, 16))
+    network, folder = build_network(config).eval(), tmp_path / "model"
+    expected = reference(network.trunk.normalise(images(config))).last_hidden_state[:, 1:]
+    found = network.adapt(network.encode(images(config))[0]).flatten(2).mT
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+    earlier = deepcopy(network)
+    earlier.trunk.model = reference
+    folder.mkdir()
+    description = write_model(earlier, config, folder, config.sites[0])
+    start = {"backbone": "dinov2", "weights": str(folder), "decoder": "pyramid"}
+    again = study(start, image_size=(24, 16))
+    for loaded in (read_network(folder, description), build_network(again).eval()):
+        assert torch.equal(loaded(images(config)), network(images(config)))
 
 
 @pytest.mark.parametrize(
