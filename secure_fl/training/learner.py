@@ -244,7 +244,8 @@ class Learner:
         keep_for_leakage(folder, self._parameters.changing, self.data)
 
     def _views(self, split: Split, salt: int) -> Views:
-        return Views(split, self.network, self.config, self._parameters.frozen_digest, salt)
+        frozen = self._parameters.frozen_digest
+        return Views(split, self.network, self.config, frozen, salt, self.site.name)
 
     def _fit(self, round_: int) -> float | None:
         return self.trainer.fit(round_)

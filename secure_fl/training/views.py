@@ -40,13 +40,25 @@ class Views:
     """Batches of features and labels. They depend neither on `workers` nor on what is cached."""
 
     def __init__(
-        self, split: Split, network: Network, config: StudyConfig, frozen: bytes, salt: int
+        self,
+        split: Split,
+        network: Network,
+        config: StudyConfig,
+        frozen: bytes,
+        salt: int,
+        site: str | None = None,
     ) -> None:
+        """Without `site`, the images are treated as under DP if any site has it."""
         self.split, self._network, self._settings = split, network, config.training
         self._device = next(network.parameters()).device
         self._cropper = Cropper(split.samples, config, self._device, salt)
-        self._private = any(map(config.dp_at, config.site_names))
-        self._mixed = self._settings.mixed_precision and not self._private
+        anywhere = any(map(config.dp_at, config.site_names))
+        self._mixed = self._settings.mixed_precision and not anywhere
+        # Under DP no image's features may depend on another image, even by rounding. A site without
+        # DP promises no such thing, and a GPU is mostly idle on one image. On a CPU it still takes
+        # one at a time, since batches would change the rounding of runs that have begun.
+        exempt = site is not None and not config.dp_at(site) and self._device.type != "cpu"
+        self._alone = anywhere and not exempt
         # Patches of a large image are not limited: a few would leave most of it unseen.
         self._limit = None if config.preprocessing.patches else self._settings.augmentation.views
         small = self._settings.batch_size * math.prod(config.image_size) < _PIXELS_FOR_WORKERS
@@ -87,7 +99,7 @@ class Views:
         Rounding depends on that number, so it never varies: a piece that is short is filled up.
         A CPU would lose more by that than it gains, where the cache leaves odd images to encode.
         """
-        alone = self._private or (cached and self._device.type == "cpu")
+        alone = self._alone or (cached and self._device.type == "cpu")
         return 1 if alone else self._settings.batch_size
 
     def _batches(self, batches: Sequence[Sequence[Key]], *, cached: bool) -> Iterator[Batch]:
