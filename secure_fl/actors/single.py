@@ -23,7 +23,7 @@ from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.messages import Reply, encode_reply
 from secure_fl.federation.progress import Listener, Notice
 from secure_fl.federation.steps import Parcel
-from secure_fl.federation.work import Job
+from secure_fl.federation.work import Ask, Job, Work
 from secure_fl.files.cache_claims import cache_variables
 from secure_fl.gate.job import JobProcess
 
@@ -46,8 +46,7 @@ def job_actors(config: StudyConfig, site: str, listener: Listener) -> Iterator[C
     with _own_ray(listener):
         spec = place_beside_driver(config, site, this_node(), living_nodes())
         await_release([spec], listener)
-        launch = partial(_job_actor, spec, variables, config.deadlines.start)
-        yield partial(JobProcess, launch, config.deadlines.stall)
+        yield partial(_ActorJob, spec, variables, config)
 
 
 @contextlib.contextmanager
@@ -63,32 +62,57 @@ def _own_ray(listener: Listener) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _job_actor(
-    spec: WorkerSpec, variables: dict[str, str], seconds: float
-) -> Iterator[socket.socket]:
-    """The actor connects to a socket, so that no update passes through Ray's object store."""
-    import ray
+class _ActorJob(JobProcess):
+    def __init__(self, spec: WorkerSpec, variables: dict[str, str], config: StudyConfig) -> None:
+        launch = partial(self._launch, spec, variables, config.deadlines.start)
+        super().__init__(launch, config.deadlines.stall)
 
-    from secure_fl.actors.transport import CLOSE_SECONDS, start_actor
-    from secure_fl.actors.worker import JobWorker
+    def call(self, request: Work, answer: Ask) -> Work:
+        try:
+            return super().call(request, answer)
+        except Refusal as refusal:
+            if refusal.code == "died" and self._killed_for_memory():
+                raise Refusal("memory", "Ray ended the job, as its node lacked memory.") from None
+            raise
 
-    with contextlib.ExitStack() as stack:
-        # Ray's own folder is one that this process and its actors are sure to share.
-        folder = tempfile.TemporaryDirectory(dir=ray.get_runtime_context().get_temp_dir())
-        address = f"{stack.enter_context(folder)}/job"
-        server = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
-        actor = start_actor(ray.remote(JobWorker), spec, variables)
-        stack.callback(ray.kill, actor)
-        serving, end = actor.serve.remote(address), time.monotonic() + seconds
-        while not select.select([server], [], [], 1.0)[0]:
-            if ray.wait([serving], timeout=0)[0] or time.monotonic() > end:
-                raise Refusal("died", "Ray did not start the job's actor.")
-        link = stack.enter_context(server.accept()[0])
-        # Before the socket closes: an actor that ends by itself makes Ray report a crash.
-        stack.callback(ray.wait, [serving], timeout=CLOSE_SECONDS)
-        stack.callback(ray.kill, actor)
-        yield link
+    def _killed_for_memory(self) -> bool:
+        import ray
+
+        from secure_fl.actors.transport import CLOSE_SECONDS
+
+        try:
+            ray.get(self._serving, timeout=CLOSE_SECONDS)
+        except ray.exceptions.RayError as error:
+            return isinstance(error, ray.exceptions.OutOfMemoryError)
+        return False
+
+    @contextlib.contextmanager
+    def _launch(
+        self, spec: WorkerSpec, variables: dict[str, str], seconds: float
+    ) -> Iterator[socket.socket]:
+        """The actor connects to a socket, so that no update passes through Ray's object store."""
+        import ray
+
+        from secure_fl.actors.transport import CLOSE_SECONDS, start_actor
+        from secure_fl.actors.worker import JobWorker
+
+        with contextlib.ExitStack() as stack:
+            # Ray's own folder is one that this process and its actors are sure to share.
+            folder = tempfile.TemporaryDirectory(dir=ray.get_runtime_context().get_temp_dir())
+            address = f"{stack.enter_context(folder)}/job"
+            server = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+            actor = start_actor(ray.remote(JobWorker), spec, variables)
+            stack.callback(ray.kill, actor)
+            serving, end = actor.serve.remote(address), time.monotonic() + seconds
+            self._serving = serving
+            while not select.select([server], [], [], 1.0)[0]:
+                if ray.wait([serving], timeout=0)[0] or time.monotonic() > end:
+                    raise Refusal("died", "Ray did not start the job's actor.")
+            link = stack.enter_context(server.accept()[0])
+            # Before the socket closes: an actor that ends by itself makes Ray report a crash.
+            stack.callback(ray.wait, [serving], timeout=CLOSE_SECONDS)
+            stack.callback(ray.kill, actor)
+            yield link
 
 
 class ActorHost:

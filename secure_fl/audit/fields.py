@@ -24,7 +24,7 @@ REPLY: Fields = {
     "round": "the last round that it merged",
     "position": "its position, unsigned",
     "bytes_sent bytes_received shared_parameters": "counts of bytes and of shared parameters",
-    "device": "the kind of device",
+    "device gpu_unusable": "the kind of device, and whether it has a GPU that it cannot use",
     "roster": "the public keys that it has pinned",
     "readiness": "a fixed word for why it sent nothing",
     "lost_rounds": "how many rounds it paid for and lost",

@@ -138,6 +138,6 @@ class Dispatcher:
             ticket.reply = kind(code="failed")
         else:
             ticket.reply_size, ticket.parcel = len(answer.reply), answer.parcel
-        if ticket.reply.code == "memory":
-            # Only a fresh process has all its memory back, above all on a GPU.
+        if ticket.reply.code in ("memory", "gpu_fault"):
+            # Only a fresh process has all its memory back, or can use a GPU after a fault.
             self._transport.restart(ticket.party)

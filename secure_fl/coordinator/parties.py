@@ -18,7 +18,7 @@ from secure_fl.errors import RunError
 from secure_fl.federation.aggregator_steps import AggregatorReply, AggregatorStep, OpenAggregator
 from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import LOST, Code
-from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.meanings import GPU_UNUSABLE, MEANINGS
 from secure_fl.federation.messages import Reply, SiteReply
 from secure_fl.federation.programme import Programme
 from secure_fl.federation.progress import Listener, Notice, SiteProgress
@@ -170,6 +170,8 @@ class Parties:
                 raise site_error(self.state, self._out, site, reply)
             if self._hear(ticket):
                 self._present.add(site)
+                if reply.gpu_unusable and not self.opened.get(site, SiteReply()).gpu_unusable:
+                    self._listener(Notice(f"{site} {GPU_UNUSABLE}"))
                 self.opened[site] = reply
                 if reply.round < (held := self.state.held.get(site, 0)):
                     self._listener(Notice(describe_restored(site, reply.round, held)))

@@ -16,6 +16,7 @@ Code = Literal[
     "blocked",
     "failed",
     "memory",
+    "gpu_fault",
     "disk_full",
     "in_use",
     "damaged",

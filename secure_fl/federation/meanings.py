@@ -30,6 +30,11 @@ MEANINGS: dict[Code, Meaning] = {
     ),
     "failed": Meaning(RunError, "met an unexpected error."),
     "memory": Meaning(RunError, "ran out of memory. Give it more, or lower `training.batch_size`."),
+    "gpu_fault": Meaning(
+        RunError,
+        "met a fault on its GPU, and needs a new process. If that recurs, have the GPU checked, "
+        "or set `resources.device` to `cpu`.",
+    ),
     "disk_full": Meaning(RunError, "has a full disk. Free some space."),
     "in_use": Meaning(RunError, "is in use by another run. Wait for that to end."),
     "damaged": Meaning(
@@ -85,3 +90,8 @@ MEANINGS: dict[Code, Meaning] = {
     ),
     "policy_model_weights": _policy("it does not allow these `model.weights`", "model_weights"),
 }
+
+GPU_UNUSABLE = (
+    "trains on the CPU, although its machine has a GPU: its build of PyTorch cannot use that GPU "
+    "or its driver. `scripts/setup` installs a build that fits, and the site's site.log says more."
+)

@@ -102,6 +102,8 @@ class SiteReply(Reply):
     bytes_received: int = 0
     shared_parameters: int = 0
     device: Device | None = None
+    gpu_unusable: bool = False
+    """When it opens: it takes the CPU because PyTorch cannot use its GPU."""
     roster: dict[SiteName, str] = Field(default={})
     """The public keys that it has pinned, when it opens."""
     readiness: Readiness = "ready"

@@ -75,6 +75,7 @@ class Load(Work):
 
 class Loaded(Work):
     device: Device
+    gpu_unusable: bool = False
     merged: NonNegativeInt | None
     """The round of the checkpoint that it restored."""
     stored: NonNegativeInt

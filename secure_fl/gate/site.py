@@ -120,7 +120,8 @@ class Gate:
         return roster_of(self._config, self._policy.roster)
 
     def opened(self) -> SiteReply:
-        return self._reply(roster=self._policy.roster, device=self._loaded.device)
+        device = self._loaded.model_dump(include={"device", "gpu_unusable"})
+        return self._reply(roster=self._policy.roster, **device)
 
     def handle(self, step: steps.SiteStep, parcels: Sequence[Parcel]) -> _Result:
         run, messages = self.run, tuple(chain.from_iterable(parcels))

@@ -127,7 +127,10 @@ class SiteJob:
         sites = tuple(site if each.name == site.name else each for each in self._config.sites)
         config = self._config.model_copy(update={"sites": sites})
         wanted = config.resources_at(site.name).wanted_device
-        device = choose_device(wanted, lambda text: note(home, f"Warning: {text}"))
+        warnings: list[str] = []
+        device = choose_device(wanted, warnings.append)
+        for text in warnings:
+            note(home, f"Warning: {text}")
         if request.spent:
             require_split(home)
         data = self.read(config, site, home, None if request.exported else folder)
@@ -141,7 +144,9 @@ class SiteJob:
         merged = training.resume()
         for text in privacy.plan.notes if privacy and merged is None else ():
             note(home, text)
-        return work.Loaded(device=device, merged=merged, stored=training.stored_round)
+        return work.Loaded(
+            device=device, gpu_unusable=bool(warnings), merged=merged, stored=training.stored_round
+        )
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import Concerns
 from secure_fl.data.samples import SiteData, Split
 from secure_fl.data.site import load_site
+from secure_fl.device_errors import is_out_of_memory
 from secure_fl.errors import SecureFLError
-from secure_fl.federation.failures import is_out_of_memory
 from secure_fl.jobs.device import choose_device
 from secure_fl.jobs.estimate import StepCost
 from secure_fl.memory import peak_memory

@@ -20,6 +20,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 from torch.nn.modules.conv import _ConvNd
 
+from secure_fl.device_errors import is_gpu_fault, is_out_of_memory
+
 _Rule = Callable[[Tensor, Tensor], Mapping[Tensor, Tensor]]
 _CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {
     nn.Conv1d: conv1d_weight,
@@ -82,9 +84,9 @@ class ImageGradients:
         try:
             with torch.no_grad():
                 found = self._rules[call.name](call.input, output)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error) or is_gpu_fault(error):
+                raise
             cause = "has no per-image gradient in Opacus. Freeze it, or build it of standard layers"
             raise LayerError(call.name, layer, cause) from error
         for parameter, gradient in found.items():

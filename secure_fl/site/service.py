@@ -8,7 +8,7 @@ from secure_fl.errors import ConfigError, InputError, RunError
 from secure_fl.federation import steps
 from secure_fl.federation.codes import Code
 from secure_fl.federation.host import Host
-from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.meanings import GPU_UNUSABLE, MEANINGS
 from secure_fl.federation.messages import SiteReply
 from secure_fl.federation.signals import storing_first
 from secure_fl.files.records import StorageError
@@ -30,7 +30,7 @@ _BEFORE_EXPORT_SECONDS = 30.0
 _AFTER_REPORT_SECONDS = 600.0
 _UNTIL_REPORT_SECONDS = 24 * 3600.0
 """Far longer, since a coordinator that has not heard of the export cannot end the study."""
-_CRASHES: frozenset[Code] = frozenset({"died", "late", "memory", "failed"})
+_CRASHES: frozenset[Code] = frozenset({"died", "late", "memory", "gpu_fault", "failed"})
 _MOST_CRASHES = 3
 _LOGGED = ("open_site", "hello")
 _IDLE_SECONDS, _BLOCKED_SECONDS = 0.5, 15.0
@@ -189,6 +189,8 @@ class Service:
 
     def _note(self, reply: SiteReply) -> None:
         self._code = reply.code
+        if reply.gpu_unusable:
+            self._tell(f"{self._enrolment.site} {GPU_UNUSABLE}")
         if reply.code not in ("ok", "not_open"):
             self._crashes += reply.code in _CRASHES
             self._tell(self._explanation())

@@ -18,7 +18,9 @@ from secure_fl.actors.placement import AGGREGATOR_PLACEMENT, place_on_cluster
 from secure_fl.actors.private import NodeSpec, private_ray
 from secure_fl.actors.single import ActorHost
 from secure_fl.config.study import StudyConfig
+from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.errors import RunError
+from secure_fl.federation.messages import Reply
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.liveness import note_progress, progress_count
 from tests.private_ray import PATIENCE, alive, loopback_only, until
@@ -55,6 +57,8 @@ class Reporter:
             time.sleep(PATIENCE)
         if order == "memory":
             return b'{"version":1,"code":"memory"}', ()
+        if "gpu_fault" in order:
+            return b'{"version":1,"code":"gpu_fault"}', ()
         context = ray.get_runtime_context()
         report = {
             "code": "ok",
@@ -161,6 +165,15 @@ def test_frozen_worker_has_ended_before_its_replacement_answers(transport):
     transport.restart("b")
     assert report(transport, "b")["pid"] != frozen.pid
     assert not alive([frozen])
+
+
+def test_worker_whose_gpu_had_a_fault_is_replaced_by_one_with_the_same_share(transport):
+    before, dispatcher = report(transport, "b"), Dispatcher(transport)
+    ticket = dispatcher.submit("b", Reply(code="gpu_fault"), (), PATIENCE, Reply)
+    assert next(dispatcher.as_done([ticket])).reply.code == "gpu_fault"
+    after = report(transport, "b")
+    assert after["pid"] != before["pid"]
+    assert (after["visible"], after["resources"]) == (before["visible"], before["resources"])
 
 
 def test_party_in_an_actor_is_replaced_when_it_hangs_or_lacks_memory_but_not_while_it_works(

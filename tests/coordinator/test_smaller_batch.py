@@ -42,6 +42,10 @@ class ShortOfMemory(QuickLearner):
         (MemoryError(), "memory"),
         (torch.OutOfMemoryError(), "memory"),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), "memory"),
+        (
+            RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+            "memory",
+        ),
         (RuntimeError("CUDA error: out of memory"), "memory"),
         (RuntimeError("MPS backend out of memory"), "memory"),
         (RuntimeError("shapes do not match"), "failed"),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -93,6 +94,21 @@ def test_frozen_job_is_ended_and_its_replacement_works(puppet, stack):
     with contextlib.closing(start_job()) as job:
         assert not alive([frozen])
         assert job.call(describe, None).shape.weights
+
+
+@pytest.mark.parametrize("puppet", [pytest.param("ray", marks=pytest.mark.ray)], indirect=True)
+def test_job_that_ray_kills_for_memory_says_so(puppet, stack, monkeypatch):
+    """The kill is real. Ray's verdict is not, since that would take all the machine's memory."""
+    import ray
+
+    job = stack.enter_context(job_actors(puppet.config, SITE, ignore))()
+    stack.callback(job.close)
+    job_of(psutil.Process(), puppet).kill()
+    for code in ("died", "memory"):
+        with pytest.raises(Refusal) as caught:
+            job.call(work.Check(round=1), None)
+        assert caught.value.code == code
+        monkeypatch.setattr(ray, "get", Mock(side_effect=ray.exceptions.OutOfMemoryError("")))
 
 
 def test_job_ends_in_the_middle_of_its_work_once_its_gate_has_gone(tmp_path, monkeypatch):

@@ -11,8 +11,10 @@ from secure_fl.errors import SecureFLError
 from secure_fl.jobs.device import choose_device
 from secure_fl.models import resnet
 from secure_fl.models.build import build_network
+from secure_fl.simulation.in_process import InProcess
 from secure_fl.training.learner import Learner
-from tests.federation.harness import DriverKilled, Rig, once
+from secure_fl.training.views import Views
+from tests.federation.harness import DriverKilled, QuickLearner, Rig, once
 from tests.models.studies import TINY_MONAI, save_monai, save_transformer, save_whole_sam
 from tests.pretend_gpu import pretend_gpu
 from tests.studies import TINY_UNET, tiny_study
@@ -20,6 +22,7 @@ from tests.studies import TINY_UNET, tiny_study
 FRESH = {"views": None, "gamma": 0.5}
 DP = {"epsilon": 8, "steps": 1, "sample_rate": 1}
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update"
+FAULT = "CUDA error: an illegal memory access was encountered"
 
 
 @pytest.fixture(scope="module")
@@ -194,3 +197,73 @@ def test_check_and_the_sites_log_say_why_auto_took_the_cpu(unusable_gpu, tmp_pat
     assert "too old" in " ".join(secure_fl.check(config).study_warnings)
     rig.simulate(config)
     assert "training on the CPU" in (rig.site("site-a") / "site.log").read_text()
+    assert rig.notices.count("site-a trains on the CPU, although its machine has a GPU") == 1
+
+
+def test_a_cpu_build_beside_a_gpu_is_named_unless_the_gpu_is_hidden(tmp_path, monkeypatch):
+    said, program = [], tmp_path / "nvidia-smi"
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert (choose_device("auto", said.append), said) == ("cpu", [])
+    program.write_text("#!/bin/sh\necho 'GPU 0: Tesla T4'\n")
+    program.chmod(0o700)
+    assert choose_device("auto", said.append) == "cpu"
+    with pytest.raises(SecureFLError, match="built without CUDA"):
+        choose_device("cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    choose_device("auto", said.append)
+    assert ["built without CUDA" in text for text in said] == [True]
+
+
+@pytest.mark.parametrize("fresh", [True, False], ids=["new process", "same process"])
+def test_a_cuda_fault_never_moves_a_site_to_the_cpu(tmp_path, monkeypatch, fresh):
+    """As with real CUDA, every later call fails too, until the process is replaced."""
+    devices, spoilt, ones, restart = [], [], torch.ones, InProcess.restart
+
+    def probe(*args, device=None, **kwargs):
+        if device == "cuda" and spoilt:
+            raise RuntimeError(FAULT)
+        return ones(*args, device=device, **kwargs)
+
+    class Struck(QuickLearner):
+        def __init__(self, *args, device, **kwargs):
+            devices.append(device)
+            super().__init__(*args, device=device, **kwargs)
+
+        def train(self, round_):
+            if round_ == 2 and len(devices) == 1:
+                spoilt.append(True)
+                raise RuntimeError(FAULT)
+            return super().train(round_)
+
+    monkeypatch.setattr(torch, "ones", probe)
+    if fresh:
+        monkeypatch.setattr(InProcess, "restart", lambda *args: spoilt.clear() or restart(*args))
+    rig, config = Rig(tmp_path, learners=Struck), tiny_study(1, rounds=2)
+    with pretend_gpu(bfloat16=False):
+        if not fresh:
+            with pytest.raises(SecureFLError, match=r"fault on its GPU.*--resume"):
+                rig.simulate(config)
+            spoilt.clear()
+        assert rig.simulate(config, resume=not fresh).rounds_completed == 2
+    assert devices == ["cuda", "cuda"]
+    assert "driver" not in rig.notices + (rig.site("site-a") / "site.log").read_text()
+
+
+@pytest.mark.parametrize(("device", "plain"), [("cuda", {4}), ("cpu", {1})])
+def test_on_a_gpu_only_the_sites_under_dp_encode_each_image_alone(models, device, plain):
+    training = {"steps": 1, "augmentation": FRESH}
+    config = tiny_study(3, channels=3, model=models["unet"], training=training, at={1: {"dp": DP}})
+
+    def sizes(site):
+        network, found = build_network(config, device=device), set()
+        network.encode = lambda images: found.add(len(images)) or (images,)
+        views = Views(load_site(config, site).train, network, config, b"", 0, site.name)
+        views.augmented([0, 1, 2, 3], np.random.default_rng(0))
+        return found
+
+    with pretend_gpu():
+        assert [sizes(site) for site in config.sites] == [plain, {1}, plain]

@@ -1,6 +1,8 @@
 """Noise and sampling cannot be seeded, so the margins here are six deviations or more."""
 
 from dataclasses import replace
+from functools import reduce
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from scipy import stats
 from torch import nn
 
 from secure_fl.errors import ConfigError, RunError
+from secure_fl.federation.failures import code_of
+from secure_fl.models.devices import without_tf32
 from secure_fl.privacy import randomness
 from secure_fl.privacy.ledger import LedgerError, read_ledger
 from secure_fl.privacy.spending import BudgetSpent
@@ -253,6 +257,43 @@ def test_tf32_is_off_for_the_checks_and_the_moments_and_then_on_again(tmp_path):
 
     site.privacy.moments(1, activations)
     assert (set(allowed), torch.backends.cudnn.allow_tf32) == ({False}, True)
+
+
+@pytest.mark.parametrize("setting", ["", "cudnn", "cudnn.conv", "cuda.matmul"])
+def test_a_users_fp32_precision_is_set_aside_under_dp_and_then_put_back(tmp_path, setting):
+    backends, found = torch.backends, set()
+    chosen = reduce(getattr, filter(None, setting.split(".")), backends)
+    operations = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+
+    def precisions():
+        return tuple(operation.fp32_precision for operation in operations)
+
+    # The outer context puts back, for later tests, what this one sets.
+    with without_tf32():
+        was = chosen.fp32_precision
+        backends.cudnn.rnn.fp32_precision, chosen.fp32_precision = "tf32", "tf32"
+        try:
+            before, site = precisions(), Site(study(), [1] * 40, tmp_path)
+            site.network.last.register_forward_hook(lambda *_: found.add(precisions()))
+            site.train(1)
+            assert (found, precisions()) == ({("ieee",) * 3}, before)
+        finally:
+            chosen.fp32_precision = was
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "memory"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "memory"),
+        ("CUDA error: unspecified launch failure", "gpu_fault"),
+    ],
+)
+def test_the_checks_do_not_blame_a_layer_for_the_machine(tmp_path, monkeypatch, text, code):
+    monkeypatch.setattr(torch, "bmm", Mock(side_effect=RuntimeError(text)))
+    with pytest.raises(RuntimeError) as caught:
+        Site(study(), [1] * 4, tmp_path, Layers(nn.Conv2d(1, 2, 1)))
+    assert code_of(caught.value) == code
 
 
 def test_dp_without_patient_ids_needs_a_declaration(tmp_path):
