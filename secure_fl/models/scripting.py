@@ -10,6 +10,7 @@ from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import TracerWarning
 
 
 class Traced(nn.Module):
@@ -20,7 +21,7 @@ class Traced(nn.Module):
         images = noise.to(next(network.parameters()).device)
         with warnings.catch_warnings(), torch.no_grad():
             if built_in:  # They warn of comparisons of sizes, which `forward` holds fixed.
-                warnings.simplefilter("ignore", torch.jit.TracerWarning)
+                warnings.simplefilter("ignore", TracerWarning)
             self.network = torch.jit.trace(network, images[:2], check_trace=False)
             # A number of images that was recorded as a constant would show here.
             found, expected = self.network(images[2:]), network(images[2:])

@@ -74,7 +74,7 @@ class _Dinov2(Trunk):
         shape = _shape(architecture, image_size=224, patch_size=14)
         super().__init__(dinov2_layers(shape), shape, architecture)
         self.output_width = self.width
-        self.register_load_state_dict_pre_hook(_rename)
+        self.register_load_state_dict_pre_hook(_rename)  # type: ignore[no-untyped-call]
 
     def embed(self, pixels: Tensor) -> Tensor:
         embeddings, side = self.model.embeddings, self.shape.image_size // self.patch
