@@ -10,11 +10,11 @@ POSITION: Fields = {
     "turn phase": "the last sum that it began, and how far it has come with it",
     "again onward": "whether it can take part in that sum and the next, each as a fixed word such "
     "as that its privacy budget is spent, or that it undid the round's training",
-    "lead": "how long it has trained without a sum",
+    "basis lead": "how long it has trained without a sum",
     "changes most_changes": "how often its cohort's members have changed, and its limit on that",
     "sum_round receipt": "the round of its cohort's last sum, and a keyed hash of that sum",
     "outcome settled": "a keyed hash of the result of a vote, and whether that is in force",
-    "seen": "the last round in which it has seen each site take part",
+    "seen": "how far it has seen each site come",
     "endorsed": "the round and the cohorts of the global model that it holds",
 }
 

@@ -77,7 +77,7 @@ class Programme:
     def __init__(self, config: StudyConfig, most_alone: int = MOST_ALONE) -> None:
         self.config, self.most_alone, self._kinds = config, most_alone, tuple(KINDS)
         self.sites = config.site_names
-        self._trainers = [site.name for site in config.sites if site.trains]
+        self.trainers = [site.name for site in config.sites if site.trains]
         kinds = enumerate(self._kinds)
         self.turns = sorted(Turn(r, slot) for slot, kind in kinds for r in kind.rounds(config))
         self._known = {START, *self.turns}
@@ -97,7 +97,7 @@ class Programme:
         if "holding" in phases or phases == {"begun"}:
             return front
         stopped = {s for s, each in positions.items() if each.onward in ("capped", "finished")}
-        if stopped.issuperset(self._trainers):
+        if stopped.issuperset(self.trainers):
             return None
         there = {s for s, p in positions.items() if p.turn == front and p.onward != "finished"}
         level = there.issuperset(self.sites)
@@ -107,12 +107,14 @@ class Programme:
         return None
 
     def front(self, positions: Mapping[str, Position]) -> Turn:
-        """The latest turn that a site has begun. One site's word counts for only a few rounds."""
-        turns = sorted(each.turn for each in positions.values() if each.turn in self._known)
-        going = [p.turn for p in positions.values() if p.onward not in ("capped", "finished")]
+        """The latest turn that a training site has begun, if two have had a sum shortly before."""
+        claims = [positions[site] for site in self.trainers if site in positions]
+        turns, bases = sorted(p.turn for p in claims), sorted(p.basis for p in claims)
+        going = [p.turn for p in claims if p.onward not in ("capped", "finished")]
         # A site that has outlasted all the others needs nobody to vouch for it.
-        vouched = turns[-1 if going == turns[-1:] else -2 :][0].round if turns else 0
-        return max((t for t in turns if t.round <= vouched + self.most_alone), default=START)
+        vouched = bases[-1 if going == turns[-1:] else -2 :][0] if claims else 0
+        credible = (t for t in turns if t in self._known and t.round <= vouched + self.most_alone)
+        return max(credible, default=START)
 
     def outcome(self, positions: Mapping[str, Position]) -> str:
         """The hash of the outcome that every site holds, or that is in force at some site."""

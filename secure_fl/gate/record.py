@@ -39,7 +39,7 @@ class RunRecord(Versioned):
     ledger: Mark | None = None
     """What the ledger held after this run's last charge, so that its loss is noticed."""
     seen: dict[str, int] = Field(default={})
-    """For each site, the last round that it has signed for, or has been in a sum with this one."""
+    """The furthest progress that each site has signed, or shown in a sum with this one."""
     owes_noise: int = 0
     """The charged round whose noise the job has not all drawn. Its update must never be sent."""
     struck: bool = False

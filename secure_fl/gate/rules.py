@@ -40,15 +40,16 @@ def step(role: Role, state: State, event: Event) -> Outcome:
         ):
             return replace(state, sum_round=0, sum_hash=""), [st.StrikeOff(round_)]
         case st.Summed(own, others) if trains:
-            state = replace(state, sum_round=round_, sum_hash=own, lead=()) if own else state
-            return replace(state, alone=()) if others else state, []
+            if own:
+                state = replace(state, sum_round=round_, sum_hash=own, basis=round_)
+            return replace(state, alone=(), basis=round_) if others else state, []
         case st.Merged(merged, outcome):
             outcome = state.outcome if state.settled else outcome or state.outcome
             return replace(state, merged=max(state.merged, merged), outcome=outcome), []
         case st.Closed() if state.phase == "holding":
             return replace(state, phase="closed"), []
         case st.Cleared():
-            return replace(state, alone=(), lead=()), []
+            return replace(state, alone=(), lead=(), basis=round_), []
         case st.Ending(others) if is_over(role, state, event):
             state = _caught_up(role, state, others)
             phase = state.phase if state.merged == state.turn.round else "closed"
@@ -58,7 +59,7 @@ def step(role: Role, state: State, event: Event) -> Outcome:
 
 def position(role: Role, state: State, now: Situation) -> Position:
     """The position to sign. It assumes that the mates will confirm the last sum."""
-    state = replace(state, alone=_after(state.alone, state.sum_round))
+    state = _counting_last_sum(state)
     again = Case(role, state, now, state.turn, {})
     onward = Case(role, state, now, Turn(state.turn.round + 1, 0), {})
     unsent: Readiness = "undone" if state.undone else "ready"
@@ -67,6 +68,7 @@ def position(role: Role, state: State, now: Situation) -> Position:
         phase=state.phase,
         again=_first(again, STOPS_WORK) or _first(again, STOPS_SENDING) or unsent,
         onward=_first(onward, STOPS_WORK) or _first(onward, STOPS_SENDING) or "ready",
+        basis=state.basis,
         lead=role.programme.weight(*state.lead),
         changes=min(onward.changes, 2**32 - 1),
         most_changes=role.most_changes,
@@ -128,10 +130,18 @@ def _far_ahead(case: Case) -> bool:
     mates, programme = case.mates, case.role.programme
     if not (case.trains and mates) or _unmatched(case):
         return False
-    unshared = _after(case.state.lead, max(mate.sum_round for mate in mates))
+    summed = {mate.sum_round for mate in mates}
+    # Under `wait` every true sum includes this site, so one that it had no part in may be forged.
+    since = max(summed) if programme.config.absence == "continue" else 0
+    unshared = [each for each in _after(case.state.lead, since) if each not in summed]
     allowed = programme.most_alone * programme.weight(case.turn.round)
     own = programme.weight(*_before(unshared, case.turn.round))
     return own > max(mate.lead for mate in mates) + allowed + 1e-9
+
+
+def _keeps_losing(case: Case) -> bool:
+    lost = _after(case.state.lost, max(case.state.merged, case.state.basis))
+    return _needs_charge(case) and len(lost) >= case.role.programme.most_alone
 
 
 def _regrouped(case: Case) -> bool:
@@ -153,6 +163,7 @@ STOPS_WORK: Rules = {
         "lost",
         lambda c: c.again and c.state.phase == "closed" and not c.state.contribution,
     ),
+    "few lost rounds": ("waiting", _keeps_losing),
     "within the budget": ("capped", lambda c: c.trains and c.now.capped and _needs_charge(c)),
 }
 STOPS_SENDING: Rules = {
@@ -181,18 +192,28 @@ def is_confirmed(case: Case) -> bool:
 
 def is_worth_working(case: Case, why: Readiness) -> bool:
     """Whether to train a round whose update cannot be sent."""
-    role, gone = case.role, ("capped", "finished")
-    left = [s for s in role.cohort if s not in case.others or case.others[s].onward not in gone]
     # It stops a round short of the limit, so that it can still join the next sum.
-    merges = case.now.other_sums and case.alone < role.programme.most_alone - 1
-    return case.trains and (len(left) < role.fewest or (merges and why != "waiting"))
+    merges = case.now.other_sums and case.alone < case.role.programme.most_alone - 1
+    heard = len(case.others) >= _witnesses(case.role)
+    return case.trains and (_is_deserted(case) or (merges and heard and why != "waiting"))
 
 
 def is_over(role: Role, state: State, ending: st.Ending) -> bool:
     """Whether the study has nothing more for this site, whatever the coordinator says."""
-    own = Position(state.turn, "begun" if state.phase == "begun" else "closed")
-    last = role.programme.next_turn({**ending.others, role.site: own}) is None
-    return last or ending.capped or ending.by_operator
+    own = Position(state.turn, "begun" if state.phase == "begun" else "closed", basis=state.basis)
+    last = own.turn == role.programme.turns[-1] and own.phase == "closed"
+    told = role.programme.next_turn({**ending.others, role.site: own}) is None
+    return last or told or ending.capped or ending.by_operator
+
+
+def _is_deserted(case: Case) -> bool:
+    """Whether so many mates upload no more that its cohort can have no sum."""
+    gone = {site for site, each in case.others.items() if each.onward in ("capped", "finished")}
+    return len(set(case.role.cohort) - gone) < case.role.fewest
+
+
+def _witnesses(role: Role) -> int:
+    return min(2, len(role.programme.sites) - 1)
 
 
 def _needs_charge(case: Case) -> bool:
@@ -212,15 +233,19 @@ def _restarted(role: Role, state: State, event: st.Restarted) -> State:
 
 
 def _caught_up(role: Role, state: State, others: Mapping[str, Position]) -> State:
-    """If two peers have seen the site in a round that its record lacks, its home is an old copy.
+    """If two peers have seen the site further on than its record, its home is an old copy.
 
     It may then have trained and sent any round up to the peers' present one, and gives those up.
     """
-    index = role.programme.sites.index(role.site)
+    programme, index = role.programme, role.programme.sites.index(role.site)
     seen = sorted(each.seen[index] for each in others.values() if len(each.seen) > index)
-    if not seen or (last := min(seen[-2:][0], role.programme.config.rounds)) <= state.turn.round:
+    own = Position(state.turn, state.phase, "ready" if state.contribution else "lost").progress
+    if not 0 < _witnesses(role) <= len(seen):
         return state
-    turn = max(role.programme.front(others), Turn(last, 0))
+    if (told := seen[-_witnesses(role)]) <= max(own, 2 * state.restored + bool(state.restored)):
+        return state
+    last = max(told // 2, min(programme.front(others).round, told // 2 + programme.most_alone))
+    turn = max(state.turn, Turn(min(last, programme.config.rounds), 0))
     return replace(_moved(state, turn, "closed"), restored=turn.round)
 
 
@@ -237,7 +262,7 @@ def _heard(role: Role, state: State, now: Situation, others: Mapping[str, Positi
     if (turn := programme.next_turn(positions)) is None:
         return state, []
     if is_confirmed(Case(role, state, now, Turn(turn.round, 0), others)):
-        state = replace(state, alone=_after(state.alone, state.sum_round))
+        state = _counting_last_sum(state)
     limits = dict(state.limits) | {s: others[s].most_changes for s in role.cohort if s in others}
     case = Case(role, replace(state, limits=tuple(sorted(limits.items()))), now, turn, others)
     if why := _first(case, STOPS_WORK):
@@ -257,6 +282,8 @@ def _play(case: Case, why: Readiness | None, settles: bool) -> Outcome:
         actions += [st.GiveUp(state.turn)] * (state.phase == "holding")
         state = _moved(state, turn, "begun")
         state = replace(state, settled=state.settled or settles)
+        if not role.expects_sums or _is_deserted(case):
+            state = replace(state, basis=max(state.basis, state.merged))
         if case.trains and role.expects_sums:
             state = replace(state, alone=(*state.alone, turn.round), lead=(*state.lead, turn.round))
     actions += [st.Charge(turn.round)] * _needs_charge(case) + [st.Make(turn)]
@@ -272,6 +299,11 @@ def _first(case: Case, rules: Rules) -> Readiness | None:
     if rules is not STOPS_WORK and not case.role.contributes(case.turn):
         return None
     return next((why for why, stops in rules.values() if stops(case)), None)
+
+
+def _counting_last_sum(state: State) -> State:
+    last = state.sum_round
+    return replace(state, alone=_after(state.alone, last), lead=_after(state.lead, last))
 
 
 def _moved(state: State, turn: Turn, phase: Phase) -> State:

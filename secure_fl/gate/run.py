@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from secure_fl.crypto.derive import digest
 from secure_fl.federation import events, work
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.global_model import accepted_by_most, newest_global
@@ -22,7 +23,7 @@ from secure_fl.gate.sums import SumReader
 from secure_fl.protocol.decisions import Decision
 from secure_fl.protocol.position import Position, Readiness
 from secure_fl.protocol.session import Opened, Session
-from secure_fl.protocol.sums import Sum, Turn, Values
+from secure_fl.protocol.sums import Quantity, Sum, Turn, Values
 from secure_fl.storage.site_state import Endorsed, RunPlace
 from secure_fl.storage.strike_book import StrikeBook
 
@@ -43,6 +44,7 @@ class Run:
         self.role, self._shape, self._place, self._file = role, shape, place, file
         self._outlet, self._journal, self._config = outlet, journal, role.programme.config
         self.sums = SumReader(StrikeBook(place.home), file, journal)
+        self._positions: Mapping[str, Position] = {}
         self._sent: tuple[Sum, Values] | None = None
         self._means: dict[int | None, Opened] = {}
         """This turn's sums, kept for the global model until the decisions come."""
@@ -70,14 +72,20 @@ class Run:
     def epsilon(self) -> float | None:
         return self._outlet.budget.epsilon() if self._outlet.budget else None
 
-    def sum_of(self, turn: Turn, cohort: int | None) -> Sum:
-        """The sum as the approved study defines it."""
-        kind, outcome = self.role.programme.kind(turn), bytes.fromhex(self._outcome)
-        quantities = kind.quantities(self._config, self._shape, outcome)
-        return Sum(turn, None if kind.everyone else cohort, quantities, outcome)
+    def quantities(self, turn: Turn) -> tuple[Quantity, ...]:
+        """What is summed, as the approved study defines it."""
+        outcome = bytes.fromhex(self._outcome)
+        return self.role.programme.kind(turn).quantities(self._config, self._shape, outcome)
+
+    def sum_of(self, turn: Turn, session: Session, cohort: int | None) -> Sum:
+        """It opens only if each member was shown the others' present positions, and no old one."""
+        cohort = None if self.role.programme.kind(turn).everyone else cohort
+        shown = (self._positions.get(site, Position()) for site in session.epoch.members(cohort))
+        context = digest("context/v1", self._outcome, *(each.body() for each in shown))
+        return Sum(turn, cohort, self.quantities(turn), context)
 
     def sizes(self) -> dict[str, int]:
-        weights, moments = (each.length for each in self.sum_of(Turn(1, 0), None).quantities)
+        weights, moments = (each.length for each in self.quantities(Turn(1, 0)))
         return {"shared_parameters": weights, "moments": moments}
 
     def position(self, session: Session | None) -> Position:
@@ -94,7 +102,8 @@ class Run:
         """Play the turn that follows from the positions. Only `Send` lets values leave the site."""
         before, parts, values = self.state, tuple[bytes, ...](), cast(Values, {})
         readiness: Readiness = "ready"
-        self._see({site: each.turn.round for site, each in others.items()})
+        self._positions = {**others, self.role.site: self.position(session)}
+        self._see({site: each.progress for site, each in others.items()})
         actions = self.apply(st.Heard(self._situation(session), others))
         self._sent, self._means, self._cpu_seconds = None, {}, {}
         self._report_changes(before, session.cohort)
@@ -106,13 +115,13 @@ class Run:
                     self._outlet.charge(round_)
                     self.record_spending(None)
                 case st.Make(turn):
-                    values, withheld = self._make(turn, session.cohort)
+                    values, withheld = self._make(turn)
                     if withheld:
                         self._report_holding_back(turn, "undone", worked=True)
                         return "undone", ()
                 case st.Send(turn):
                     began = time.process_time()
-                    self._sent = self.sum_of(turn, session.cohort), values
+                    self._sent = self.sum_of(turn, session, session.cohort), values
                     parts = tuple(session.contribute(*self._sent))
                     self._cpu_seconds["encrypt"] = time.process_time() - began
                 case st.StrikeOff():
@@ -134,18 +143,18 @@ class Run:
         for cohort, parts in sums:
             if session is None or (cohort is None) != kind.everyone:
                 raise Refusal("protocol", "The sums are not those of this turn.")
-            sum_ = self.sum_of(turn, cohort)
+            sum_ = self.sum_of(turn, session, cohort)
             own = self._sent[1] if self._sent and self._sent[0] == sum_ else None
             result = self.sums.open(session, sum_, parts, own, whole)
             if isinstance(result, Opened):
                 opened[cohort] = result
-                self._see(dict.fromkeys(session.epoch.members(cohort), turn.round))
             elif result and cohort is not None:
                 rejected[cohort] = result
         self._sent, self._cpu_seconds["decrypt"] = None, time.process_time() - began
         own_cohort = session.cohort if session else None
         own_sum = opened.get(own_cohort) if not kind.everyone else None
         own_hash = own_sum.digest.hex() if own_sum and own_sum.members > 1 else ""
+        self._see(dict.fromkeys(self.state.members, 2 * turn.round) if own_hash else {})
         self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort})))
         if kind is not UPDATE and self.state.phase == "closed" and not opened:
             return None  # The job may hold this turn's totals, and must not hear that it has none.
@@ -192,9 +201,9 @@ class Run:
     def _outcome(self) -> str:
         return self.state.outcome if self.state.settled else ""
 
-    def _see(self, rounds: Mapping[str, int]) -> None:
-        seen, last = self._file.record.seen, self._config.rounds
-        later = {site: each for site, each in rounds.items() if seen.get(site, 0) < each <= last}
+    def _see(self, progress: Mapping[str, int]) -> None:
+        seen, last = self._file.record.seen, 2 * self._config.rounds + 1
+        later = {site: each for site, each in progress.items() if seen.get(site, 0) < each <= last}
         self._file.update(seen=seen | later)
 
     def _catch_up(self, before: st.State, round_: int) -> None:
@@ -241,10 +250,10 @@ class Run:
             other_sums=any(self.sums.can_open(session, cohort) for cohort in others),
         )
 
-    def _make(self, turn: Turn, cohort: int) -> tuple[Values, bool]:
+    def _make(self, turn: Turn) -> tuple[Values, bool]:
         """The job's values, and whether the rules withhold them."""
         kind, fresh = self.role.programme.kind(turn), not self.state.contribution
-        quantities = self.sum_of(turn, cohort).quantities if self.role.contributes(turn) else ()
+        quantities = self.quantities(turn) if self.role.contributes(turn) else ()
         names = tuple(quantity.name for quantity in quantities)
         request = work.Make(kind=kind.name, round=turn.round, names=names, outcome=self._outcome)
         values, made = self._outlet.contribution(request, quantities)

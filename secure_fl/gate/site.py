@@ -220,7 +220,7 @@ class Gate:
         if (results := self._file.record.results) is None:
             return self._reply()
         own = self.run.position(None)
-        body = Position(own.turn, onward="finished", endorsed=own.endorsed, seen=own.seen).body()
+        body = dataclasses.replace(own, phase="closed", onward="finished").body()
         ending = wire.Message(
             wire.Kind.POSITION, self._end_label, body, self._policy.site, own.turn
         )

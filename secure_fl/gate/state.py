@@ -27,6 +27,8 @@ class State:
     """Whether those values are only its last merged model, which its peers may know."""
     merged: int = 0
     """The last round that it has merged."""
+    basis: int = 0
+    """The last round in which it verified a sum or needed none, or that its operator cleared."""
     restored: int = 0
     """The last round that it has given up because its record was behind what its peers had seen."""
     lost: tuple[int, ...] = ()
@@ -34,7 +36,7 @@ class State:
     alone: tuple[int, ...] = ()
     """The rounds that it has begun since the last sum that counts."""
     lead: tuple[int, ...] = ()
-    """The rounds that it has trained since the last sum of its own cohort."""
+    """The rounds that it has trained since the last sum of its own cohort that counts."""
     sum_round: int = 0
     sum_hash: str = ""
     """Of the last sum of its own cohort that it verified."""

@@ -58,12 +58,13 @@ class Budget:
         return True
 
     def charge_up_to(self, last: int) -> bool:
-        """Record rounds that may be spent already, whatever the cap. False if there were none."""
-        rounds = range(self.last_charged() + 1, last + 1)
-        for round_ in rounds:
-            for release in reversed(self.plan.releases(round_)):
-                self.ledger.charge(self._run, round_, self.plan.delta, release)
-        return bool(rounds)
+        """Charge rounds that may be spent already, as far as the cap. False if it added none."""
+        entries = len(self.ledger.record.entries)
+        for round_ in range(self.last_charged() + 1, last + 1):
+            if self.charge("gradients", round_):
+                self.charge("moments", round_)
+        self.paid.clear()
+        return len(self.ledger.record.entries) > entries
 
     def noised(self, kind: ReleaseKind, values: NDArray[np.floating]) -> NDArray[np.float64]:
         """Add the plan's noise to a sum of clipped values, one for each patient."""

@@ -44,6 +44,8 @@ class Position:
     """Whether it can contribute to that turn, for the members of this epoch."""
     onward: Readiness = "ready"
     """Whether it can train a further round for them."""
+    basis: Number = 0
+    """The last round in which it verified a sum or needed none, or that its operator cleared."""
     lead: Annotated[float, Field(ge=0)] = 0.0
     """The rounds that it has trained since its cohort's last sum, weighed by learning rate."""
     changes: Number = 0
@@ -61,7 +63,13 @@ class Position:
     endorsed: tuple[Number, ...] = ()
     """The round of the global model that it holds, and then the cohorts behind that model."""
     seen: tuple[Number, ...] = ()
-    """For each site of the study, the last round that this site has seen it take part in."""
+    """For each site of the study, the furthest `progress` that this site has seen of it."""
+
+    @property
+    def progress(self) -> int:
+        """Twice the round, and one more once the site has closed that round with its update."""
+        closed = self.turn > START and self.phase == "closed" and self.again != "lost"
+        return 2 * self.turn.round + (closed or self.turn.slot > 0)
 
     def body(self) -> bytes:
         return _JSON.dump_json(self, exclude_defaults=True)

@@ -18,7 +18,7 @@ from secure_fl.federation import events
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.messages import Metrics, Scores
 from secure_fl.federation.pinning import LOCK_PATIENCE
-from secure_fl.federation.programme import KINDS, VOTE
+from secure_fl.federation.programme import KINDS, MOST_ALONE, VOTE
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError, write_record
 from secure_fl.gate.budget import intact_ledger, require_mark
@@ -161,6 +161,9 @@ def _state(
             "phase": phase,
             "contribution": contribution,
             "merged": merged,
+            "basis": round_,
+            # A site that had trained on alone must not upload until it has had a sum again.
+            **({"alone": [0] * MOST_ALONE} if old.get("retired") else {}),
             "lead": [each for each in old.get("lead", ()) if each > old["sum_round"]],
             "limits": [(name, mate["most_changes"]) for name, mate in old.get("mates", {}).items()],
             "outcome": "" if outcome is None else outcome.tobytes().hex(),

@@ -129,7 +129,7 @@ class Driver:
     def forged(self, accomplice, level):
         """A validly tagged sum in which every slot is `level`, for the accomplice's last turn."""
         session, run = self.gate(accomplice)._session, self.gate(accomplice).run
-        sum_ = run.sum_of(run.state.turn, session.cohort)
+        sum_ = run.sum_of(run.state.turn, session, session.cohort)
         slots = session._prepare(sum_, None)[0].slots
         return with_a_members_keys(session, sum_, np.full(slots, level))
 

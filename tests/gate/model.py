@@ -51,6 +51,8 @@ class Setting:
     """Whether the coordinator, the budget or the operator may ask a site to finish."""
     clears: bool = False
     """Whether failed tags may strike the cohort off, and the operator may run `clear`."""
+    sums: bool = True
+    """False for `merge: none`."""
     undoes: bool = False
     """Whether the job may undo a round's training."""
     restores: bool = False
@@ -70,7 +72,7 @@ class Site:
     undid: bool = False
     """Whether that update is its last merged model."""
     seen: int = 0
-    """The last round in which its mates have had its upload."""
+    """Twice the last round in which its mates have had its upload."""
     sent: frozenset = frozenset()
     """The turns and members of its uploads. Kept only where several sites are honest."""
 
@@ -88,6 +90,8 @@ class Model:
         study = {"rounds": ROUNDS, "training": {"schedule": s.schedule}}
         if s.dp:
             study["dp"] = {"epsilon": 8, "steps": 1}
+        if not s.sums:
+            study["merge"] = "none"
         if s.vote:
             study |= {"merge": "fca_binary", "fca": {"warmup_rounds": 1}}
         if len(s.epochs) > 1:
@@ -147,6 +151,7 @@ class Model:
                         facts += (ob.Trained(name, turn.round),)
                         points.append((facts, site))
                         site = site.but(stored=turn.round, undid=undoes)
+                        facts += (ob.Stored(name),) * (not self.setting.sums)
                         points.append((facts, site))
                     values = site.state.contribution or "x"
                     other, refusal = self._apply(name, site, st.Made(OTHER[values], site.undid))
@@ -162,7 +167,7 @@ class Model:
                     sent = ob.Sent(
                         name, turn, values, group, ready, site.banned, outcome, site.undid
                     )
-                    site = site.but(seen=max(site.seen, turn.round * self.setting.restores))
+                    site = site.but(seen=max(site.seen, 2 * turn.round * self.setting.restores))
                     facts += (sent,)
                     if len(self.roles) > 1:
                         site = site.but(sent=site.sent | {(turn, group)})

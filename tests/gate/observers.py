@@ -48,6 +48,11 @@ class Trained:
 
 
 @fact
+class Stored:
+    site: str
+
+
+@fact
 class Sent:
     site: str
     turn: Turn
@@ -113,6 +118,14 @@ def one_charge(round_):
         return done
 
     return observer
+
+
+def few_lost(model, charges, fact):
+    """Remembers how many rounds were charged since the job last stored one."""
+    if isinstance(fact, Charged):
+        forbid((charges or 0) >= model.setting.most_alone, "budget lost")
+        return (charges or 0) + 1
+    return None if isinstance(fact, Stored) else charges
 
 
 def each_act(model, memory, fact):

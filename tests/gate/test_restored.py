@@ -5,12 +5,14 @@ import shutil
 import pytest
 
 from secure_fl.cli.main import main
+from secure_fl.federation import steps
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.home import site_home
 from tests.federation.harness import DriverKilled, Rig, entries, make_homes, once, run_folder
-from tests.gate.driver import Driver, charged, restated
+from tests.gate.driver import RUNS, Driver, charged, restated
+from tests.protocol.kit import forge_sum
 from tests.studies import tiny_study
 
 DP = {"epsilon": 8, "steps": 1}
@@ -88,9 +90,38 @@ def test_a_site_that_was_only_away_is_not_charged(tmp_path):
     assert not entries(run_folder("site-a"), "rejoined")
 
 
-def test_one_peers_word_charges_nothing():
-    driver = Driver(tiny_study(rounds=4, dp=DP), epsilon_cap=8)
+@pytest.mark.parametrize("withheld", [False, True])
+def test_one_peers_word_charges_nothing(withheld):
+    driver = Driver(tiny_study(rounds=9, dp=DP), epsilon_cap=8)
     driver.start("abc")
     *honest, last = driver.positions("abc")
-    said, _ = driver.train("a", (*honest, restated(last, seen=(4, 4, 4))))
-    assert (said, charged("a")) == (["ready"], [1])
+    driver.train("a", (*(() if withheld else honest), restated(last, seen=(18, 18, 18))))
+    driver.ask("a", steps.Finish())
+    assert charged("a") == ([] if withheld else [1])
+    assert not driver.gate("a").run.state.finished
+
+
+def test_not_even_two_peers_word_passes_the_cap():
+    driver = Driver(tiny_study(rounds=4, dp=DP), epsilon_cap=9.5)
+    driver.start("abc")
+    driver.play("abc")
+    for run in RUNS[::-1]:
+        driver.start("abc", run)
+        driver.train("a", [restated(each, seen=(8, 8, 8)) for each in driver.positions("bc")])
+    assert len(charged("a")) > 4
+    assert spent("site-a") <= 9.5
+
+
+def test_a_copy_from_the_middle_of_the_round_before_gives_no_second_update(tmp_path):
+    driver, home = Driver(tiny_study(rounds=4, dp=DP), epsilon_cap=8), site_home("site-a")
+    driver.start("abc")
+    _, uploads = driver.train("abc")
+    shutil.copytree(home, tmp_path / "backup")
+    driver.merge("abc", forge_sum(uploads, 3))
+    driver.train("abc")
+    driver.host.drop("site-a")
+    shutil.rmtree(home)
+    shutil.copytree(tmp_path / "backup", home)
+    driver.start("abc")
+    assert driver.train("a", driver.positions("abc")) == (["lost"], [])
+    assert (driver.rounds_trained("a"), charged("a")) == ([1, 2], [1, 2])

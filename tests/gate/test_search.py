@@ -38,7 +38,7 @@ TURNS = sorted([*UPDATES, Turn(1, 1), Turn(2, 1)])
 
 def at(turn=START, phase="holding", says="ready", **more):
     phase = "closed" if turn == START else phase
-    return Position(turn, phase, again=says, onward=says, most_changes=1, **more)
+    return Position(turn, phase, again=says, onward=says, basis=turn.round, most_changes=1, **more)
 
 
 def both(*positions):
@@ -84,6 +84,7 @@ SETTINGS = {
         lies=((), *READY, *RECEIPTS), forgeries=("x",), most_alone=2, dp=True, other_cohort=True
     ),
     "undone": Setting(lies=((), *READY), undoes=True, other_cohort=True),
+    "no sums": Setting(lies=((), *READY), dp=True, most_alone=1, sums=False),
     "restored": Setting(lies=((), *READY), restores=True),
     "vote": Setting(lies=OUTCOMES, vote=True, forgeries=("x", "y")),
     "three honest sites": Setting(honest=SITES, most_alone=1, schedule="cosine"),
@@ -115,6 +116,9 @@ def observers(setting):
     )
     if setting.restores:
         return  # A restored site has forgotten what the other guarantees count.
+    if not setting.sums:
+        yield from (*CHARGES, ob.few_lost)
+        return
     yield from (ob.each_act, ob.few_changes, ob.no_long_stretch, ob.splits_stop)
     yield from [*CHARGES * setting.dp, *[ob.finished_is_final, ob.no_early_end] * setting.ends]
     yield from [ob.one_outcome] * setting.vote + [ob.not_far_ahead] * (setting.schedule == "cosine")
@@ -125,7 +129,8 @@ def test_no_order_of_events_breaks_a_guarantee(name):
     search = Search(SETTINGS[name])
     for observer in observers(SETTINGS[name]):
         assert search.violation(observer) is None
-    assert any(site.state.members and site.stored == ROUNDS for site, *_ in search.worlds)
+    ends = (site for site, *_ in search.worlds if site.stored == ROUNDS)
+    assert any(site.state.members or not SETTINGS[name].sums for site in ends)
 
 
 def without(table, rule):
@@ -160,6 +165,7 @@ GUARDS = {
     "is_confirmed": always("is_confirmed", True),
     "is_worth_working": always("is_worth_working", True),
     "is_over": always("is_over", True),
+    "_is_deserted": always("_is_deserted", True),
     "_needs_charge": always("_needs_charge", False),
     "charge once": rewritten(rules, "_needs_charge", "case.turn.round > case.now.charged", "True"),
     "two sign for a sum": rewritten(rules, "is_confirmed", "min(2,", "min(1,"),
@@ -175,6 +181,7 @@ FINDINGS = {
     "finished is final": ("dp", ob.finished_is_final, "worked after finishing"),
     "never go back": ("one site's word", CONTRIBUTIONS[0], "reused pad"),
     "a closed turn stays closed": ("dp", CHARGES[0], "trained twice"),
+    "few lost rounds": ("no sums", ob.few_lost, "budget lost"),
     "within the budget": ("dp", ob.each_act, "past the budget"),
     "no sum with a struck-off cohort": ("forged sums", ob.splits_stop, "upload after split sums"),
     "enough members": ("absence", ob.each_act, "few members"),
@@ -187,6 +194,7 @@ FINDINGS = {
     "is_confirmed": ("forged sums", ob.no_long_stretch, "budget wasted"),
     "is_worth_working": ("forged sums with dp", ob.no_long_stretch, "budget wasted"),
     "is_over": ("one site's word", ob.no_early_end, "early end"),
+    "_is_deserted": ("forged sums", ob.no_long_stretch, "budget wasted"),
     "_needs_charge": ("dp", CHARGES[0], "trained uncharged"),
     "charge once": ("dp", CHARGES[0], "double charge"),
     "two sign for a sum": ("forged sums", ob.no_long_stretch, "budget wasted"),
@@ -258,7 +266,7 @@ def finishes(model, world):
         turn, ways = honest_steps(model, forgetful(world), SITES)
         if turn is None:
             endings = {
-                n: Position(s.state.turn, onward="finished")
+                n: Position(s.state.turn, onward="finished", basis=s.state.basis)
                 for n, s in zip(SITES, world, strict=True)
             }
             return all(
