@@ -8,8 +8,8 @@ from pathlib import Path
 from secure_fl.audit.cautions import sites_by_dp
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.words import listed
-from secure_fl.config.code import needs_trust, untrusted
 from secure_fl.config.study import StudyConfig
+from secure_fl.config.trust import needs_trust, untrusted
 from secure_fl.errors import ConfigError, DataError, InputError, SecureFLError
 from secure_fl.files.records import (
     Record,

@@ -17,7 +17,7 @@ from secure_fl.audit.result import Facts, Finding
 from secure_fl.audit.sites import SiteAudit
 from secure_fl.audit.trust import SHARED_CLUSTER
 from secure_fl.audit.words import count, listed, rounds, span, whom
-from secure_fl.caveats import SENTENCES
+from secure_fl.caveat_sentences import SENTENCES
 from secure_fl.federation.events import DataWarning, Pinned
 from secure_fl.privacy.guarantee import weak_hiding
 

@@ -14,7 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from secure_fl.caveats import SENTENCES, SUMMARY_KEY
+from secure_fl.caveat_sentences import SENTENCES
+from secure_fl.caveats import SUMMARY_KEY
 from secure_fl.config.text import visible
 from secure_fl.errors import InputError, RunStopped
 from secure_fl.federation.lines import Lines, count, describe_gaps, describe_start, duration, mean

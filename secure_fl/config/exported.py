@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from secure_fl.config.code import needs_trust
 from secure_fl.config.history import History, history_by_name
 from secure_fl.config.model import BUNDLE, ModelConfig
 from secure_fl.config.study import StudyConfig
+from secure_fl.config.trust import needs_trust
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.files.hashes import file_sha256
 from secure_fl.files.versions import Fields, Format

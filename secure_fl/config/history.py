@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from secure_fl.config.base import Positive
-from secure_fl.config.code import needs_trust
 from secure_fl.config.model import BACKBONES, ModelConfig
 from secure_fl.config.study import SiteName, StudyConfig
+from secure_fl.config.trust import needs_trust
 from secure_fl.files.records import Record
 
 USUAL_WEIGHTS = {

@@ -1,6 +1,5 @@
 """Whether what each site labels and does fits the rest of the study."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from secure_fl.config.outputs import check_annotates, check_regions
@@ -64,14 +63,3 @@ def _keeps_weights(config: "StudyConfig") -> str | None:
     if config.model.local or config.model.shared is not None:
         return "`model.local` or `model.shared` keeps weights at each site. Remove it"
     return None
-
-
-def never_learnt(config: "StudyConfig") -> Iterator[str]:
-    """Yield a warning for each output that no training site labels."""
-    outputs = config.outputs
-    taught = {i for site in config.sites if site.trains for i in outputs.annotated(site.annotates)}
-    for index in sorted(set(outputs.annotated(None)) - taught):
-        yield (
-            f"no site that trains has {outputs.names[index]!r} in its `annotates`, so no model "
-            "will learn it, and what one predicts of it means nothing"
-        )

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from secure_fl.caveats import SENTENCES, Caveat
+from secure_fl.caveat_sentences import SENTENCES
+from secure_fl.caveats import Caveat
 from secure_fl.config.text import visible
 from secure_fl.data.formats.scan import Unusable
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from secure_fl import __version__
-from secure_fl.caveats import SENTENCES
+from secure_fl.caveat_sentences import SENTENCES
 from secure_fl.config.history import History, Protection
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.formats.scan import by

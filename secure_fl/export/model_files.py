@@ -13,11 +13,11 @@ from torch import Tensor
 from secure_fl import __version__
 from secure_fl.config import exported
 from secure_fl.config.base import Count
-from secure_fl.config.code import untrusted
 from secure_fl.config.exported import DESCRIPTION, WEIGHTS, outside_code, weights_file
 from secure_fl.config.history import History, PastStudy
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.config.trust import untrusted
 from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.errors import InputError
 from secure_fl.files.arrays import system_errors

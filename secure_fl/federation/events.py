@@ -339,7 +339,7 @@ class Spent(Line):
 
 
 class DataWarning(Line):
-    """The site trains or tests in spite of a warning. `caveats.SENTENCES` explains each code."""
+    """The site trains or tests in spite of a warning. `caveat_sentences` explains each code."""
 
     event = "data_warning"
     code: Caveat

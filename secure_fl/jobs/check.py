@@ -8,7 +8,6 @@ from statistics import mode
 
 from secure_fl.config.exported import start_warnings
 from secure_fl.config.limits import require_round_length
-from secure_fl.config.roles import never_learnt
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.cases import Concerns
 from secure_fl.data.formats.channel_names import order_clashes
@@ -112,7 +111,7 @@ def check_study(
         listener(reports[-1])
     digests = {name: {e.digest for e in own.entries if e.digest} for name, own in surveys.items()}
     uses = {name: survey.value_use for name, survey in surveys.items()}
-    study = Concerns(warnings=[*_shared_images(digests), *never_learnt(config)])
+    study = Concerns(warnings=[*_shared_images(digests), *_never_learnt(config)])
     study.warnings += start_warnings(config)
     study.problems += order_clashes(orders)
     # A site has compared its own images, so its usual units stand for it.
@@ -121,3 +120,14 @@ def check_study(
     between_sites(uses, config.classes, study)
     estimates = _try_training(config, surveys, study) if model else {}
     return Check(tuple(reports), tuple(study.problems), tuple(study.warnings), estimates)
+
+
+def _never_learnt(config: StudyConfig) -> Iterator[str]:
+    """Yield a warning for each output that no training site labels."""
+    outputs = config.outputs
+    taught = {i for site in config.sites if site.trains for i in outputs.annotated(site.annotates)}
+    for index in sorted(set(outputs.annotated(None)) - taught):
+        yield (
+            f"no site that trains has {outputs.names[index]!r} in its `annotates`, so no model "
+            "will learn it, and what one predicts of it means nothing"
+        )

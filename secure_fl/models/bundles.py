@@ -9,8 +9,8 @@ import monai
 import yaml
 from torch import nn
 
-from secure_fl.config.code import needs_trust
 from secure_fl.config.study import StudyConfig
+from secure_fl.config.trust import needs_trust
 from secure_fl.errors import ConfigError
 from secure_fl.models.factory import taken_by
 

@@ -13,8 +13,8 @@ import yaml
 
 import secure_fl
 from secure_fl.cli.main import main
-from secure_fl.config.code import needs_trust
 from secure_fl.config.load import load_config
+from secure_fl.config.trust import needs_trust
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.export.predict import Model, load_model
 from secure_fl.models.build import build_network

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import secure_fl
-from secure_fl.caveats import SENTENCES
+from secure_fl.caveat_sentences import SENTENCES
 from secure_fl.cli.main import main
 from secure_fl.federation.progress import RoundFinished
 from tests.data.files import paired, save, scene
