@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -46,6 +47,8 @@ class JobProcess:
 @contextlib.contextmanager
 def child(threads: int | None = None, downloads: bool = True) -> Iterator[socket.socket]:
     """A `Launcher` for a fresh interpreter, which inherits none of this process's memory."""
+    # A core dump would leave the gate's keys, or the job's images, on the disk.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A proxy's address may hold a password, which a job that downloads nothing has no use for.
     kept = {k: v for k, v in os.environ.items() if downloads or not k.lower().endswith("_proxy")}
     kept["PYTHONPATH"] = os.pathsep.join(sys.path)

@@ -19,6 +19,7 @@ from secure_fl.jobs.history import global_study, own_study
 from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
+from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.site_state import GLOBAL_FOLDER, LEAKAGE_FILE, Endorsed
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
@@ -33,7 +34,9 @@ GLOBAL_SCORES = "evaluation-global.json"
 def finish(learner: Learner, folder: Path) -> Evaluation:
     """Evaluate on the test patients, and write the results and the model into `folder`."""
     kept = learner.keep_best()
-    learner.tailor()
+    # A model that its card calls untrained must have seen no patient.
+    if read_metrics(folder):
+        learner.tailor()
     learner.write_records(folder)
     # It was measured on the model of an earlier end.
     (folder / LEAKAGE_FILE).unlink(missing_ok=True)

@@ -55,6 +55,14 @@ def test_all_that_the_gate_can_import_is_small_and_reads_no_image():
     assert sum(len(path.read_text().splitlines()) for path in files) <= 9000
 
 
+def test_neither_the_gate_nor_its_job_may_dump_core():
+    before = set(psutil.Process().children())
+    with child():
+        (job,) = set(psutil.Process().children()) - before
+        limits = {each.rlimit(psutil.RLIMIT_CORE) for each in (job, psutil.Process())}
+    assert limits == {(0, 0)}
+
+
 def in_thread(function, *arguments, **options):
     future = Future()
 

@@ -265,3 +265,15 @@ def test_a_site_that_was_absent_says_so(tmp_path, last, code, text):
         (code,),
     ]
     assert warnings(tmp_path)[code].startswith("At site-d: ")
+
+
+def test_an_untrained_model_is_not_tailored_on_patients(tmp_path):
+    away = {"fault": {"kind": "crash", "start_round": 1}}
+    config = tiny_study(5, at={3: away, 4: away}, absence="continue", fca={"tailoring": 1})
+    assert config.tailoring_rounds
+    simulate(tmp_path, config)
+    trained, *untrained = (
+        json.loads((tmp_path / f"sites/site-{each}/model/model.json").read_text())["weights_sha256"]
+        for each in "ade"
+    )
+    assert untrained[0] == untrained[1] != trained
