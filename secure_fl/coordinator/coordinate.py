@@ -172,7 +172,7 @@ class _Watch:
             case Resumed():
                 self._paused, self._missing = Paused(()), ()
         if self.board:
-            causes = self._paused.causes.items()
+            causes = ((s, self._paused.causes.get(s, "fault")) for s in self._paused.missing)
             self.board.pause({s: c for s, c in causes if c != "fault" or s not in self._ready})
         if not isinstance(event, Paused | Resumed) or (event == Resumed() and was_paused):
             self._listener(event)
