@@ -70,7 +70,7 @@ def test_no_claim_of_completed_rounds_makes_an_unaffordable_study_affordable(tmp
     with pytest.raises(ValidationError, match="completed"):
         OpenSite(**request, completed=11)
     with pytest.raises(Refusal, match="past the lifetime cap of 5"):
-        Sites().open("site-a", OpenSite(**request, held=11))
+        Sites().open("site-a", OpenSite(**request))
     assert charges() == spent
 
 
