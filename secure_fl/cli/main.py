@@ -1,6 +1,7 @@
 """The `secure-fl` command: its parser and its exit codes."""
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -99,7 +100,8 @@ def _explain(error: BaseException) -> str:
         return f"error: {error}{notes}"
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
-        return f"error: {place}{error.strerror}.{notes}"
+        remedy = " Free some space." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        return f"error: {place}{error.strerror}.{remedy}{notes}"
     return (
         f"unexpected error: {type(error).__name__}: {error}{notes}\n"
         f"Set {DEBUG_VARIABLE}=1 to see the traceback, and please report it."

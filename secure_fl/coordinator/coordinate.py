@@ -11,7 +11,7 @@ from secure_fl import __version__
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.explanations import spending_notice
-from secure_fl.coordinator.folder import settings_for, take_up
+from secure_fl.coordinator.folder import reporting_a_full_disk, settings_for, take_up
 from secure_fl.coordinator.port import Port
 from secure_fl.coordinator.run import SitesLeftOut, conduct, refuse_simulation_settings
 from secure_fl.coordinator.server import Server
@@ -78,7 +78,7 @@ def serve_study(
         )
     config = settings_for(out, config, resume=resume)
     keys, watch, asks = study_keys(config), _Watch(port.url, listener, clock), False
-    with contextlib.ExitStack() as stack:
+    with reporting_a_full_disk(out), contextlib.ExitStack() as stack:
 
         def offer() -> Offer:
             study, run = config.digest().hex(), read_run_state(out).run

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.errors import ConfigError, InputError
+from secure_fl.errors import ConfigError, InputError, RunStopped
 from secure_fl.federation.amendment import check_extension, check_resumable
+from secure_fl.federation.failures import is_disk_full
 from secure_fl.federation.resumed import resumed
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import (
@@ -48,6 +49,8 @@ def claim(
             out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock_folder(out))
         except OSError as error:
+            if is_disk_full(error):
+                raise
             raise InputError(
                 f"{out}: cannot be used as a folder ({error.strerror}). Choose another --out."
             ) from None
@@ -68,6 +71,21 @@ def take_up(out: Path, config: StudyConfig, choose: Callable[[RunState], RunStat
         if new.status == "starting" and (chosen := choose(new)).run != new.run:
             _make_room(out, new)
             write_run_state(out, chosen)
+
+
+def full_disk(out: Path) -> RunStopped:
+    remedy = "use --resume" if (out / RUN).exists() else "start again"
+    return RunStopped(f"{out}: the disk is full, or over its quota. Free some space, and {remedy}.")
+
+
+@contextlib.contextmanager
+def reporting_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise full_disk(out) from None
 
 
 def _is_same_start(stored: RunState, config: StudyConfig) -> bool:

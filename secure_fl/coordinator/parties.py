@@ -12,6 +12,7 @@ from secure_fl.coordinator.explanations import (
     describe_restored,
     site_error,
 )
+from secure_fl.coordinator.folder import full_disk
 from secure_fl.coordinator.members import Rests, choose_members
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import RunError
@@ -235,7 +236,9 @@ class Parties:
         meaning = MEANINGS[reply.code]
         if reply.code == "mismatch":
             raise meaning.error(f"{reply.detail}.")
-        if reply.code in ("disk_full", "damaged", "identity", "config"):
+        if reply.code == "disk_full":
+            raise full_disk(self._out)
+        if reply.code in ("damaged", "identity", "config"):
             raise RunError(f"the aggregator cannot go on: {reply.detail}")
         raise Setback(f"the aggregator {meaning.text} {reply.detail}".rstrip(". "))
 

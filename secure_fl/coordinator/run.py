@@ -14,14 +14,13 @@ from secure_fl.config.history import warning_codes
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.coordinator.explanations import UNSURE, describe_global
-from secure_fl.coordinator.folder import claim, settings_for
+from secure_fl.coordinator.folder import claim, reporting_a_full_disk, settings_for
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.retries import ATTEMPTS, Retries
 from secure_fl.coordinator.rounds import Played, Rounds
 from secure_fl.errors import ConfigError, RunError, RunStopped
 from secure_fl.federation.aggregator_steps import EndRun
 from secure_fl.federation.amendment import Amendment, roster_change
-from secure_fl.federation.failures import is_disk_full
 from secure_fl.federation.lines import duration
 from secure_fl.federation.messages import Metrics, SiteReply
 from secure_fl.federation.programme import UPDATE
@@ -92,7 +91,7 @@ def conduct(
     """
     config = settings_for(out, config, resume=resume)
     with (
-        _reporting_a_full_disk(out),
+        reporting_a_full_disk(out),
         claim(
             out, config, simulated=simulated, resume=resume, waits_for_sites=waits_for_sites
         ) as stored,
@@ -326,13 +325,3 @@ def _interruptible() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
-
-
-@contextlib.contextmanager
-def _reporting_a_full_disk(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        raise RunStopped(f"{out}: the disk is full. Free some space, and use --resume.") from None

@@ -5,6 +5,8 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 from secure_fl.config.study import StudyConfig
@@ -18,6 +20,7 @@ from secure_fl.site import diagnosis
 from secure_fl.site.diagnosis import LinkError
 from secure_fl.site.enrolment import Enrolment, check_release
 from secure_fl.storage.home import load_identity
+from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.policy import POLICY
 
 _HOPS = ("name lookup", "proxy", "connection", "certificate", "key")
@@ -61,6 +64,7 @@ def _check_site(enrolment: Enrolment) -> Iterator[JoinCheck]:
     try:
         _, policy = enrolment.admit()
         spending = enrolment.spending(policy)
+        _try_locking(home)
     except SecureFLError as error:
         yield JoinCheck("policy", "failed", str(error))
         # No file is read, and no code imported, for a study that the site refuses.
@@ -69,6 +73,17 @@ def _check_site(enrolment: Enrolment) -> Iterator[JoinCheck]:
         yield JoinCheck("policy", "ok", f"{home / POLICY} allows this study. {spending or ''}")
         yield from _check_data_and_model(enrolment, with_own_paths(config, policy))
     yield _attempt("device", lambda: _device(config, site))
+
+
+def _try_locking(home: Path) -> None:
+    """In a folder of its own, since a `join` may be running."""
+    try:
+        with TemporaryDirectory(dir=home) as folder, lock_folder(Path(folder)):
+            pass
+    except OSError as error:
+        raise SecureFLError(
+            f"{home} cannot be written ({error.strerror}). Free some space, or correct its owner."
+        ) from None
 
 
 def _check_data_and_model(enrolment: Enrolment, config: StudyConfig) -> Iterator[JoinCheck]:

@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from pydantic import Field
 
 from secure_fl.config.base import Count
 from secure_fl.errors import RunError
+from secure_fl.files.locks import take_lock
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
 from secure_fl.privacy.accounting import Release
@@ -98,10 +99,9 @@ class Ledger:
 
     def __init__(self, folder: Path, site: str, witness: Path | None = None) -> None:
         self._folder, self._witness = folder, witness
-        self._lock = FileLock(folder / "ledger.lock", thread_local=False)
         try:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._lock.acquire(blocking=False)
+            self._lock = take_lock(folder / "ledger.lock")
         except Timeout:
             raise LedgerError(
                 f"{folder}: another run is spending this ledger. Wait for it to end"

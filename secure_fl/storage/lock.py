@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from secure_fl.errors import InputError
+from secure_fl.files.locks import take_lock
 
 LOCK = ".lock"
 
@@ -18,9 +19,8 @@ class FolderInUse(InputError):
 @contextmanager
 def lock_folder(folder: Path, patience: float = 0.0) -> Iterator[None]:
     """Hold `folder`, waiting at most `patience` seconds for its present holder to end."""
-    lock = FileLock(folder / LOCK, thread_local=False)
     try:
-        lock.acquire(timeout=patience)
+        lock = take_lock(folder / LOCK, patience)
     except Timeout:
         raise FolderInUse(
             f"{folder}: another run is using this folder. Wait for it, or choose another --out."
