@@ -28,7 +28,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--coordinator", required=True, metavar="URL", help="the coordinator's https:// address"
     )
     parser.add_argument(
-        "--ca", type=Path, metavar="FILE", help="trust only the certificate authorities in FILE"
+        "--ca",
+        type=Path,
+        metavar="FILE",
+        help="trust only the certificates in FILE, and not the system's or the public ones",
     )
     parser.add_argument(
         "--check", action="store_true", help="test the site and the connection, and do not join"

@@ -3,8 +3,7 @@
 import contextlib
 import re
 import time
-from http.cookiejar import DefaultCookiePolicy
-from pathlib import Path
+from collections.abc import Callable
 from typing import Literal, TypeVar, get_args
 
 import requests
@@ -13,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from secure_fl.crypto.identity import Identity
 from secure_fl.network import bodies, limits
-from secure_fl.network.addresses import Destination, require_authorities
+from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import (
     Caller,
     MissingParts,
@@ -36,6 +35,7 @@ from secure_fl.network.signing import (
 _CONNECT_SECONDS = 15.0
 _SILENT_SECONDS = 3 * limits.POLL_SECONDS
 _REASONS: dict[str, Reason] = {reason: reason for reason in get_args(Reason)}
+_Opener = Callable[[], requests.Session]
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
@@ -46,35 +46,21 @@ class Failure(Exception):
         self.cause = cause
 
 
-class _SessionWithoutRedirects(requests.Session):
-    def get_redirect_target(self, resp: requests.Response) -> None:
-        """Even with `allow_redirects=False`, requests would read a redirect's whole body."""
-
-
 class Client:
     """Each method makes one request, and raises `Failure` or `RequestRefused` if that fails."""
 
-    def __init__(self, destination: Destination, site: str, identity: Identity) -> None:
+    def __init__(
+        self, destination: Destination, site: str, identity: Identity, open_session: _Opener
+    ) -> None:
         self.destination, self._site, self._identity = destination, site, identity
         self.run, self.study, self._nonce = UNKNOWN, UNKNOWN, NO_NONCE
         self.caller = Caller()
-        self._session = _SessionWithoutRedirects()
-        self._session.headers.update({"User-Agent": "secure-fl", "Accept-Encoding": "identity"})
-        # Cookies would pile up in memory without limit.
-        self._session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))
-        # The environment is read once, here. Left to requests, it would also send ~/.netrc.
-        found = self._session.merge_environment_settings(destination.url, {}, None, None, None)
-        self._session.trust_env = False
-        self._session.verify = str(destination.ca) if destination.ca else found["verify"] or True
-        if destination.is_tls and isinstance(self._session.verify, str) and not destination.ca:
-            require_authorities(Path(self._session.verify), "REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE")
-        # Plain HTTP must not leave this machine.
-        self._session.proxies = dict(found["proxies"]) if destination.is_tls else {}
+        self._open_session, self._session = open_session, open_session()
         self.proxy = requests.utils.select_proxy(destination.url, self._session.proxies)
 
     def twin(self) -> "Client":
         """A client with a connection of its own, for another thread."""
-        other = Client(self.destination, self._site, self._identity)
+        other = Client(self.destination, self._site, self._identity, self._open_session)
         other.run, other.study, other._nonce = self.run, self.study, self._nonce
         other.caller = self.caller
         return other

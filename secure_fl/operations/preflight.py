@@ -18,6 +18,7 @@ from secure_fl.network.bodies import RequestRefused
 from secure_fl.network.limits import PART_BYTES
 from secure_fl.site import diagnosis
 from secure_fl.site.diagnosis import LinkError
+from secure_fl.site.dialling import dial
 from secure_fl.site.enrolment import Enrolment, check_release
 from secure_fl.storage.home import load_identity
 from secure_fl.storage.lock import lock_folder
@@ -44,7 +45,7 @@ def run_checks(enrolment: Enrolment, destination: Destination) -> Iterator[JoinC
     except SecureFLError:
         yield from _skipped(*_HOPS, *_AFTER_HOPS)
         return
-    with contextlib.closing(Client(destination, enrolment.site, identity)) as client:
+    with contextlib.closing(dial(destination, enrolment.site, identity)) as client:
         yield from _check_link(enrolment, client)
 
 

@@ -3,7 +3,6 @@
 Nothing here quotes a response, whose text anyone on the path could choose, or a proxy's password.
 """
 
-import re
 import socket
 import ssl
 from collections.abc import Iterator
@@ -18,12 +17,14 @@ from secure_fl.gate.client import Client, Failure
 from secure_fl.network import limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import Blocked, Reason
+from secure_fl.site.turned_away import AskedToWait, LoginRefused, TunnelFailed
 
 Hop = Literal["name lookup", "proxy", "connection", "certificate", "key", "transfer"]
 
 # OpenSSL's X509_V_ERR codes.
 _OUT_OF_DATE = (9, 10)
 _OTHER_NAME = (62, 64)
+_LOGINS = {"ntlm": "NTLM", "negotiate": "Negotiate", "kerberos": "Kerberos", "digest": "Digest"}
 
 
 class LinkError(RunError):
@@ -32,6 +33,14 @@ class LinkError(RunError):
     def __init__(self, hop: Hop, text: str) -> None:
         super().__init__(text)
         self.hop: Hop = hop
+
+
+class WrongLogin(LinkError):
+    """The proxy has refused this site's password, which must not be tried again."""
+
+
+class LoginNeeded(LinkError):
+    """The proxy wants a login, and this site has given none."""
 
 
 def proxy_address(proxy: str) -> str:
@@ -131,7 +140,7 @@ def of_status(status: int, destination: Destination, proxy: str | None) -> LinkE
             f"a proxy cannot reach the coordinator (HTTP {status}). Ask its operator whether "
             "`secure-fl coordinate` is running.",
         )
-    if proxy and status in (401, 403, 407):
+    if proxy and status in (401, 403):
         return _refused_by_proxy(status, destination, proxy)
     return LinkError(
         "connection",
@@ -144,8 +153,16 @@ def of_error(error: Exception, destination: Destination, proxy: str | None) -> L
     causes = list(_causes(error))
     if any(isinstance(cause, socket.gaierror) for cause in causes):
         return _unknown_name(destination, proxy)
-    if proxy and (tunnel := re.search(r"Tunnel connection failed: (\d{3})", str(error))):
-        status = int(tunnel[1])
+    if isinstance(error, AskedToWait):
+        return LinkError(
+            "proxy" if error.status == 429 else "connection",
+            f"a proxy is busy, or limits requests (HTTP {error.status}), so this site waits for "
+            f"{error.seconds:.0f} s. If that lasts, tell the proxy's operator.",
+        )
+    if isinstance(error, LoginRefused):
+        return _login(error, destination, proxy) if proxy else of_status(407, destination, proxy)
+    if proxy and isinstance(error, TunnelFailed):
+        status = error.status
         return (_refused_by_proxy if status < 500 else of_status)(status, destination, proxy)
     if proxy and isinstance(error, ProxyError | InvalidSchema | InvalidURL | LocationParseError):
         return LinkError(
@@ -186,11 +203,31 @@ def _unknown_name(destination: Destination, proxy: str | None) -> LinkError:
 
 def _refused_by_proxy(status: int, destination: Destination, proxy: str) -> LinkError:
     place = f"the proxy {proxy_address(proxy)}"
-    if status == 407:
-        remedy = "Set HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT, or ask IT for an exemption."
-        return LinkError("proxy", f"{place} wants a login (HTTP 407). {remedy}")
     remedy = f"Ask IT to allow {destination.url}; many proxies allow only port 443."
     return LinkError("proxy", f"{place} refuses the coordinator (HTTP {status}). {remedy}")
+
+
+def _login(refused: LoginRefused, destination: Destination, proxy: str) -> LinkError:
+    place = f"the proxy {proxy_address(proxy)}"
+    exempt = f"ask IT to let this machine reach {destination.host} without a login"
+    if refused.schemes and "basic" not in refused.schemes:
+        named = " or ".join(_LOGINS[each] for each in _LOGINS if each in refused.schemes)
+        text = (
+            f"{place} takes only a login by {named or 'an unknown method'}, which is not "
+            f"supported, so a password in HTTPS_PROXY cannot help. Either {exempt}, or run a "
+            "relay that logs in for you, such as Px, and set HTTPS_PROXY=http://127.0.0.1:PORT."
+        )
+    elif refused.had_password:
+        text = (
+            f"{place} refuses the login in HTTPS_PROXY. It is not tried again, since that could "
+            "lock the account. Correct the name and password, writing `@` as %40, `#` as %23, "
+            "`/` as %2F and `%` as %25, and start again."
+        )
+    else:
+        text = (
+            f"{place} wants a login. Set HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT, or {exempt}."
+        )
+    return (WrongLogin if refused.had_password else LoginNeeded)("proxy", text)
 
 
 def _untrusted(error: ssl.SSLCertVerificationError, destination: Destination) -> LinkError:

@@ -22,6 +22,7 @@ from secure_fl.network.limits import Timing
 from secure_fl.network.live import publishing
 from secure_fl.network.signing import UNKNOWN
 from secure_fl.site.activity import Activity, ReportedJob
+from secure_fl.site.dialling import dial
 from secure_fl.site.enrolment import JOIN_FOLDER, EnrolledSite, Enrolment
 from secure_fl.site.link import Link
 from secure_fl.site.opening import Sites
@@ -61,7 +62,9 @@ def serve_site(
         listener(Notice(f"{site} joins the study {enrolment.study}."))
         if spending := enrolment.spending(policy):
             listener(Notice(spending))
-        client = stack.enter_context(contextlib.closing(Client(destination, site, identity)))
+        client = stack.enter_context(
+            contextlib.closing(dial(destination, site, identity, timing.clock))
+        )
         client.caller = _caller(home, identity)
         tell, start_job = (lambda text: listener(Notice(text))), stack.enter_context(jobs)
         link = Link(

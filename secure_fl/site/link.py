@@ -13,7 +13,7 @@ from secure_fl.network.bodies import NumberedCall, Offer, PollResponse, RequestR
 from secure_fl.network.limits import HOLD_SECONDS, Timing
 from secure_fl.network.waits import Reminder
 from secure_fl.site import diagnosis
-from secure_fl.site.diagnosis import LinkError
+from secure_fl.site.diagnosis import LinkError, LoginNeeded, WrongLogin
 
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
@@ -155,7 +155,8 @@ class Link:
         if problem is None:
             return
         # Waiting will not fix these, unless the same settings have worked before.
-        if problem.hop in ("certificate", "key") and not (self.offer or self._has_worked):
+        lasts = problem.hop in ("certificate", "key") or isinstance(problem, LoginNeeded)
+        if isinstance(problem, WrongLogin) or (lasts and not (self.offer or self._has_worked)):
             raise InputError(str(problem))
         self._say(problem)
 

@@ -18,11 +18,11 @@ from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.host import Host
 from secure_fl.federation.progress import Notice
-from secure_fl.gate.client import Client
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import Offer
 from secure_fl.network.limits import Timing
 from secure_fl.operations.local import set_up
+from secure_fl.site.dialling import dial
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.join import serve_site
 from secure_fl.storage.journal import read_journal
@@ -110,7 +110,7 @@ class BareServer:
         stack.enter_context(Server(self.port, signatures, self.board, note, self.time).running())
 
     def client(self, site="north", url=None, ca=None):
-        client = Client(Destination(url or self.port.url, ca), site, self.identities[site])
+        client = dial(Destination(url or self.port.url, ca), site, self.identities[site])
         client.run, client.study = self.board.offer.run, self.board.offer.study
         return self._stack.enter_context(contextlib.closing(client))
 

@@ -43,6 +43,7 @@ class Relay(ThreadingHTTPServer):
         super().__init__((host, 0), _Handler)
         self.connect, self.tls, self.meddle = connect, tls, lambda seen: None
         self.seen, self.repeats, self.tunnel_status = [], [], 200
+        self.refusal_headers, self.logins = {}, []
         self.url = f"http://{host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -67,7 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_CONNECT(self):
-        self._reply(self.server.tunnel_status, {}, None)
+        self.server.logins.append(self.headers["Proxy-Authorization"])
+        self._reply(self.server.tunnel_status, self.server.refusal_headers, None)
         self.close_connection = self.server.tunnel_status != 200
         if not self.close_connection:
             self.request = self.server.tls.wrap_socket(self.request, server_side=True)
@@ -79,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         fate = self.server.meddle(seen)
         self.server.seen.append(seen)
         if isinstance(fate, int):
-            return self._reply(fate, {}, b"from the relay")
+            return self._reply(fate, self.server.refusal_headers, b"from the relay")
         if fate == "down":
             raise ConnectionError
         seen.status, headers, seen.response = self._forward(seen, fate)
@@ -108,7 +110,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, status, headers, body, cut=False):
         self.send_response_only(status)
         for name, value in headers.items():
-            self.send_header(name, value)
+            for each in value if isinstance(value, list) else [value]:
+                self.send_header(name, each)
         if body is not None:
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -14,7 +14,7 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError, RunError
 from secure_fl.federation.messages import Metrics
 from secure_fl.federation.progress import Paused, Resumed
-from secure_fl.gate.client import Client, Failure
+from secure_fl.gate.client import Failure
 from secure_fl.network import bodies
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import RequestRefused
@@ -22,6 +22,7 @@ from secure_fl.network.limits import Timing
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.dialling import dial
 from secure_fl.site.link import Link
 from secure_fl.storage.summary import SUMMARY, read_summary
 from tests.network.kit import OFFER, Deployment, in_thread, until
@@ -103,7 +104,7 @@ def test_site_keeps_no_cookie(stack):
 
     server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Baker))
     destination = Destination(f"http://127.0.0.1:{server.server_port}")
-    client = Client(destination, "north", Identity.generate())
+    client = dial(destination, "north", Identity.generate())
     for _ in range(2):
         in_thread(server.handle_request)
         client.heartbeat()

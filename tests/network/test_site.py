@@ -15,13 +15,14 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, DataError, InputError, RunError
 from secure_fl.federation.host import Host
 from secure_fl.federation.steps import Contribute, OpenSite, ShakeHands
-from secure_fl.gate.client import Client, Failure
+from secure_fl.gate.client import Failure
 from secure_fl.liveness import note_progress
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
 from secure_fl.site.diagnosis import of_failure
+from secure_fl.site.dialling import dial
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.join import serve_site
 from secure_fl.storage.home import load_identity, site_home
@@ -314,9 +315,7 @@ def test_endless_response_and_redirect_are_not_followed(stack, status, text):
 
     server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Endless))
     in_thread(server.handle_request)
-    client = Client(
-        Destination(f"http://127.0.0.1:{server.server_port}"), SITE, Identity.generate()
-    )
+    client = dial(Destination(f"http://127.0.0.1:{server.server_port}"), SITE, Identity.generate())
     with pytest.raises(Failure) as caught:
         client.offer()
     assert text in str(of_failure(caught.value, client))
@@ -339,4 +338,4 @@ def test_join_downloads_no_weights(stack, tmp_path, monkeypatch):
 def test_unusable_bundle_in_the_environment_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent.pem"))
     with pytest.raises(InputError, match=r"REQUESTS_CA_BUNDLE.*absent\.pem"):
-        Client(Destination("https://fl.invalid"), SITE, Identity.generate())
+        dial(Destination("https://fl.invalid"), SITE, Identity.generate())
