@@ -237,7 +237,7 @@ def test_a_full_disk_at_any_write_stops_the_run_and_loses_nothing(tmp_path, monk
 
     monkeypatch.setattr(os, "fsync", fsync)
     stopped_after = set()
-    for writes in itertools.chain([1, 30], itertools.count(115, 13)):
+    for writes in itertools.chain([1, 30], itertools.count(100, 7)):
         room[0] = writes
         try:
             summary = rig.simulate(config, resume=(rig.out / "run.json").exists())
