@@ -19,9 +19,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from secure_fl.config.exported import rounds_warnings
+    from secure_fl.storage.home import RUNS
 
     for model, round_ in secure_fl.finish(args.folder).items():
         print(f"Model after round {round_}:  {model}")
         for text in rounds_warnings(model):
             print(f"Warning: {text}")
+        if model.parents[1].name == RUNS:
+            print("If other sites go on with this run, start `join` again: it tells them of this.")
     return 0

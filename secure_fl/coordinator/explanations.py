@@ -30,6 +30,10 @@ HELD_BACK: dict[Readiness, str] = {
     "waiting": f"has gone too long without a sum, and waits. {_CLEAR}",
     "stopped": f"was sent wrong sums of its own cohort, and sums with it no more. {_CLEAR}",
 }
+LACKS_UNITS = (
+    "has a home from before the vote of `fca_binary`, and lacks the local units, so no sum can "
+    "include it. Restore a later copy of its home, or drop it from `sites`."
+)
 UNSURE = (
     "has not seen that the study is over. Its operator can end its run with `secure-fl finish`."
 )

@@ -130,6 +130,10 @@ class Parties:
         there = self._present - self.suspended
         return tuple(site for site in self._config.site_names if site not in there)
 
+    def given_up(self) -> bool:
+        """Whether every site that is not there has been waited for, and has failed to come."""
+        return {*self._absences, *self._present} >= set(self._config.site_names)
+
     def absences(self) -> str:
         """A sentence for each site that is absent or suspended, saying why."""
         texts = [text for site, text in self._absences.items() if site not in self._present]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from secure_fl.coordinator import epochs
-from secure_fl.coordinator.explanations import HELD_BACK
+from secure_fl.coordinator.explanations import HELD_BACK, LACKS_UNITS
 from secure_fl.coordinator.parties import Parties, Setback
 from secure_fl.coordinator.retries import Retries, SitesHoldBack, SitesMissing
 from secure_fl.errors import RunStopped
@@ -41,6 +41,7 @@ class Rounds:
         self._parties, self._retries, self._listener = parties, retries, listener
         self._config, self._programme = parties.state.config, parties.programme
         self._readiness: dict[str, Readiness] = {}
+        self._said: set[str] = set()
 
     def start(self) -> None:
         """Open every party. A new run needs all its sites, and a handshake among them."""
@@ -67,7 +68,10 @@ class Rounds:
         parties = self._parties
         parties.read_suspensions()
         parties.open_sites()
+        if self._had_ended():
+            return None
         signed, turn = self._prepare()
+        self._name_bystanders()
         if given_up := self._given_up_before(turn):
             return self._pass_over(given_up)
         if turn is None:
@@ -97,6 +101,30 @@ class Rounds:
         if self._config.global_model and sums:
             self._endorse(turn, decisions, again)
         return Played(turn, self._reports(merged, decisions), sums.keys())
+
+    def _had_ended(self) -> bool:
+        """Whether a run that was taken up had played its last round, and some sites have left."""
+        parties = self._parties
+        through = [s for s in parties.present if parties.latest[s].round == self._config.rounds]
+        no_sum = not (parties.state.held or parties.members()) and parties.given_up()
+        return parties.waits_for_sites and no_sum and len(through) >= 2
+
+    def _name_bystanders(self) -> None:
+        """Say once why a site that is there takes part in no further sum."""
+        texts = [f"{site} {LACKS_UNITS}" for site in self._without_units()]
+        for site, position in self._positions().items():
+            round_ = self._parties.latest[site].round
+            if position.onward == "finished" and round_ < self._config.rounds:
+                texts.append(f"{site} has ended its run after round {round_}, and trains no more.")
+        for text in texts:
+            if text not in self._said:
+                self._said.add(text)
+                self._listener(Notice(text))
+
+    def _without_units(self) -> list[str]:
+        positions = self._positions()
+        in_force = any(each.settled for each in positions.values())
+        return [site for site, each in positions.items() if in_force and not each.outcome]
 
     def _prepare(self) -> tuple[list[Handle], Turn | None]:
         """Open an epoch if need be, and collect each site's signed position."""
@@ -220,6 +248,7 @@ class Rounds:
         """The exception that says why the turn gave no sum."""
         said, parties = self._readiness, self._parties
         held = {s: HELD_BACK[said[s]] for s in parties.playing if said[s] in _UNTIL_FURTHER_NOTICE}
+        held |= dict.fromkeys(self._without_units(), LACKS_UNITS)
         if held and parties.playing == parties.epoch:
             return SitesHoldBack(held)
         return SitesMissing(epochs.NO_COHORT)

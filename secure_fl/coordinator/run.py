@@ -164,7 +164,7 @@ class _Study:
         """Play a turn, and store it. Returns False if the sites had none left to play."""
         parties, began = self._parties, self._elapsed()
         played, programme = self._rounds.play(), parties.programme
-        replies = {site: parties.latest[site] for site in parties.playing}
+        replies = {site: parties.latest[site] for site in parties.playing or parties.present}
         positions = {site: reply.position for site, reply in replies.items()}
         turn = played.turn if played else programme.front(positions)
         completed, slot = max(self._state.stored, turn)

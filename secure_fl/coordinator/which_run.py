@@ -15,7 +15,10 @@ from secure_fl.network.served import Served
 from secure_fl.storage.run_state import RunState
 
 _QUIET_SECONDS = 30.0
-_WHY = "The coordinator needs two sites to tell it whether they serve an earlier run."
+_WHY = (
+    "The coordinator needs two sites to tell it whether they serve an earlier run. If only one is "
+    "left of such a run, it can end it with `secure-fl finish`."
+)
 
 
 def ask_which_run(new: RunState, board: Switchboard, listener: Listener, clock: Clock) -> RunState:
@@ -32,7 +35,7 @@ def ask_which_run(new: RunState, board: Switchboard, listener: Listener, clock: 
             break
         missing = tuple(s for s in board.sites if s not in _valid(new.config, heard))
         if clock() >= quiet_until and missing != awaited:
-            listener(Paused(awaited := missing, _WHY))
+            listener(Paused(awaited := missing, _WHY, dict.fromkeys(missing, "fault")))
         board.news.wait(0.5)
     if awaited:
         listener(Resumed())

@@ -107,6 +107,10 @@ class Run:
         actions = self.apply(st.Heard(self._situation(session), others))
         self._sent, self._means, self._cpu_seconds = None, {}, {}
         self._report_changes(before, session.cohort)
+        lacks_units = not before.outcome and any(each.settled for each in others.values())
+        if lacks_units and before.turn != self.state.turn:
+            cause = "This home is from before the vote on local units, so no sum can include it."
+            note(self._place.home, f"{cause} Restore a later copy, or use `secure-fl finish`.")
         for action in actions:
             match action:
                 case st.GiveUp(turn):

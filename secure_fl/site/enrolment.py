@@ -27,6 +27,7 @@ from secure_fl.files.records import Record, StorageError, Versioned, read_record
 from secure_fl.gate.admission import admit
 from secure_fl.gate.budget import check_budget
 from secure_fl.gate.record import read_run_record
+from secure_fl.gate.state import State
 from secure_fl.network.bodies import Offer
 from secure_fl.network.keys import study_keys
 from secure_fl.network.served import Served
@@ -116,6 +117,11 @@ class Enrolment:
 
     def folder(self, run: str) -> Path:
         return place_of(self.home, self.config, run).folder
+
+    def state(self, run: str) -> State | None:
+        with contextlib.suppress(StorageError):
+            return read_run_record(self.folder(run)).state
+        return None
 
     def admit(self) -> tuple[Identity, Policy]:
         """The site's own check of its own copy of the study, before it dials out."""
@@ -230,9 +236,8 @@ class Enrolment:
 
     def _is_unused(self, run: str) -> bool:
         """Whether the site has opened the run, and has neither trained nor sent anything in it."""
-        with contextlib.suppress(StorageError):
-            return read_run_record(self.folder(run)).state.turn == START
-        return False
+        state = self.state(run)
+        return state is not None and state.turn == START
 
     def _continues(self, run: str) -> bool:
         """Whether this study resumes or extends `run`, under a new hash."""

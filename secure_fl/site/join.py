@@ -60,7 +60,10 @@ def serve_site(
                 f"{home}: `join` is already running for {site}. Stop it first."
             ) from None
         listener(Notice(f"{site} joins the study {enrolment.study}."))
-        if spending := enrolment.spending(policy):
+        if joined and (state := enrolment.state(joined.run)) and state.finished:
+            text = f"It has ended run {joined.run} after round {state.merged}."
+            listener(Notice(f"{text} It trains no more, and connects so that the others go on."))
+        elif spending := enrolment.spending(policy):
             listener(Notice(spending))
         client = stack.enter_context(
             contextlib.closing(dial(destination, site, identity, timing.clock))

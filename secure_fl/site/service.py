@@ -1,6 +1,7 @@
 """A site's life under `join`: when it waits, when it gives up, and what its operator is told."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -48,6 +49,7 @@ class Service:
         self._activity = activity
         self._code: Code = "ok"
         self._crashes = self._round = 0
+        self._asked_since = math.inf
         self._heartbeats = Heartbeats(link, enrolment.config.deadlines.stall)
         self._reminder, self._waiting = Reminder(link.tell, link.timing.clock), ""
         joined = enrolment.current() or enrolment.exported_before_amendment()
@@ -99,6 +101,10 @@ class Service:
             if polled.finished:
                 return polled
             self._note_waits(polled)
+            # A coordinator that no second site tells of this run is as good as gone.
+            self._asked_since = min(self._asked_since, began) if polled.offer.asks else math.inf
+            if polled.offer.asks and began - self._asked_since > (after_report or self._patience()):
+                raise Unreachable
             if polled.call and is_open and self._answer(polled.call):
                 return None
         # However quickly the coordinator answers, an idle site stays idle.

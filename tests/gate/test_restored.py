@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from secure_fl.cli.main import main
+from secure_fl.errors import RunStopped
 from secure_fl.federation import steps
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.privacy.accounting import epsilon
@@ -22,9 +23,9 @@ def spent(site):
     return epsilon(read_ledger(site_home(site) / "ledger").releases(), 1e-5)
 
 
-def restored_run(tmp_path, config, backup_before, stop):
+def restored_run(tmp_path, config, backup_before, stop, **terms):
     """Run until `stop`, and then put site-a's home back to how it was before a round."""
-    make_homes(config, epsilon_cap=8 if config.dp else None)
+    make_homes(config, epsilon_cap=8 if config.dp else None, **terms)
     home, backup = site_home("site-a"), tmp_path / "backup"
 
     def meddle(exchange):
@@ -125,3 +126,17 @@ def test_a_copy_from_the_middle_of_the_round_before_gives_no_second_update(tmp_p
     driver.start("abc")
     assert driver.train("a", driver.positions("abc")) == (["lost"], [])
     assert (driver.rounds_trained("a"), charged("a")) == ([1, 2], [1, 2])
+
+
+def test_of_two_sites_one_that_is_far_behind_believes_the_others_ending(tmp_path):
+    config = tiny_study(2, rounds=6, allow_peer_visibility=True)
+    rig = restored_run(tmp_path, config, 2, once("kills_driver", "finish"), smallest_cohort=2)
+    assert [site.rounds for site in rig.run(config, resume=True).sites.values()] == [1, 6]
+
+
+def test_both_ends_say_that_a_copy_from_before_the_vote_lacks_the_local_units(tmp_path):
+    config = tiny_study(rounds=5, merge="fca_binary", fca={"warmup_rounds": 2})
+    rig = restored_run(tmp_path, config, 2, once("kills_driver", "position", 4))
+    with pytest.raises(RunStopped, match="site-a has a home from before the vote"):
+        rig.run(config, resume=True)
+    assert "from before the vote" in (site_home("site-a") / "site.log").read_text()

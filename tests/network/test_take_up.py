@@ -6,6 +6,7 @@ import pytest
 
 import secure_fl
 from secure_fl.config.load import load_config
+from secure_fl.coordinator.folder import take_up
 from secure_fl.coordinator.which_run import choose_run
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.transport import AGGREGATOR
@@ -13,8 +14,9 @@ from secure_fl.network.bodies import Offer
 from secure_fl.network.served import Served
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.run_state import RunState, read_run_state
-from tests.federation.harness import entries
-from tests.network.kit import OFFER, Deployment, Killed, in_thread, until
+from secure_fl.storage.summary import SUMMARY, read_summary
+from tests.federation.harness import DriverKilled, Rig, entries, make_homes, once
+from tests.network.kit import OFFER, Deployment, Killed, ThreadJob, in_thread, until
 from tests.network.test_site import OPEN, OTHER_RUN, Echo, Puppet
 from tests.releases.test_upgrade import rounds_paid, unpack  # noqa: F401
 from tests.studies import tiny_study
@@ -61,6 +63,15 @@ def stop(deployment):
     deployment.time.over, deployment.futures = False, {}
 
 
+def lose_folder_and_stop_after_round_1(deployment):
+    lose_folder(deployment, "decisions")
+    deployment.relay.meddle = lambda seen: "down" if deployment.out.name == "copy" else None
+    deployment.start()
+    until(lambda: deployment.starts["coordinator"] == 2)
+    stop(deployment)
+    deployment.relay.meddle = lambda seen: None
+
+
 @pytest.fixture
 def deploy(stack, tmp_path):
     return lambda *sites, **more: Deployment(
@@ -92,12 +103,7 @@ def test_old_copy_of_the_folder_is_a_warning_and_fails_no_site(deploy):
 
 def test_restarted_site_waits_for_a_second_one_and_an_absent_one_holds_up_nobody(deploy):
     deployment = deploy(4, rounds=2, absence="continue")
-    lose_folder(deployment, "decisions")
-    deployment.relay.meddle = lambda seen: "down" if deployment.out.name == "copy" else None
-    deployment.start()
-    until(lambda: deployment.starts["coordinator"] == 2)
-    stop(deployment)
-    deployment.relay.meddle = lambda seen: None
+    lose_folder_and_stop_after_round_1(deployment)
     deployment.start("site-a")
     until(lambda: "site-a serves the earlier run" in deployment.notices("coordinator"))
     assert read_run_state(deployment.out).status == "starting"
@@ -108,12 +114,7 @@ def test_restarted_site_waits_for_a_second_one_and_an_absent_one_holds_up_nobody
 
 def test_amended_and_extended_runs_are_taken_up_too(deploy):
     deployment = deploy(4, rounds=2)
-    lose_folder(deployment, "decisions")
-    deployment.relay.meddle = lambda seen: "down" if deployment.out.name == "copy" else None
-    deployment.start()
-    until(lambda: deployment.starts["coordinator"] == 2)
-    stop(deployment)
-    deployment.relay.meddle = lambda seen: None
+    lose_folder_and_stop_after_round_1(deployment)
     amend(deployment, sites=deployment.config.sites[:3])
     assert deployment.start().result().rounds_completed == 2
     stop(deployment)
@@ -122,6 +123,37 @@ def test_amended_and_extended_runs_are_taken_up_too(deploy):
     assert deployment.start().result().rounds_completed == 3
     assert set(deployment.trained.values()) == {1}
     assert entries(deployment.run_folder("site-a"), "extended")
+
+
+def test_run_that_had_played_its_last_round_ends_without_a_site_that_has_left(tmp_path):
+    config = tiny_study(rounds=1)
+    make_homes(config)
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path / "lost", once("kills_driver", "finish")).coordinate(config)
+    lost, out = read_run_state(tmp_path / "lost"), tmp_path / "new"
+    answer = Served(study=config.digest().hex(), run=lost.run, opened=True)
+    take_up(out, config, lambda new: choose_run(new, {"site-b": answer, "site-c": answer}))
+
+    def meddle(exchange):
+        if (out / SUMMARY).exists() and read_summary(out).sites["site-c"].status == "finished":
+            raise DriverKilled
+        return "away" if exchange.party == "site-a" else None
+
+    with pytest.raises(DriverKilled):
+        Rig(out, meddle).coordinate(config)
+    summary = read_summary(out)
+    assert [site.status for site in summary.sites.values()] == ["absent", "finished", "finished"]
+    assert summary.rounds_completed == 1
+
+
+def test_site_that_has_run_finish_joins_only_to_let_the_others_go_on(deploy, monkeypatch):
+    monkeypatch.setattr("secure_fl.site.finish.child_job", lambda config: ThreadJob())
+    deployment = deploy(rounds=2)
+    lose_folder_and_stop_after_round_1(deployment)
+    secure_fl.finish(deployment.run_folder("site-a"))
+    assert [site.rounds for site in deployment.start().result().sites.values()] == [1, 2, 2]
+    assert "after round 1. It trains no more" in deployment.notices("site-a")
+    assert "site-a has ended its run after round 1" in deployment.notices("coordinator")
 
 
 def test_deliberate_second_run_is_not_mistaken_for_the_first(deploy):
@@ -190,6 +222,21 @@ def test_run_of_the_last_release_is_taken_up_with_the_settings_that_it_began_wit
     found = choose_run(RunState(run=NEW, simulated=False, config=file), answers)
     assert (found.run, found.status) == (lost.run, "running")
     assert found.config.digest() == lost.config.digest() != file.digest()
+
+
+def test_site_with_its_model_leaves_a_coordinator_that_never_learns_its_run(stack, tmp_path):
+    puppet = Puppet(stack, tmp_path / "deployed")
+    Enrolment("site-a", puppet.config, puppet.home).record(OTHER_RUN, "exported")
+    puppet.serve(asks=True)
+    puppet.start(Echo())
+
+    def has_left():
+        puppet.pass_time(60)
+        puppet.server.board.ring("site-a")
+        return puppet.joined.done()
+
+    until(has_left)
+    assert puppet.joined.result().name == OTHER_RUN
 
 
 def test_asking_moves_no_site_to_another_run_and_ends_none_that_has_begun(stack, tmp_path):
