@@ -13,6 +13,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.gate.admission import with_own_paths
 from secure_fl.gate.client import Client, Failure
+from secure_fl.models.hub import without_downloads
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import RequestRefused
 from secure_fl.network.limits import PART_BYTES
@@ -37,16 +38,27 @@ class JoinCheck:
     text: str = ""
 
 
+class _RefusedLogin(JoinCheck):
+    """The proxy has refused this site's password."""
+
+
 def run_checks(enrolment: Enrolment, destination: Destination) -> Iterator[JoinCheck]:
     """A check is skipped if one that it depends on has failed."""
-    yield from _check_site(enrolment)
     try:
         identity = load_identity(enrolment.home)
     except SecureFLError:
-        yield from _skipped(*_HOPS, *_AFTER_HOPS)
-        return
-    with contextlib.closing(dial(destination, enrolment.site, identity)) as client:
-        yield from _check_link(enrolment, client)
+        link = list(_skipped(*_HOPS, *_AFTER_HOPS))
+    else:
+        with contextlib.closing(dial(destination, enrolment.site, identity)) as client:
+            link = list(_check_link(enrolment, client))
+    # The link is tried first, or the download of weights would repeat a refused password.
+    if any(isinstance(check, _RefusedLogin) for check in link):
+        with without_downloads():
+            site = list(_check_site(enrolment))
+        yield from site
+    else:
+        yield from _check_site(enrolment)
+    yield from link
 
 
 def _attempt(name: str, check: Callable[[], str | None], passed: str = "") -> JoinCheck:
@@ -126,7 +138,8 @@ def _check_link(enrolment: Enrolment, client: Client) -> Iterator[JoinCheck]:
     except LinkError as error:
         at = _HOPS.index(error.hop if error.hop in _HOPS else "connection")
         yield from (JoinCheck(hop, "ok", passed[hop]) for hop in _HOPS[:at])
-        yield JoinCheck(_HOPS[at], "failed", str(error))
+        kind = _RefusedLogin if isinstance(error, diagnosis.WrongLogin) else JoinCheck
+        yield kind(_HOPS[at], "failed", str(error))
         yield from _skipped(*_HOPS[at + 1 :], *_AFTER_HOPS)
         return
     yield from (JoinCheck(hop, "ok", passed[hop]) for hop in _HOPS)

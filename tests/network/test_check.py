@@ -174,6 +174,18 @@ def test_proxy_faults_never_show_its_password(hospital, monkeypatch, closed_port
         assert "hunter2" not in text
 
 
+def test_refused_password_is_not_tried_again_for_the_weights(stack, tmp_path, monkeypatch):
+    model = {"backbone": "resnet18", "weights": "nobody/no-model"}
+    hospital = Hospital(stack, tmp_path / "deployed", model=model)
+    proxy = stack.enter_context(Relay(connect=None))
+    proxy.tunnel_status = 407
+    monkeypatch.setenv("HTTPS_PROXY", f"http://nurse:hunter2@127.0.0.1:{proxy.server_port}")
+    failures = hospital.failures("https://fl.invalid")
+    assert "refuses the login" in failures["proxy"]
+    assert "is not on this machine" in failures["weights"]
+    assert len(proxy.logins) == 1
+
+
 def test_what_a_reverse_proxy_gets_wrong_is_named(hospital):
     relay = hospital.server(tls=(None, None)).relay()
     for relay.meddle, name, remedy in (

@@ -10,10 +10,15 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from secure_fl.crypto.identity import Identity
 from secure_fl.gate.client import Failure
+from secure_fl.network.addresses import Destination
 from secure_fl.site.diagnosis import of_failure
+from secure_fl.site.dialling import dial
 from secure_fl.site.trust import tls_context
 from tests.network.kit import BareServer
+from tests.network.proxy import Relay
+from tests.network.test_check import certificate
 
 
 class Certificate:
@@ -103,3 +108,21 @@ def test_ca_replaces_what_is_trusted_without_it(verdict, root, tmp_path, monkeyp
             monkeypatch.setattr(f"requests.{module}.DEFAULT_CA_BUNDLE_PATH", str(root.path))
     assert verdict(root) == "accepted"
     assert "not trusted" in verdict(root, Certificate(tmp_path / "other").path)
+
+
+def test_proxy_that_is_reached_over_tls_is_verified_too(stack, root, tmp_path, monkeypatch):
+    own, context = certificate(tmp_path, "proxy"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*own)
+
+    class OverTls(Relay):
+        def get_request(self):
+            connection, address = super().get_request()
+            return context.wrap_socket(connection, server_side=True), address
+
+    proxy = stack.enter_context(OverTls(connect=None))
+    proxy.tunnel_status = 403
+    monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("http", "https"))
+    for ca, tunnels in ((root.path, 0), (own[0], 1)):
+        with pytest.raises(Failure):
+            dial(Destination("https://fl.invalid", ca), "north", Identity.generate()).offer()
+        assert len(proxy.logins) == tunnels
