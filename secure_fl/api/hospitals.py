@@ -61,14 +61,20 @@ def approve(
     site: str,
     data: StrPath | None = None,
     loosen: bool = False,
+    share_metrics: bool = False,
+    replace_data: bool = False,
     overrides: Overrides | None = None,
     confirm: "Callable[[PolicyUpdate], None] | None" = None,
 ) -> Path:
-    """Fill in a site's policy from a study; return its path. `confirm` may raise to prevent it."""
+    """Approve one study, unless `confirm` raises. Returns the path of the site's policy."""
     from secure_fl.operations.approval import propose_update
 
     update = propose_update(
-        as_study(config, overrides), site, None if data is None else os.fspath(data)
+        as_study(config, overrides),
+        site,
+        None if data is None else os.fspath(data),
+        share_metrics=share_metrics,
+        replace_data=replace_data,
     )
     (confirm or silent)(update)
     update.write(loosen)

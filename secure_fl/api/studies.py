@@ -60,15 +60,22 @@ def check(
     data_only: bool = False,
     progress: "Callable[[SiteCheck], None] | None" = None,
 ) -> "Check":
-    """Look for all that would stop a study. Problems are returned, not raised."""
+    """Look for all that would stop a study. Problems are returned, not raised.
+
+    Each of `sites` that has approved the study on this machine is checked on the data it approved.
+    """
     from secure_fl.jobs.check import check_study
+    from secure_fl.operations.approval import approved_data
     from secure_fl.storage.home import site_home
 
     study, sheets = as_study(config, overrides), None if out is None else as_path(out)
+    names = as_names(sites)
+    data = approved_data(study, names)
+    own = tuple(s.model_copy(update={"data": data.get(s.name, s.data)}) for s in study.sites)
     return check_study(
-        study,
+        study.model_copy(update={"sites": own}),
         site_home,
-        sites=as_names(sites),
+        sites=names,
         out=sheets,
         model=not data_only,
         listener=progress or silent,

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
-        "--site", action="append", default=[], metavar="NAME", help="only this site (repeatable)"
+        "--site",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only this site, on the data that it approved, if any (repeatable)",
     )
     add_overrides(parser)
     parser.add_argument(
@@ -49,9 +53,12 @@ def _show_site(site: "SiteCheck") -> None:
 
 def run(args: argparse.Namespace) -> int:
     from secure_fl.config.load import dependent_defaults
+    from secure_fl.operations.approval import approved_data
     from secure_fl.storage.pins import pinned
 
     config = read_study(args)
+    for site, data in approved_data(config, args.site).items():
+        print(visible(f"{site} is checked on the data that it approved: {data}"))
     check = secure_fl.check(
         config,
         sites=args.site,

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         f"{'Kept the existing' if kept else 'Made the'} key {folder / IDENTITY}. Never share it.\n"
         f"Its fingerprint, for your partners to confirm, is {fingerprint(entry.split()[1])}.\n"
         "Send the line above to whoever keeps the study file, for `sites[].key`. Then "
-        f"`secure-fl approve` fills in {folder / POLICY}.",
+        f"`secure-fl approve` holds a study to the terms in {folder / POLICY}.",
         file=sys.stderr,
     )
     return 0

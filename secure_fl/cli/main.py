@@ -22,7 +22,7 @@ COMMANDS = {
     "check": "list every problem with a configuration and its data",
     "plan": "write the document by which a study is approved",
     "keygen": "at a site: make its key, and print the public half",
-    "approve": "at a site: agree to a study, and write that into the site's policy",
+    "approve": "at a site: agree to a study, and name the data for it",
     "coordinate": "run a study's coordinator, which hospitals join over HTTPS",
     "join": "take part in a study as one hospital, dialling out to its coordinator",
     "status": "show where a run stands, at the coordinator or at a site",

@@ -65,7 +65,8 @@ def _amended(
         raise Refusal(
             "policy_configurations",
             "The policy listed both lengths of this study when the run began, which is no consent "
-            f"to extend it. To agree, take {', '.join(sorted(shorter))} out of `configurations`.",
+            "to extend it. To agree, run `secure-fl approve` on the longer study now, or "
+            f"take {', '.join(sorted(shorter))} out of `configurations`.",
         )
     check_further_rounds(config, policy, place, state.turn.round)
     return {

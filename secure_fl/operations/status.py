@@ -17,7 +17,7 @@ from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
 from secure_fl.storage.metrics import read_metrics
-from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.policy_file import load_terms
 from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.site_state import SITE, read_site_state
 from secure_fl.storage.summary import SUMMARY, read_summary
@@ -152,7 +152,7 @@ def _budget(home: Path) -> str:
     ledger = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
     if ledger is None or not ledger.entries:
         return "Privacy budget: the ledger holds no charge."
-    policy = load_policy(home)
+    policy = load_terms(home)
     cap = f" of {policy.epsilon_cap:g}" if policy.epsilon_cap else ""
     spent = epsilon(ledger.releases(), delta := policy.delta_cap)
     return f"Privacy budget: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."

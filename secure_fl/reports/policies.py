@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from secure_fl.audit.cautions import UNPINNED, Cautions
 from secure_fl.audit.words import listed, whom
@@ -10,12 +11,15 @@ from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
+from secure_fl.federation.codes import Refusal
 from secure_fl.files.records import Record
 from secure_fl.gate.budget import intact_ledger
 from secure_fl.privacy.budget import CapShare, cap_share
+from secure_fl.site.terms import policy_for
+from secure_fl.storage.approvals import read_approvals
 from secure_fl.storage.home import site_home
-from secure_fl.storage.policy import Policy, PolicyError
-from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.policy import PolicyError, Terms
+from secure_fl.storage.policy_file import load_terms
 
 
 class CapUse(Record):
@@ -35,14 +39,14 @@ class LocalPolicies:
     """The policies of those sites of a study whose homes are on this machine."""
 
     config: StudyConfig
-    policies: Mapping[str, Policy]
+    policies: Mapping[str, Terms]
 
     @classmethod
     def read(cls, config: StudyConfig) -> "LocalPolicies":
         policies = {}
         for name in config.site_names:
             with contextlib.suppress(PolicyError):
-                policies[name] = load_policy(site_home(name))
+                policies[name] = _terms_for(config, site_home(name))
         return cls(config, policies)
 
     def cap_uses(self) -> Iterator[CapUse]:
@@ -90,6 +94,15 @@ class LocalPolicies:
         pinning = {n: p.configurations for n, p in self.policies.items() if p.configurations}
         if others := [name for name, pinned in pinning.items() if hashes.isdisjoint(pinned)]:
             yield "not_pinned", f"The policy of {listed(others)} does not list this hash yet."
+
+
+def _terms_for(config: StudyConfig, home: Path) -> Terms:
+    try:
+        return policy_for(home, config)
+    except Refusal:  # The site has approved other studies only.
+        terms = load_terms(home)
+        listed = (*terms.configurations, *read_approvals(home))
+        return terms.model_copy(update={"configurations": listed})
 
 
 def cap_sentence(uses: tuple[CapUse, ...]) -> str:

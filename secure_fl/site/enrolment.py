@@ -33,9 +33,11 @@ from secure_fl.network.keys import study_keys
 from secure_fl.network.served import Served
 from secure_fl.protocol.position import START
 from secure_fl.site.opening import place_of, read_home
+from secure_fl.site.terms import require_own_data
 from secure_fl.site.upgrade import check_old_runs
+from secure_fl.storage.approvals import read_approvals
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
-from secure_fl.storage.policy_file import load_policy
+from secure_fl.storage.policy_file import load_terms
 from secure_fl.storage.site_state import RunId, begun_in, run_hashes
 
 JOIN_FOLDER = "join"
@@ -73,6 +75,8 @@ class Enrolment:
     new_run: str | None = None
     file: StudyConfig | None = None
     """The study's file, read by itself, if `config` has the settings of a run that it resumes."""
+    any_data: bool = False
+    """Whether the file may continue a run that began on other data than it is approved on."""
 
     def resuming(self) -> "Enrolment":
         """Return the enrolment with the settings of the run that its file resumes, if any."""
@@ -93,11 +97,6 @@ class Enrolment:
     @property
     def study(self) -> str:
         return self.config.digest().hex()
-
-    def to_approve(self) -> StudyConfig:
-        """Return what approving the file approves: the run that it amends, or else itself."""
-        found = self.resuming()
-        return self.config if found.current() else found.config
 
     def current(self) -> JoinedRun | None:
         studies = self._read().studies
@@ -123,13 +122,19 @@ class Enrolment:
             return read_run_record(self.folder(run)).state
         return None
 
+    def run_folder(self) -> Path | None:
+        """The folder of the run that this study serves or continues, if there is one."""
+        return self.folder(max(runs)) if (runs := self._runs()) else None
+
     def admit(self) -> tuple[Identity, Policy]:
         """The site's own check of its own copy of the study, before it dials out."""
         study_keys(self.config)
-        run = max(self._runs(), default="")
+        folder = self.run_folder()
         with self._explained():
-            identity, policy = read_home(self.site, self.home)
-            policy = admit(self.config, identity, policy, self.folder(run) if run else None, False)
+            identity, policy = read_home(self.site, self.home, self.config, folder)
+            policy = admit(self.config, identity, policy, folder, False)
+            if folder:
+                require_own_data(self.home, self.config, folder, policy)
         if policy.require_dp and policy.epsilon_cap is None:
             raise ConfigError(
                 f"{self.home / POLICY}: `require_dp` needs an `epsilon_cap` here, or any epsilon "
@@ -216,7 +221,7 @@ class Enrolment:
 
     def _is_listed(self) -> bool:
         with contextlib.suppress(PolicyError):
-            return self.study in load_policy(self.home).configurations
+            return self.study in (*read_approvals(self.home), *load_terms(self.home).configurations)
         return False
 
     def _runs(self) -> list[str]:
@@ -243,6 +248,10 @@ class Enrolment:
         """Whether this study resumes or extends `run`, under a new hash."""
         if not (begun := begun_in(self.folder(run))):
             return False
+        # A file that is approved on other data is another study, however alike the two are.
+        approval = read_approvals(self.home).get((self.file or self.config).digest().hex())
+        if approval and not (self.any_data or approval.fits(begun)):
+            return False
         check = check_extension if self.config.rounds > begun.config.rounds else check_resumable
         try:
             check(begun.config, self.config)
@@ -257,10 +266,10 @@ class Enrolment:
         except Refusal as refusal:
             meaning, text = MEANINGS[refusal.code], str(refusal)
             if not text:
-                remedy = f"`secure-fl approve` fills in {self.home / POLICY}."
+                remedy = f"Run `secure-fl approve`, or see {self.home / POLICY}."
                 text = f"site {self.site} {meaning.text} {remedy}"
             elif refusal.code == "policy_file":
-                text += "\n`secure-fl approve` fills in a new policy."
+                text += "\nWith `secure-fl approve`, a policy needs no data or partners."
             raise meaning.error(text) from None
 
     def _read(self) -> JoinedRuns:

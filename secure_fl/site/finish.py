@@ -41,7 +41,7 @@ def finish_run(folder: Path) -> int:
     home = folder if (folder / IDENTITY).exists() else folder.parents[1]
     try:
         with contextlib.ExitStack() as stack:
-            identity, policy = read_home(begun.site, home)
+            identity, policy = read_home(begun.site, home, config, folder)
             if not_allowed(config.code, policy.model_code):
                 raise Refusal("policy_model_code")
             upgrade_run(place)

@@ -23,10 +23,10 @@ from secure_fl.federation.steps import OpenSite
 from secure_fl.gate.job import JobProcess, child
 from secure_fl.gate.opening import open_gate
 from secure_fl.gate.site import Gate
+from secure_fl.site.terms import policy_for, require_own_data
 from secure_fl.site.upgrade import check_old_runs, upgrade_run
 from secure_fl.storage.home import REHEARSALS, RUNS, load_identity, site_home
 from secure_fl.storage.policy import Policy, PolicyError
-from secure_fl.storage.policy_file import load_policy
 from secure_fl.storage.site_state import RunPlace, read_site_state
 
 
@@ -50,10 +50,12 @@ class Sites:
                 config = StudyConfig.model_validate(request.config)
             except ValidationError:
                 raise Refusal("config", "The study is not valid in this release.") from None
-            identity, policy = read_home(name, home)
             place = RunPlace(home, home, request.run)
             if not self.simulated:
                 place = place_of(home, config, request.run)
+            identity, policy = read_home(name, home, config, place.folder)
+            if not self.simulated:
+                require_own_data(home, config, place.folder, policy)
             upgrade_run(place)
             check_old_runs(place.home)
             gate = open_gate(
@@ -71,13 +73,16 @@ class Sites:
             return gate
 
 
-def read_home(name: str, home: Path) -> tuple[Identity, Policy]:
+def read_home(
+    name: str, home: Path, config: StudyConfig, folder: Path | None = None
+) -> tuple[Identity, Policy]:
+    """Return the site's key, and its policy for this study, whose run may be in `folder`."""
     try:
         identity = load_identity(home)
     except InputError as error:
         raise Refusal("identity", str(error)) from None
     try:
-        policy = load_policy(home)
+        policy = policy_for(home, config, folder)
     except PolicyError as error:
         raise Refusal("policy_file", str(error)) from None
     if policy.site != name:

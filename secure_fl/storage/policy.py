@@ -30,15 +30,12 @@ def _is_a_key(text: str) -> str:
     return str(PublicKey.parse(text))
 
 
-class Policy(Versioned):
-    """The content of policy.yaml. Every default is the cautious choice."""
+class Terms(Versioned):
+    """The standing terms in policy.yaml. Every default is the cautious choice."""
 
     FORMAT = Format(error=PolicyError, remedy="Correct the file")
 
     site: SiteName
-    data: Annotated[str, Field(min_length=1)]
-    roster: dict[SiteName, Annotated[str, AfterValidator(_is_a_key)]]
-    cohorts: Cohorts
     smallest_cohort: Count = SMALLEST_HIDING_COHORT
     require_dp: bool = True
     epsilon_cap: Positive | None = None
@@ -52,6 +49,14 @@ class Policy(Versioned):
     allow_absence: bool = False
     member_changes: Annotated[int, Field(ge=0)] = 4
     """How often in a run the sites in its cohort's sum may change. Leaving and returning is two."""
+
+
+class Policy(Terms):
+    """The terms for one study, with its data and partners: an approval's, or policy.yaml's."""
+
+    data: Annotated[str, Field(min_length=1)]
+    roster: dict[SiteName, Annotated[str, AfterValidator(_is_a_key)]]
+    cohorts: Cohorts
 
     @field_validator("roster")
     @classmethod

@@ -1,7 +1,7 @@
 """Reading and writing policy.yaml."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -11,10 +11,14 @@ from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.study import PHANTOM
 from secure_fl.files.atomic import write_atomically
-from secure_fl.storage.policy import POLICY, Policy, PolicyError
+from secure_fl.storage.policy import POLICY, Policy, PolicyError, Terms
+
+_T = TypeVar("_T", bound=Terms)
 
 _TEMPLATE = """\
 # The terms on which {name} takes part. A study that asks for more is refused.
+# `secure-fl approve` never changes this file. It keeps each study's data, partners and exceptions
+# in approvals/. Fill in `data`, `roster` and `cohorts` only to allow studies without it.
 version: 1
 site: "{name}"
 
@@ -46,8 +50,8 @@ delta_cap: 1.0e-5
 # Whether DP may count each image as a patient, where the data has no patient ids.
 each_image_is_a_patient: false
 
-# Approved configurations, by the hash that `secure-fl plan` prints. Empty allows any,
-# even one whose settings keep this site's cohort-mates from learning, and so from hiding it.
+# Approved configurations, by the hash that `secure-fl plan` prints. Until a study is approved,
+# empty allows any, even one that keeps its cohort-mates from learning, and so from hiding it.
 configurations: []
 # The `package.module:factory` models, losses, transforms and metrics that may run here.
 # `secure-fl check` prints each with a hash, which allows it only while its content is the same.
@@ -55,22 +59,31 @@ model_code: []
 # Allowed values of `model.weights`, besides each backbone's usual ones.
 model_weights: []
 
-# Whether losses, scores and epsilon may be sent to whoever runs the study.
+# Whether losses, scores and epsilon may be sent to whoever runs any study.
+# `secure-fl approve --share-metrics` allows it for one study.
 share_metrics: false
 """
 
 
 def load_policy(folder: Path) -> Policy:
-    """Read the policy in a site's long-lived folder, and make its data path absolute."""
-    path = folder / POLICY
-    policy = _read(path)
-    if policy.data.startswith(PHANTOM):
-        return policy
+    """Read a policy that names data and partners itself, and make its data path absolute."""
+    policy = _read(folder / POLICY, Policy)
+    return policy.model_copy(update={"data": data_path(folder, policy.data)})
+
+
+def load_terms(folder: Path) -> Terms:
+    """Read the standing terms alone, which need neither data nor partners."""
+    return _read(folder / POLICY, Terms)
+
+
+def data_path(folder: Path, data: str) -> str:
+    """Return the place that `data` stands for in the policy in `folder`."""
     try:
-        data = folder / Path(policy.data).expanduser()
+        return data if data.startswith(PHANTOM) else str(folder / Path(data).expanduser())
     except (RuntimeError, ValueError):
-        raise PolicyError(f"{path}: data: its `~` names no user. Give the whole path.") from None
-    return policy.model_copy(update={"data": str(data)})
+        raise PolicyError(
+            f"{folder / POLICY}: data: its `~` names no user. Give the whole path."
+        ) from None
 
 
 def read_policy_draft(folder: Path) -> dict[str, Any]:
@@ -82,16 +95,18 @@ def read_policy_draft(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def _read(path: Path) -> Policy:
+def _read(path: Path, kind: type[_T]) -> _T:
     root = read_tree(path, PolicyError, "keygen")
     converter = Converter(Policy)
     fields = converter.convert(root, Policy)
+    for key in Policy.model_fields.keys() - kind.model_fields.keys():
+        fields.pop(key, None)
     if type(version := fields.get("version")) is int:
         Policy.FORMAT.check(version, path)
     if str(fields.get("data")).casefold() in ("null", "~"):
         converter.mistakes[("data",)] = "is not set. Name this site's manifest or folder"
     try:
-        policy = Policy.model_validate(fields)
+        policy = kind.model_validate(fields)
     except ValidationError as error:
         converter.add(error)
     if converter.mistakes:

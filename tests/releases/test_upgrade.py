@@ -152,6 +152,20 @@ def test_a_site_that_resumes_says_why_it_refuses_a_new_run_of_its_file(unpack):
         enrolment.check(Offer(release="0", study=enrolment.study, run=other))
 
 
+def test_an_unfinished_run_keeps_its_data_whatever_is_approved_after_it(unpack):
+    config, home = load_config(unpack("joined") / "study.yaml"), site_home("site-a")
+    enrolment, policy = Enrolment("site-a", config, home), load_policy(home)
+    first = enrolment.resuming().admit()[1]
+    secure_fl.approve(config.model_copy(update={"seed": 5}), site="site-a", data="phantom:9")
+    assert enrolment.resuming().admit()[1] == first
+    # This is what approving a second study did to the policy in 0.2.0.
+    amend_policy(policy, data="phantom:9", configurations=(*policy.configurations, "0" * 64))
+    with pytest.raises(InputError, match="its own data again"):
+        enrolment.resuming().admit()
+    secure_fl.approve(config, site="site-a")
+    assert enrolment.resuming().admit()[1].data == first.data
+
+
 def test_a_finished_runs_file_is_a_new_study_once_it_is_approved_again(unpack):
     config = load_config(unpack("finished") / "study.yaml")
     enrolment = Enrolment("site-a", config, site_home("site-a"))

@@ -1,0 +1,93 @@
+"""The policy that holds for one study: the site's standing terms, and that study's approval."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from secure_fl.config.rehearsal import approved_as
+from secure_fl.config.study import StudyConfig
+from secure_fl.federation.codes import Refusal
+from secure_fl.storage.approvals import Approval, approval_path, data_of, read_approvals
+from secure_fl.storage.policy import POLICY, Policy, Terms
+from secure_fl.storage.policy_file import load_policy, load_terms, read_policy_draft
+from secure_fl.storage.site_state import SiteState, begun_in, run_hashes
+
+
+def approval_of(
+    approvals: Mapping[str, Approval], config: StudyConfig, folder: Path | None = None
+) -> Approval | None:
+    """`folder` holds the study's run, which may have been approved under an earlier hash."""
+    earlier = run_hashes(folder, config) if folder else ()
+    hashes = (config.digest().hex(), *approved_as(config), *sorted(earlier))
+    return next((approvals[each] for each in hashes if each in approvals), None)
+
+
+def policy_for(home: Path, config: StudyConfig, folder: Path | None = None) -> Policy:
+    """Return the policy by which the gate judges this study, whose run may be in `folder`.
+
+    A study without an approval has policy.yaml alone. Raises `PolicyError` for a wrong file, and
+    `Refusal` if that file says nothing of this study.
+    """
+    approvals = read_approvals(home)
+    if approval := approval_of(approvals, config, folder):
+        return under(approval, load_terms(home), home, approvals.values())
+    if approvals and "data" not in read_policy_draft(home):
+        raise Refusal("policy_configurations")
+    policy = load_policy(home)
+    if approvals and not policy.configurations:
+        # A site that approves its studies takes no others, but a run that has begun goes on.
+        begun = begun_in(folder) if folder else None
+        if not begun or (begun.config.digest(), data_of(begun)) != (config.digest(), policy.data):
+            raise Refusal("policy_configurations")
+    return policy
+
+
+def under(approval: Approval, terms: Terms, home: Path, others: Iterable[Approval] = ()) -> Policy:
+    """Return the standing terms with an approval's data, partners and exceptions."""
+    # The gate must know which other lengths were approved beforehand: that extends no run.
+    own = _without_length(approval.settings)
+    lengths = [each.study for each in others if _without_length(each.settings) == own]
+    listed = [h for h in (*terms.configurations, *lengths) if h not in approval.continues]
+    fields = {
+        **terms.model_dump(),
+        **approval.loosened(terms),
+        **approval.model_dump(include={"data", "roster", "cohorts"}),
+        "configurations": tuple(dict.fromkeys((approval.study, *listed))),
+    }
+    try:
+        return Policy.model_validate(fields)
+    except ValidationError as error:
+        path = approval_path(home, approval.study)
+        raise Approval.FORMAT.damaged(path, error.errors()[0]["msg"]) from None
+
+
+def _without_length(settings: Mapping[str, Any]) -> dict[str, Any]:
+    sites = [{**site, "dp": None} for site in settings["sites"]]
+    return {**settings, "rounds": None, "dp": None, "sites": sites}
+
+
+def may_be_switched(begun: SiteState, policy: Policy) -> bool:
+    """Whether the one `data` in policy.yaml may be meant for another study than this run's."""
+    others = set(policy.configurations) - {*begun.hashes, begun.config.digest().hex()}
+    return bool(others) and not begun.config.rehearsal and data_of(begun) != policy.data
+
+
+def require_own_data(home: Path, config: StudyConfig, folder: Path, policy: Policy) -> None:
+    """Refuse to go on with a run on data that the operator may have named for another study."""
+    if not (begun := begun_in(folder)):
+        return
+    approval = approval_of(read_approvals(home), config, folder)
+    if approval and not approval.fits(begun):
+        raise Refusal(
+            "changed",
+            f"This study was approved on other data than run {begun.run} began on. If the run is "
+            "to go on with that data, approve the study again with --replace-data.",
+        )
+    if not approval and may_be_switched(begun, policy):
+        raise Refusal(
+            "changed",
+            f"{home / POLICY} lists several studies, and its `data` is not what run {begun.run} "
+            "began on. Run `secure-fl approve` on this study, to give it its own data again.",
+        )
