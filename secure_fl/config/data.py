@@ -63,8 +63,10 @@ class PreprocessingConfig(Section):
     spacing: Annotated[tuple[Positive, ...], Field(min_length=2, max_length=3)] | None = None
     """With `patches`: resample to these millimetres between pixels, along each axis."""
     slices: Literal["auto", "axial", "coronal", "sagittal"] = "auto"
-    """How a 2D segmentation study cuts volumes. `auto` takes the slices as acquired, if they are at
-    least 1.5 times as thick as a pixel is wide, and otherwise axial ones."""
+    """How a 2D segmentation study cuts volumes. `auto` takes the slices as acquired, if they are
+    oblique or at least 1.5 times as thick as a pixel is wide, and otherwise axial ones."""
+    volume_axes: Literal["acquired", "patient"] = "acquired"
+    """`acquired` makes thick or oblique slices the last axis. `patient` turns volumes to RAS."""
     dicom_padding: Literal["ignored", "kept"] = "ignored"
     """Pixels that DICOM marks as padding become 0 and count in no percentile, unless `kept`."""
     dicom_units: Literal["converted", "stored"] = "converted"

@@ -24,7 +24,8 @@ def _in_full(fields: Fields) -> Fields:
     first = fields["written_by"] == "0.1.0"
     recipe: Fields = {"regions": None, "channel_names": None, **fields["recipe"]}
     implied = {"slices": "auto", "bits": 32, "dicom_padding": "kept" if first else "ignored"}
-    recipe["preprocessing"] = implied | {"dicom_units": "stored"} | recipe["preprocessing"]
+    implied |= {"dicom_units": "stored", "volume_axes": "patient"}
+    recipe["preprocessing"] = implied | recipe["preprocessing"]
     model = {"encoder": "frozen", **fields["model"]}
     if model["backbone"] in ("resnet18", "dinov2", "sam") and recipe["task"] == "segmentation":
         model["decoder"] = model["decoder"] or "pyramid"

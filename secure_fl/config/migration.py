@@ -41,7 +41,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     ".sites.layout": {"image": [], "label": [], "patient": None, "split": None},
     ".fca": {"tailoring": 0.0},
 }
-_ADDED[".preprocessing"]["dicom_units"] = "stored"
+_ADDED[".preprocessing"] |= {"dicom_units": "stored", "volume_axes": "patient"}
 _ADDED |= {f".{key}": _ADDED[""][key] for key in ("about", "evaluation")}
 
 # With `version: 2`, the hash covered these at any value.

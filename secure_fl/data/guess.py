@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from secure_fl.config.data import PreprocessingConfig
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
 from secure_fl.config.text import fold_id
@@ -22,6 +23,7 @@ from secure_fl.data.labels.mask_values import is_paint, numbers_of, solid_values
 from secure_fl.data.layouts.patients import key_of
 from secure_fl.data.layouts.recognise import Wanted, find_cases
 from secure_fl.data.prepare.slices import read_flat_or_volume
+from secure_fl.data.prepare.views import Turn, View, view_of
 from secure_fl.errors import DataError
 
 _LOOKED_AT = {2: 200, 3: 12}
@@ -40,6 +42,7 @@ class ImageSummary:
     """The mask values, other than 0, that the files give no name."""
     names: tuple[str, ...]
     """The names of the segments that its masks mark."""
+    view: View = ()
 
     @property
     def patient(self) -> str:
@@ -130,8 +133,9 @@ def _unnamed_values(mask: Scan) -> set[int]:
 
 def _summary(case: Case, dims: int) -> ImageSummary:
     scan = read_flat_or_volume(case.images, dims, bool(case.masks), case.channels)
-    # A volume in a 2D study is cut into slices, which are mostly axial.
-    shape = scan.shape if len(scan.shape) == dims else scan.shape[1::-1]
+    seen = Turn.of(scan, PreprocessingConfig()).scan(scan)
+    # A volume in a 2D study is cut into slices.
+    shape = seen.shape if len(seen.shape) == dims else seen.shape[1::-1]
     values: set[int] = set()
     names = []
     for file in case.masks:
@@ -149,7 +153,9 @@ def _summary(case: Case, dims: int) -> ImageSummary:
                 mask.array[segment.layer] == segment.value
             ):
                 names.append(segment.name)
-    return ImageSummary(case, shape, scan.spacing, scan.ct, frozenset(values), tuple(names))
+    return ImageSummary(
+        case, shape, seen.spacing, scan.ct, frozenset(values), tuple(names), view_of(seen)
+    )
 
 
 def _look(listing: Listing, dims: int, causes: list[str]) -> Iterator[ImageSummary]:

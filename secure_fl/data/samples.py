@@ -100,7 +100,7 @@ class Grid:
     """How an image's own pixels relate to those of its sample."""
 
     shape: tuple[int, ...]
-    """The image's size in its file."""
+    """The image's size in its file, with a volume's axes in the order that the network sees."""
     scaled: tuple[int, ...]
     """Its size after resampling and before padding."""
     spacing: tuple[float, ...] | None
@@ -126,6 +126,8 @@ class Origin:
     """If it was cut from a volume: that one's name, its index, and the mm between slices."""
     units: tuple[str, ...] = ()
     """Each channel's unit, or nothing if the files state none."""
+    view: tuple[float, ...] = ()
+    """For a volume, the direction in the patient of each axis in turn, where its file says."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

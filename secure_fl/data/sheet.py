@@ -31,14 +31,14 @@ _COLOURS = np.array(
 
 
 def best_slice(label: NDArray[np.uint8], depth: int) -> int:
-    """The axial slice that shows the most foreground, else the middle one."""
+    """The slice along the last axis that shows the most foreground, else the middle one."""
     if label.ndim != 3 or not (shown := is_foreground(label)).any():
         return depth // 2
     return int(np.count_nonzero(shown, axis=(0, 1)).argmax())
 
 
 def _plane(array: NDArray[Any], index: int) -> NDArray[Any]:
-    """An axial slice as radiologists view it: front at the top, the patient's right at the left."""
+    """A slice as radiologists view it. An axial one has the front at the top, right at left."""
     return np.swapaxes(array[..., ::-1, ::-1, index], -1, -2)
 
 

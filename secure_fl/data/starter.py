@@ -24,6 +24,7 @@ from secure_fl.data.labels.mask_values import show
 from secure_fl.data.layouts.evidence import require_classes, require_patient_column, require_sites
 from secure_fl.data.layouts.manifest import manifest_text
 from secure_fl.data.layouts.words import are_class_names
+from secure_fl.data.prepare.views import usual_view
 from secure_fl.data.starter_classes import Classes, SiteSettings, label_classes, mask_classes
 from secure_fl.errors import DataError, InputError
 from secure_fl.files.folders import output_folder
@@ -139,8 +140,10 @@ def _input_lines(guesses: Sequence[Guess]) -> Iterator[str]:
     yield f"model: {{backbone: {'resnet18' if first.dims == 2 and usual_channels else 'unet'}}}"
 
 
-def _flip_lines(flips: Flips | None, dims: int) -> Iterator[str]:
-    sideways, every = [1] if dims == 2 else [0], list(range(dims))
+def _flip_lines(flips: Flips | None, guesses: Sequence[Guess]) -> Iterator[str]:
+    dims, view = guesses[0].dims, usual_view([image.view for g in guesses for image in g.images])
+    across = int(np.abs(view[::3]).argmax()) if view else 0
+    sideways, every = [1] if dims == 2 else [across], list(range(dims))
     setting = f"training: {{augmentation: {{flip_axes: {every if flips == 'all' else sideways}}}}}"
     if flips is None:
         yield f"\n# {FLIPS_QUESTION} Not if left and right matter."
@@ -181,7 +184,7 @@ def _compose(
         ),
         "",
         *_input_lines(guesses),
-        *_flip_lines(flips, guesses[0].dims),
+        *_flip_lines(flips, guesses),
         "\n# Paths are relative to this file.\nsites:",
         *(line for site in sites for line in _site_lines(*site)),
         "",

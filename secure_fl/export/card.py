@@ -97,9 +97,12 @@ def _channels(config: StudyConfig) -> str:
 
 def _fit(config: StudyConfig) -> str:
     size, spacing = by(config.image_size), config.preprocessing.spacing
+    acquired = config.preprocessing.volume_axes == "acquired"
+    axes = ", with thick or oblique slices along the last axis" if acquired else ", in RAS axes"
+    axes *= len(config.image_size) == 3
     if not config.preprocessing.patches:
-        return f"resized to {size}"
-    return f"sliding windows of {size}" + (f" at {by(spacing)} mm" if spacing else "")
+        return f"resized to {size}{axes}"
+    return f"sliding windows of {size}" + (f" at {by(spacing)} mm" if spacing else "") + axes
 
 
 def _intensity(config: StudyConfig) -> str:

@@ -22,6 +22,7 @@ from secure_fl.data.formats.scan import Unusable
 from secure_fl.data.prepare.pipeline import examined, prepare_sample
 from secure_fl.data.prepare.slices import Slicing
 from secure_fl.data.prepare.units import units_of
+from secure_fl.data.prepare.views import Turn
 from secure_fl.data.samples import Grid, Sample
 from secure_fl.errors import DataError, InputError
 from secure_fl.export.inputs import Inputs, Job, check_units, warn
@@ -118,10 +119,11 @@ class Model:
     def preprocess(self, *files: StrPath) -> Floats:
         """One image as the network takes it: (channels, *axes), from 0 to 1.
 
-        For a volume and a 2D model, a first axis runs over the slices.
+        A volume's axes follow `preprocessing.volume_axes`. For a 2D model, a first axis runs over
+        its slices.
         """
         with _noting() as notes:
-            prepared, slicing = self._prepare(Job(tuple(map(Path, files))), notes)
+            prepared, slicing, _ = self._prepare(Job(tuple(map(Path, files))), notes)
         images = [sample.image for sample, _ in prepared]
         return np.stack(images) if slicing else images[0]
 
@@ -171,7 +173,9 @@ class Model:
             raise DataError("\n  ".join([done + "; the rest are done:" * bool(rows), *failures]))
         return [folder / job.target for job in jobs]
 
-    def _prepare(self, job: Job, notes: Notes) -> tuple[list[tuple[Sample, Grid]], Slicing | None]:
+    def _prepare(
+        self, job: Job, notes: Notes
+    ) -> tuple[list[tuple[Sample, Grid]], Slicing | None, Turn]:
         """Return the network's input: one image, or each slice of a volume for a 2D model."""
         if not job.files:
             raise InputError("no image was named. Give a file, or one for each channel")
@@ -180,16 +184,18 @@ class Model:
             doubts = check_units(self._description, {units_of(scan): name})
             for note in (*scan.notes, *(text.removeprefix(f"{name}: ") for text in doubts)):
                 notes[note].append(name)
+            turn = Turn.of(scan, self._recipe.preprocessing)
+            scan = turn.scan(scan)
             slicing = Slicing.of(scan, self._recipe)
             parts = slicing.scans(scan) if slicing else [scan]
-            return [prepare_sample(part, self._recipe) for part in parts], slicing
+            return [prepare_sample(part, self._recipe) for part in parts], slicing, turn
 
     def _run(self, job: Job, notes: Notes) -> NDArray[Any]:
         """Return an image's mask, or else its probabilities."""
-        prepared, slicing = self._prepare(job, notes)
+        prepared, slicing, turn = self._prepare(job, notes)
         if isinstance(self._task, MaskTask):
             masks = list(predict_masks(self._task, self.network, prepared, self._inferer))
-            return slicing.stack(masks) if slicing else masks[0]
+            return turn.undo(slicing.stack(masks) if slicing else masks[0])
         return next(self._task.probabilities(self.network, [prepared[0][0].image], self._inferer))
 
     def _write(self, job: Job, target: Path, notes: Notes) -> dict[str, Any]:

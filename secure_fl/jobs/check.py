@@ -13,6 +13,7 @@ from secure_fl.data.cases import Concerns
 from secure_fl.data.formats.channel_names import order_clashes
 from secure_fl.data.labels.label_clashes import between_sites
 from secure_fl.data.prepare.units import compare_units
+from secure_fl.data.prepare.views import compare_views, usual_view
 from secure_fl.data.report import SHEET, SiteCheck, check_site
 from secure_fl.data.survey import Survey
 from secure_fl.errors import InputError
@@ -117,6 +118,8 @@ def check_study(
     # A site has compared its own images, so its usual units stand for it.
     stated = {n: [e.origin.units for e in s.entries if e.origin.units] for n, s in surveys.items()}
     compare_units({mode(own): n for n, own in stated.items() if own}, config.preprocessing, study)
+    views = {n: usual_view([e.origin.view for e in s.entries]) for n, s in surveys.items()}
+    compare_views(views, "sites", len(config.image_size), study)
     between_sites(uses, config.classes, study)
     estimates = _try_training(config, surveys, study) if model else {}
     return Check(tuple(reports), tuple(study.problems), tuple(study.warnings), estimates)

@@ -16,6 +16,7 @@ from tests.data.scanner import organs, scanned
 from tests.data.test_inferred import NAMES, build
 from tests.data.test_label_names import REGIONS, blocks, jpeg_masks, nnunet, numbered_per_file
 from tests.data.test_tables import table
+from tests.data.test_views import SAGITTAL, affine_of
 
 
 def init(target, *data):
@@ -177,6 +178,14 @@ def test_on_a_terminal_the_questions_are_asked(tmp_path, monkeypatch):
 def test_flips_are_off_unless_asked_for(tmp_path, flips, axes):
     config = started(tmp_path, paired(tmp_path / "a", 3, (6, 8, 4), ".nii"), flips=flips)[0]
     assert config.training.augmentation.flip_axes == axes
+
+
+def test_sizes_and_flips_follow_the_acquired_slices(tmp_path):
+    for number in range(3):
+        for name, array in zip(("images", "labels"), scene(number, (32, 48, 6)), strict=True):
+            save(tmp_path / "a" / name / f"c{number}.nii", array, affine_of(SAGITTAL))
+    config = started(tmp_path, tmp_path / "a", flips="left-right")[0]
+    assert (config.image_size, config.training.augmentation.flip_axes) == ((32, 48, 16), (2,))
 
 
 def test_a_column_that_may_hold_ids_is_asked_about(tmp_path):

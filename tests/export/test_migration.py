@@ -80,6 +80,7 @@ def test_an_old_model_gets_its_own_releases_settings(release, padding, channels,
     assert (config.model.encoder, config.model.decoder) == ("frozen", "pyramid")
     assert (config.preprocessing.bits, config.preprocessing.dicom_padding) == (32, padding)
     assert (config.preprocessing.dicom_units, description.units) == ("stored", ())
+    assert config.preprocessing.volume_axes == "patient"
     start = read_exported(str(tmp_path)).architecture
     assert (start["encoder"], start["decoder"]) == ("frozen", "pyramid")
 

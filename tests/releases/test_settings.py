@@ -35,4 +35,5 @@ def test_a_run_and_its_plan_keep_every_value_whatever_the_defaults_are_now(study
     stored = {key: value for key, value in study["stored"].items() if key != "version"}
     assert_holds(run.model_dump(mode="json", exclude_unset=True), stored)
     assert run.preprocessing.dicom_units == "stored"
+    assert run.preprocessing.volume_axes == "patient"
     assert from_agreed(in_full(study["hashed"])).digest() == run.digest()

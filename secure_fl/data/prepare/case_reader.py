@@ -25,6 +25,7 @@ from secure_fl.data.prepare.prepared import CaseFacts, SampleFacts, pack
 from secure_fl.data.prepare.resample import loses_a_piece
 from secure_fl.data.prepare.slices import Slicing, read_image
 from secure_fl.data.prepare.units import units_of
+from secure_fl.data.prepare.views import Turn, view_of
 from secure_fl.data.samples import IGNORED, Sample
 
 LOST = "lose a small structure when they are resized; consider patches, or a finer `spacing`"
@@ -81,19 +82,22 @@ class CaseReader:
     def _packed(self, stored: Scan, label: Label | None, remarks: Remarks) -> bytes | None:
         scan = stored if self.phantoms else examined(stored, self.recipe)
         remarks.notes[:0] = scan.notes
+        turn = Turn() if self.phantoms else Turn.of(scan, self.recipe.preprocessing)
+        scan = turn.scan(scan)
         slicing = Slicing.of(scan, self.recipe)
         parts = slicing.scans(scan) if slicing else [scan]
         prepared = [prepare_pixels(part, self.recipe) for part in parts]
         if label is None:
             return None
         samples, each, is_mask = [], [], label.ndim > 1
+        label = turn.apply(label) if is_mask else label
         for index, (pixels, grid) in enumerate(prepared):
             own = slicing.cut(label, index) if slicing else label
             fitted = prepare_mask(own, grid, self.recipe) if is_mask else own
             samples.append(sample := Sample(pixels, np.asarray(fitted, order="C")))
             digest = hashlib.sha256(sample.label.tobytes()).hexdigest()[:16]
             each.append(SampleFacts(classes_in(own), digest, sample.foreground))
-        remarks.notes += [slicing.note] if slicing else []
+        remarks.notes += [slicing.note(scan)] if slicing else []
         if is_mask and (grid.uneven or any(np.less(grid.scaled, grid.shape))):
             kept = [on_own_grid(sample.label, grid) for sample in samples]
             lost = loses_a_piece(label, slicing.stack(kept) if slicing else kept[0], IGNORED)
@@ -108,6 +112,7 @@ class CaseReader:
             tuple(remarks.notes),
             remarks.masks,
             units_of(scan),
+            view_of(scan),
         )
         return pack(facts, samples, label if is_mask else None)
 

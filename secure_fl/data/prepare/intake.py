@@ -16,8 +16,9 @@ from secure_fl.data.prepare.case_reader import LOST, UNNAMED, CaseReader
 from secure_fl.data.prepare.case_store import CaseStore, Held, Slot
 from secure_fl.data.prepare.prepared import StoredSample, mask_in
 from secure_fl.data.prepare.scratch import Content
-from secure_fl.data.prepare.slices import Slicing
+from secure_fl.data.prepare.slices import NOTES, Slicing
 from secure_fl.data.prepare.units import Units, compare_units
+from secure_fl.data.prepare.views import View, compare_views
 from secure_fl.data.samples import Origin, Sample
 from secure_fl.files.cache_claims import (
     FOLDER_VARIABLE,
@@ -28,7 +29,7 @@ from secure_fl.files.cache_claims import (
 
 _CAVEATS: dict[str, Caveat | None] = {
     LOST: "lost_structure",
-    **dict.fromkeys((UNNAMED, *(Slicing(axis).note for axis in range(3)))),
+    **dict.fromkeys((UNNAMED, *NOTES.values())),
 }
 
 
@@ -57,6 +58,7 @@ class Intake:
         self._notes: dict[str, list[str]] = defaultdict(list)
         self._orders: dict[tuple[str, ...], str] = {}
         self._units: dict[Units, list[str]] = defaultdict(list)
+        self._views: dict[str, View] = {}
         # The slices of a volume ask for one mask, one after another.
         self._mask = lru_cache(maxsize=1)(_mask_of)
 
@@ -94,6 +96,7 @@ class Intake:
         self._concerns.problems += [f"{case.name}: {text}" for text in slot.remarks.problems]
         self._reader.labels.add(facts.mask_notes if facts else slot.remarks.masks, case)
         self._units[facts.units if facts else ()].append(case.name)
+        self._views[case.name] = facts.view if facts else ()
         for note in dict.fromkeys(facts.notes if facts else slot.remarks.notes):
             self._notes[note].append(case.name)
             if note == UNNAMED:
@@ -106,6 +109,7 @@ class Intake:
         usual_first = sorted(self._units.items(), key=lambda each: -len(each[1]))
         owners = {units: some(names, 2) for units, names in usual_first}
         compare_units(owners, self._reader.recipe.preprocessing, self._concerns)
+        compare_views(self._views, "images", self._reader.recipe.dims, self._concerns)
         for note, names in self._notes.items():
             self._concerns.warn(shared_note(names, note), _CAVEATS.get(note, "other"))
 
@@ -119,6 +123,7 @@ class Intake:
             len(case.images) or 1,
             own_order(case.images, case.channels, recipe.channel_names or ()),
             units=facts.units,
+            view=facts.view,
         )
         slicing = None if facts.sliced_along is None else Slicing(facts.sliced_along)
         for index, own in enumerate(facts.samples):

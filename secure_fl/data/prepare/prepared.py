@@ -42,10 +42,11 @@ class CaseFacts:
     digest: str | None
     sliced_along: int | None
     spacing: tuple[float, ...] | None
-    """The file's own spacing, before any slicing."""
+    """The file's own spacing along the turned axes, before any slicing."""
     notes: tuple[str, ...]
     mask_notes: MaskNotes
     units: tuple[str, ...]
+    view: tuple[float, ...]
 
 
 _FACTS = TypeAdapter(CaseFacts)
@@ -65,7 +66,7 @@ def compact(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def pack(facts: CaseFacts, samples: Sequence[Sample], mask: NDArray[np.uint8] | None) -> bytes:
-    """Return a case's bytes. `mask` lies on the file's own grid, where tests are scored."""
+    """Return a case's bytes. `mask` has the file's own voxels, on which tests are scored."""
     text = json.dumps(asdict(facts), default=np.generic.item)
     arrays = {
         "facts": np.frombuffer(text.encode(), np.uint8),

@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 from secure_fl.data.formats.channels import read_channels
 from secure_fl.data.formats.scan import Scan, Uneven, WrongAxes
 from secure_fl.data.prepare.pipeline import Recipe
+from secure_fl.data.prepare.views import THICKER, keeps_slices, nearest_axis
 from secure_fl.data.samples import Origin
 
 PLANES = ("sagittal", "coronal", "axial")
 """The planes that cut across the first, second and third axis of a `Scan`."""
-_THICKER = 1.5
+NOTES = {
+    axis: f"are volumes, and each {plane} slice counts as an image"
+    for axis, plane in (*enumerate(PLANES), (None, "oblique"))
+}
 
 
 def read_flat_or_volume(
@@ -46,24 +50,25 @@ def read_image(paths: Sequence[Path], recipe: Recipe, stated: Sequence[str] = ()
 
 @dataclass(frozen=True)
 class Slicing:
-    """How a volume is cut. Each slice is as a viewer shows it, and as its own file would read."""
+    """How a volume is cut. Each slice is as a viewer shows it."""
 
     axis: int
 
     @classmethod
     def of(cls, scan: Scan, recipe: Recipe) -> Self | None:
-        """Return None for an image that the network takes as it is."""
+        """`scan` has had its `Turn`. Returns None if the network takes it as it is."""
         if len(scan.shape) == recipe.dims:
             return None
+        if keeps_slices(recipe.preprocessing):
+            return cls(2)
         if (plane := recipe.preprocessing.slices) != "auto":
             return cls(PLANES.index(plane))
         spacing = scan.spacing or (1, 1, 1)
         _, middle, thickest = sorted(spacing)
-        return cls(spacing.index(thickest) if thickest >= _THICKER * middle else 2)
+        return cls(spacing.index(thickest) if thickest >= THICKER * middle else 2)
 
-    @property
-    def note(self) -> str:
-        return f"are volumes, and each {PLANES[self.axis]} slice counts as an image"
+    def note(self, volume: Scan) -> str:
+        return NOTES[nearest_axis(volume, self.axis)]
 
     def cut(self, volume: NDArray[Any], index: int) -> NDArray[Any]:
         """Return one slice of an array whose last three axes are the volume's."""
