@@ -77,11 +77,6 @@ def read_site(
         # A site that only tests binds no patient to a side: nothing learns from them.
         if folder is None or not site.trains:
             return
-        now = read_kept(folder).patients
-        if any(now.get(patient, side) != side for patient, side in survey.sides.items()):
-            raise DataError(
-                f"{folder}: another run has split these patients meanwhile. Start again"
-            )
         keep(folder, survey.patients, survey.sides)
 
     train, val, test = (_split(survey, side) for side in SIDES)

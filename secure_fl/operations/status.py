@@ -15,6 +15,7 @@ from secure_fl.network.live import STATUS, CoordinatorLive, LiveState, Presence,
 from secure_fl.network.waits import CAUSES
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.site.enrolment import JOIN_FOLDER, joined_runs
 from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.policy_file import load_terms
@@ -54,7 +55,7 @@ def read_status(folder: Path) -> Status:
     if (folder / IDENTITY).exists():
         runs = [path for kind in (RUNS, REHEARSALS) for path in (folder / kind).glob(f"*/{SITE}")]
         latest = max(runs, key=lambda path: path.stat().st_mtime_ns, default=None)
-        return _of_site(folder, latest.parent if latest else None)
+        return _of_site(folder, latest.parent if latest else None, whole_home=True)
     raise InputError(
         f"{folder}: holds no run. Give the coordinator's --out, or a site's home, such as "
         "~/.secure-fl/NAME."
@@ -116,8 +117,25 @@ def _describe_presence(presence: Presence) -> str:
     return f"{link}; awaited for {duration(presence.awaited_for)}: {presence.task}"
 
 
-def _of_site(home: Path, folder: Path | None) -> Status:
-    live, run, rounds = _live(home, SiteLive), None, read_metrics(folder) if folder else []
+def _joins(home: Path) -> Iterator[tuple[str | None, SiteLive]]:
+    """Each `join` that is running in a home, with its run if it has been offered one."""
+    studies = joined_runs(home).studies
+    for path in sorted((home / JOIN_FOLDER).glob(f"*/{STATUS}")):
+        if live := _live(path.parent, SiteLive):
+            joined = studies.get(path.parent.name)
+            yield joined.run if joined else None, live
+
+
+def _describe_join(live: SiteLive) -> list[str]:
+    if live.problem:
+        return [f"`join` cannot reach the coordinator: {live.problem}"]
+    spent = duration(time.time() - live.since)
+    connected = f"`join` is connected to {live.url}: {live.activity} for {spent}."
+    return [connected, *filter(None, [live.waiting])]
+
+
+def _of_site(home: Path, folder: Path | None, whole_home: bool = False) -> Status:
+    run, rounds = None, read_metrics(folder) if folder else []
     completed = rounds[-1].round if rounds else 0
     lines = ["This site has not begun a run."]
     if folder:
@@ -127,18 +145,18 @@ def _of_site(home: Path, folder: Path | None) -> Status:
         if (folder / "model").is_dir():
             lines.append(f"Its model is in {folder / 'model'}.")
             lines += [f"Warning: {text}" for text in rounds_warnings(folder / "model")]
-    if live and live.problem:
-        lines.append(f"`join` cannot reach the coordinator: {live.problem}")
-    elif live:
-        spent = duration(time.time() - live.since)
-        lines.append(f"`join` is connected to {live.url}: {live.activity} for {spent}.")
-        lines += filter(None, [live.waiting])
-    elif (home / STATUS).exists():
+    joins = [(of, live) for of, live in _joins(home) if whole_home or of in (run, None)]
+    own = [live for of, live in joins if run is None or of in (run, None)]
+    lines += [line for live in own for line in _describe_join(live)]
+    if not own and (home / JOIN_FOLDER).exists():
         lines.append("`join` is not running.")
     for name in ("loss", "validation_loss", "validation_score", "epsilon"):
         if values := [value for each in rounds if (value := getattr(each, name)) is not None]:
             lines.append(f"  {name.replace('_', ' '):<17} {_curve(values)}")
-    return Status(run, completed, bool(live), (), (), "\n".join([*lines, _budget(home)]))
+    for of, live in joins:
+        if run and of not in (run, None):
+            lines += [f"Also run {of}:", *(f"  {line}" for line in _describe_join(live))]
+    return Status(run, completed, bool(joins), (), (), "\n".join([*lines, _budget(home)]))
 
 
 def _curve(values: Sequence[float]) -> str:

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +22,7 @@ from secure_fl.privacy.accounting import Release
 LEDGER_FILE = "ledger.json"
 MARK_FILE = "ledger.mark"
 
+_PATIENCE = 120.0
 _RESTORE = "Restore the latest copy: the site cannot train without knowing what it has spent"
 
 
@@ -92,40 +95,47 @@ def read_ledger(folder: Path, witness: Path | None = None) -> LedgerRecord | Non
 
 
 class Ledger:
-    """A ledger opened for charging. One holder at a time, until `close`.
+    """A ledger opened for charging. Runs may share it, since each charge takes its lock.
 
     `witness` is a second copy of the mark, outside `folder`, that exposes the loss of the folder.
     """
 
     def __init__(self, folder: Path, site: str, witness: Path | None = None) -> None:
-        self._folder, self._witness = folder, witness
-        try:
-            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._lock = take_lock(folder / "ledger.lock")
-        except Timeout:
-            raise LedgerError(
-                f"{folder}: another run is spending this ledger. Wait for it to end"
-            ) from None
-        except OSError as error:
-            raise _unwritable(folder, error) from error
-        try:
-            self._open(site)
-        except BaseException:
-            self.close()
-            raise
+        self._folder, self._witness, self._closed = folder, witness, False
+        with self._locked():
+            record = read_ledger(folder, witness)
+            if record and record.site != site:
+                raise LedgerError(
+                    f"{folder / LEDGER_FILE} belongs to {record.site}, not {site}. "
+                    "Give each site its own folder"
+                )
+            self._write(record or LedgerRecord(site=site, id=secrets.token_hex(16)))
 
-    def _open(self, site: str) -> None:
-        record = read_ledger(self._folder, self._witness)
-        if record and record.site != site:
-            raise LedgerError(
-                f"{self._folder / LEDGER_FILE} belongs to {record.site}, not {site}. "
-                "Give each site its own folder"
-            )
-        self._write(record or LedgerRecord(site=site, id=secrets.token_hex(16)))
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            lock = take_lock(self._folder / "ledger.lock", _PATIENCE)
+        except Timeout:
+            raise LedgerError(f"{self._folder}: another run holds this ledger. Stop it") from None
+        except OSError as error:
+            raise _unwritable(self._folder, error) from error
+        try:
+            yield
+        finally:
+            lock.release()
 
     @property
     def record(self) -> LedgerRecord:
+        """The ledger as this holder last wrote it."""
         return self._record
+
+    def latest(self) -> LedgerRecord:
+        """The ledger as it is now, with what other runs have charged since."""
+        on_disk = read_ledger(self._folder, self._witness)
+        if on_disk is None or not on_disk.extends(self._record.mark()):
+            raise LedgerError(f"{self._folder / LEDGER_FILE} was lost during the run. {_RESTORE}")
+        return on_disk
 
     def require(self, mark: Mark) -> None:
         """Raise unless this ledger still holds all that it held when `mark` was taken."""
@@ -134,19 +144,26 @@ class Ledger:
                 f"{self._folder / LEDGER_FILE} lacks charges that this run has made. {_RESTORE}"
             )
 
-    def charge(self, run: str, round_: int, delta: float, release: Release) -> None:
-        """Add a release to the ledger. Returns only once it is on disk."""
-        if not self._lock.is_locked:
+    def charge(
+        self,
+        run: str,
+        round_: int,
+        delta: float,
+        release: Release,
+        affordable: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """Write a release to disk if it is `affordable`. No other run can charge meanwhile."""
+        if self._closed:
             raise LedgerError(f"{self._folder}: the ledger is closed. Open it again to train")
-        on_disk = read_ledger(self._folder, self._witness)
-        if on_disk is None or not on_disk.extends(self._record.mark()):
-            raise LedgerError(f"{self._folder / LEDGER_FILE} was lost during the run. {_RESTORE}")
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        entry = Entry(run=run, round=round_, time=time, delta=delta, release=release)
-        self._write(on_disk.model_copy(update={"entries": (*on_disk.entries, entry)}))
+        with self._locked():
+            on_disk, time = self.latest(), datetime.now(UTC).isoformat(timespec="seconds")
+            if allowed := affordable():
+                entry = Entry(run=run, round=round_, time=time, delta=delta, release=release)
+                self._write(on_disk.model_copy(update={"entries": (*on_disk.entries, entry)}))
+        return allowed
 
     def close(self) -> None:
-        self._lock.release(force=True)
+        self._closed = True
 
     def _write(self, record: LedgerRecord) -> None:
         _replace(self._folder / LEDGER_FILE, record)

@@ -1,6 +1,7 @@
 """Spending a site's privacy budget: a charge in the ledger first, and only then the noise."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +42,7 @@ class Budget:
         return max((entry.round for entry in own if entry.release.kind == kind), default=0)
 
     def can_afford(self, release: Release) -> bool:
-        record = self.ledger.record
+        record = self.ledger.latest()
         return (
             epsilon([*record.releases(self._run), release], self.plan.delta) <= self.plan.epsilon
             and epsilon([*record.releases(), release], self._cap_delta) <= self._cap
@@ -50,10 +51,12 @@ class Budget:
     def charge(self, kind: ReleaseKind, round_: int) -> bool:
         """Pay for a round's releases of this kind, if the plan has any and the budget allows it."""
         release = self.plan.gradients if kind == "gradients" else self.plan.moments(round_)
-        if release is None or not self.can_afford(release):
+        if release is None:
             return False
         # Charged before training: a crash may waste budget, but can never refund it.
-        self.ledger.charge(self._run, round_, self.plan.delta, release)
+        affordable = partial(self.can_afford, release)
+        if not self.ledger.charge(self._run, round_, self.plan.delta, release, affordable):
+            return False
         self.paid[kind] = release.count
         return True
 
@@ -91,7 +94,7 @@ def open_budget(
     witness: Path | None = None,
     extended_after: int = 0,
 ) -> Budget:
-    """Plan the DP of a site with so many training patients, and lock its ledger in `folder`.
+    """Plan the DP of a site with so many training patients, and open its ledger in `folder`.
 
     `run` is by default the configuration's hash, and `cap` the study's epsilon. The cap is measured
     at `cap_delta` if that is smaller than the study's, so that a study cannot stretch it.

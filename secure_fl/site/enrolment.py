@@ -21,6 +21,7 @@ from secure_fl.federation.amendment import (
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.host import Party, SiteOpener
 from secure_fl.federation.meanings import MEANINGS
+from secure_fl.federation.pinning import LOCK_PATIENCE
 from secure_fl.federation.resumed import resumed
 from secure_fl.federation.steps import OpenSite
 from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
@@ -36,6 +37,7 @@ from secure_fl.site.opening import place_of, read_home
 from secure_fl.site.terms import require_own_data
 from secure_fl.site.upgrade import check_old_runs
 from secure_fl.storage.approvals import read_approvals
+from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
 from secure_fl.storage.policy_file import load_terms
 from secure_fl.storage.site_state import RunId, begun_in, run_hashes
@@ -55,6 +57,11 @@ class JoinedRuns(Versioned):
     """join/runs.json: the run that this site serves for each study, by the study's hash."""
 
     studies: dict[str, JoinedRun] = Field(default_factory=dict)
+
+
+def joined_runs(home: Path) -> JoinedRuns:
+    path = home / _JOINED
+    return read_record(path, JoinedRuns) if path.exists() else JoinedRuns()
 
 
 def check_release(offer: Offer) -> None:
@@ -201,6 +208,12 @@ class Enrolment:
         return Served(study=self.study, run=run, opened=opened, kept=kept)
 
     def record(self, run: str, stage: Stage) -> None:
+        (self.home / JOIN_FOLDER).mkdir(exist_ok=True)
+        # The `join` of another study writes to the same file.
+        with lock_folder(self.home / JOIN_FOLDER, LOCK_PATIENCE):
+            self._record(run, stage)
+
+    def _record(self, run: str, stage: Stage) -> None:
         studies = self._read().studies
         unused = (
             k for k, r in studies.items() if self._continues(r.run) and self._is_unused(r.run)
@@ -208,7 +221,6 @@ class Enrolment:
         for key in {*self._keys(studies), *unused}:
             del studies[key]
         studies[self.study] = JoinedRun(run=run, stage=stage)
-        (self.home / JOIN_FOLDER).mkdir(exist_ok=True)
         write_record(self.home / _JOINED, JoinedRuns(studies=studies))
 
     def _keys(self, studies: dict[str, JoinedRun]) -> list[str]:
@@ -273,8 +285,7 @@ class Enrolment:
             raise meaning.error(text) from None
 
     def _read(self) -> JoinedRuns:
-        path = self.home / _JOINED
-        return read_record(path, JoinedRuns) if path.exists() else JoinedRuns()
+        return joined_runs(self.home)
 
 
 @dataclass(frozen=True)

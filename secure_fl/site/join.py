@@ -52,12 +52,12 @@ def serve_site(
         listener(Notice(f"Run {joined.run} has finished. To join another, add --new-run RUN."))
         return enrolment.folder(joined.run)
     with contextlib.ExitStack() as stack:
-        (home / JOIN_FOLDER).mkdir(exist_ok=True)
+        (own := home / JOIN_FOLDER / enrolment.study).mkdir(parents=True, exist_ok=True)
         try:
-            stack.enter_context(lock_folder(home / JOIN_FOLDER))
+            stack.enter_context(lock_folder(own))
         except FolderInUse:
             raise InputError(
-                f"{home}: `join` is already running for {site}. Stop it first."
+                f"{home}: `join` is already running for {site} in this study. Stop it first."
             ) from None
         listener(Notice(f"{site} joins the study {enrolment.study}."))
         if joined and (state := enrolment.state(joined.run)) and state.finished:
@@ -83,7 +83,7 @@ def serve_site(
         )
         host = stack.enter_context(contextlib.closing(make_host(EnrolledSite(enrolment, sites))))
         service = Service(enrolment, link, host, activity)
-        with publishing(home, service.snapshot):
+        with publishing(own, service.snapshot):
             service.serve()
     joined = enrolment.current() or enrolment.exported_before_amendment()
     return enrolment.folder(joined.run if joined else client.run)

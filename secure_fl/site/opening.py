@@ -20,9 +20,11 @@ from secure_fl.federation.failures import code_of
 from secure_fl.federation.refusals import record_refusal
 from secure_fl.federation.site_log import note
 from secure_fl.federation.steps import OpenSite
+from secure_fl.gate.admission import admit
 from secure_fl.gate.job import JobProcess, child
 from secure_fl.gate.opening import open_gate
 from secure_fl.gate.site import Gate
+from secure_fl.site.running import require_room
 from secure_fl.site.terms import policy_for, require_own_data
 from secure_fl.site.upgrade import check_old_runs, upgrade_run
 from secure_fl.storage.home import REHEARSALS, RUNS, load_identity, site_home
@@ -58,6 +60,9 @@ class Sites:
                 require_own_data(home, config, place.folder, policy)
             upgrade_run(place)
             check_old_runs(place.home)
+            if not self.simulated:
+                admit(config, identity, policy, place.folder, simulated=False)
+                require_room(config, policy, place)
             gate = open_gate(
                 config,
                 identity,

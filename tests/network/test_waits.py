@@ -24,8 +24,12 @@ def _quick_status(monkeypatch):
     monkeypatch.setattr(limits, "POLL_SECONDS", 0.2)
 
 
+def _has_status(folder):
+    return (folder / "status.json").exists() or any(folder.glob("join/*/status.json"))
+
+
 def shows(folder, text):
-    until(lambda: (folder / "status.json").exists() and text in str(secure_fl.status(folder)))
+    until(lambda: _has_status(folder) and text in str(secure_fl.status(folder)))
 
 
 def after_step(deployment, site, step, number=1):

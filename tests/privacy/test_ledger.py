@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,10 +28,18 @@ def test_charges_outlive_the_run(tmp_path):
     assert [entry.round for entry in read_ledger(tmp_path).entries] == [1, 2, 2]
 
 
-def test_two_runs_cannot_spend_one_ledger(tmp_path):
+def test_runs_that_share_a_ledger_lose_no_charge_and_pass_no_limit_together(tmp_path):
+    def spend(run):
+        ledger = Ledger(tmp_path, "a")
+        room = lambda: len(ledger.latest().entries) < 10  # noqa: E731
+        return sum(ledger.charge(run, round_, 1e-5, STEPS, room) for round_ in range(1, 7))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(spend, "wxyz")) == len(read_ledger(tmp_path).entries) == 10
+
+
+def test_a_closed_ledger_takes_no_charge(tmp_path):
     first = Ledger(tmp_path, "a")
-    with pytest.raises(LedgerError, match="another run"):
-        Ledger(tmp_path, "a")
     first.close()
     with pytest.raises(LedgerError, match="closed"):
         first.charge("run", 1, 1e-5, STEPS)

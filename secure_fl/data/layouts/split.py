@@ -12,6 +12,7 @@ from pydantic import Field
 from secure_fl.data.cases import SIDES, Concerns, Side, some
 from secure_fl.errors import DataError
 from secure_fl.files.atomic import write_atomically
+from secure_fl.files.locks import take_lock
 from secure_fl.files.records import Versioned, read_record
 from secure_fl.files.versions import Format
 
@@ -70,12 +71,23 @@ def read_kept(folder: Path | None) -> KeptSplit:
 
 
 def keep(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -> None:
+    """Add these patients to the site's split, which its other runs may be adding to as well."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = take_lock(folder / "split.lock", patience=-1)
+    try:
+        _add(folder, patients, sides)
+    finally:
+        lock.release()
+
+
+def _add(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -> None:
     before = read_kept(folder)
+    if any(earlier_sides(patient, before) - {sides[patient.key]} for patient in patients):
+        raise DataError(f"{folder}: another run has split these patients meanwhile. Start again")
     images = {digest: sides[patient.key] for patient in patients for digest in patient.digests}
     after = KeptSplit(patients={**before.patients, **sides}, images={**before.images, **images})
     if after == before:
         return
-    folder.mkdir(parents=True, exist_ok=True)
     text = json.dumps(after.model_dump(), indent=1, sort_keys=True)
     write_atomically(folder / FILE_NAME, text.encode(), mode=0o600)
 
