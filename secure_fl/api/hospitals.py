@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 
 def keygen(name: str) -> str:
     """Give a site an identity and a starter policy, unless it has them; return its roster entry."""
-    from secure_fl.storage.home import IDENTITY, create_identity, load_identity, site_home
+    from secure_fl.storage.home import IDENTITY, load_identity, site_home
+    from secure_fl.storage.new_identity import create_identity
     from secure_fl.storage.policy_file import write_policy_template
 
     try:

@@ -21,8 +21,9 @@ from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.decisions import read_decision
 from secure_fl.protocol.errors import PeerError
 from secure_fl.protocol.position import START
-from secure_fl.storage.home import IDENTITY, create_identity, load_identity
+from secure_fl.storage.home import IDENTITY, load_identity
 from secure_fl.storage.lock import lock_folder
+from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.run_state import AGGREGATOR_FOLDER
 
 REJECTIONS_IN_A_ROW = 3

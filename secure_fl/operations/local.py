@@ -23,7 +23,7 @@ from secure_fl.files.records import read_record
 from secure_fl.network.keys import study_keys
 from secure_fl.network.live import STATUS, CoordinatorLive
 from secure_fl.simulation.simulate import permissive_policy
-from secure_fl.storage.home import create_identity
+from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy_file import write_policy
 from secure_fl.storage.summary import Summary, read_summary
 

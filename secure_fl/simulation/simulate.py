@@ -14,8 +14,9 @@ from secure_fl.federation.transport import Transport
 from secure_fl.liveness import Clock
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
-from secure_fl.storage.home import IDENTITY, create_identity, load_identity
+from secure_fl.storage.home import IDENTITY, load_identity
 from secure_fl.storage.journal import HEAD
+from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import write_policy
 from secure_fl.storage.run_state import SITES

@@ -15,7 +15,7 @@ import pytest
 
 from secure_fl.actors.private import NodeSpec, PrivateRay, environment_with, private_ray
 from secure_fl.cli.main import main
-from secure_fl.storage.home import create_identity
+from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import write_policy
 from tests.private_ray import PATIENCE, alive, loopback_only, until

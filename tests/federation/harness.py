@@ -23,8 +23,9 @@ from secure_fl.simulation.in_process import InProcess
 from secure_fl.simulation.job import SimulatedJob
 from secure_fl.simulation.simulate import simulate
 from secure_fl.site.opening import Sites
-from secure_fl.storage.home import create_identity, site_home
+from secure_fl.storage.home import site_home
 from secure_fl.storage.journal import read_journal
+from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import write_policy
 from secure_fl.storage.run_state import read_run_state

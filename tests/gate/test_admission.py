@@ -6,7 +6,8 @@ from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code, Refusal
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.jobs import site_job
-from secure_fl.storage.home import create_identity, site_home
+from secure_fl.storage.home import site_home
+from secure_fl.storage.new_identity import create_identity
 from tests.federation.harness import Rig, amend_policy, make_homes
 from tests.gate.driver import admit_at
 from tests.studies import TINY_UNET, tiny_study

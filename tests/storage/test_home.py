@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from secure_fl.errors import InputError
-from secure_fl.storage.home import IDENTITY, create_identity, load_identity, site_home
+from secure_fl.storage.home import IDENTITY, load_identity, site_home
+from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import POLICY, PolicyError
 from secure_fl.storage.policy_file import load_policy, write_policy_template
 
