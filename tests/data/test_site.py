@@ -1,6 +1,7 @@
 import json
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from secure_fl.config.load import load_config
 from secure_fl.data.cases import Concerns
+from secure_fl.data.layouts import split
 from secure_fl.data.layouts.split import KeptSplit, Patient, deal
 from secure_fl.data.prepare import scratch
 from secure_fl.data.site import load_site
@@ -142,7 +144,18 @@ def test_samples_past_the_memory_budget_come_back_the_same_from_a_nameless_file(
     for ours, theirs in zip(spilled.train.samples, in_memory.train.samples, strict=True):
         assert np.array_equal(ours.image, theirs.image)
         assert np.array_equal(ours.label, theirs.label)
-    assert [path.name for path in tmp_path.iterdir()] == ["split.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["split.json", "split.lock"]
+
+
+def test_runs_that_add_to_the_split_at_once_lose_no_patient_and_move_none(tmp_path):
+    def add(key, side="train", image=None):
+        split.keep(tmp_path, [split.Patient(key, 0, None, (image or key,))], {key: side})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, "abcdefgh"))
+    with pytest.raises(DataError, match="meanwhile"):
+        add("renamed", "test", image="a")
+    assert split.read_kept(tmp_path).patients == dict.fromkeys("abcdefgh", "train")
 
 
 def test_shifts_change_the_prepared_image_as_stated():
