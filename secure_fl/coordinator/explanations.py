@@ -12,7 +12,8 @@ from secure_fl.federation.global_model import newest_global
 from secure_fl.federation.lines import count
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.messages import FailedTag, Reply
-from secure_fl.federation.site_log import LOG, PROBLEM
+from secure_fl.federation.problem import PROBLEM
+from secure_fl.federation.site_log import LOG
 from secure_fl.protocol.errors import PeerError
 from secure_fl.protocol.position import Readiness, read_position
 from secure_fl.protocol.wire import parse

@@ -18,8 +18,8 @@ from secure_fl.federation.events import Failed, Received, Sent, Shared
 from secure_fl.federation.failures import code_of
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.messages import Metrics, Reply, SiteReply, encode_reply
+from secure_fl.federation.problem import note_failure
 from secure_fl.federation.recorder import Recorder
-from secure_fl.federation.site_log import note_failure
 from secure_fl.federation.steps import SITE_REQUESTS, OpenSite, Parcel
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.protocol.errors import MismatchError

@@ -15,8 +15,9 @@ from secure_fl.errors import ConfigError
 from secure_fl.evaluation.scores import Evaluation
 from secure_fl.federation import work
 from secure_fl.federation.failures import code_of
+from secure_fl.federation.problem import note_failure
 from secure_fl.federation.programme import Shape
-from secure_fl.federation.site_log import note, note_failure
+from secure_fl.federation.site_log import note
 from secure_fl.files.cache_claims import release
 from secure_fl.jobs.data_record import recorded, require_split
 from secure_fl.jobs.device import choose_device

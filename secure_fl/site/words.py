@@ -6,7 +6,8 @@ from pathlib import Path
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.codes import Code
 from secure_fl.federation.meanings import MEANINGS
-from secure_fl.federation.site_log import LOG, PROBLEM
+from secure_fl.federation.problem import PROBLEM
+from secure_fl.federation.site_log import LOG
 
 _UNWRITTEN: frozenset[Code] = frozenset({"died", "late", "memory"})
 """The job may have had no chance to write down what happened."""

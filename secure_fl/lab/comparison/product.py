@@ -12,8 +12,8 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.errors import RunError
 from secure_fl.evaluation.scores import Evaluation, Untested
+from secure_fl.federation.problem import PROBLEM
 from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
-from secure_fl.federation.site_log import PROBLEM
 from secure_fl.lab.comparison.trial import Trial, play
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.hosts import simulated_host
