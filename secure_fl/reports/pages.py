@@ -31,11 +31,12 @@ _ABOUT = {
 
 def write_page(path: Path, **context: object) -> None:
     """Fill the template that has the same name as `path`."""
-    write_atomically(path, _environment().get_template(path.name).render(context).encode())
+    write_atomically(path, report_environment().get_template(path.name).render(context).encode())
 
 
 @cache
-def _environment() -> Environment:
+def report_environment() -> Environment:
+    """The reports' templates and filters. The console adds its own to them."""
     environment = Environment(
         loader=PackageLoader("secure_fl.reports"),
         autoescape=True,

@@ -1,7 +1,7 @@
 """`secure-fl plan`: the document by which a study is approved before any training."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from secure_fl.merge.table import moments_length
 from secure_fl.privacy.plan import make_plan
 from secure_fl.reports.pages import write_page
 from secure_fl.reports.policies import CapUse, LocalPolicies, cap_sentence
+from secure_fl.storage.home import site_home
 
 PLAN_PAGE = "plan.html"
 
@@ -88,7 +89,7 @@ class StudyPlan(Versioned):
     budgets: tuple[Budget, ...]
     caps: tuple[CapUse, ...]
     traffic: PlannedTraffic | None
-    """None if the model cannot be built on this machine."""
+    """None if the model was not built."""
     limits: tuple[str, ...]
     settings: dict[str, JsonValue]
     """All that the hash covers."""
@@ -97,27 +98,35 @@ class StudyPlan(Versioned):
 def plan(config: StudyConfig, out: Path) -> StudyPlan:
     """Write plan.html and plan.json into `out`. It builds the model, and reads no data."""
     with output_folder(out):
-        result = _plan(config)
+        result = _with_traffic(plan_from_settings(config), config)
         write_record(out / PLAN_FILE, result)
-        settings = dict(_flattened({**result.settings, "about": None}, ""))
-        write_page(
-            out / PLAN_PAGE,
-            plan=result,
-            config=config,
-            settings=settings,
-            cap=cap_sentence(result.caps),
-        )
+        write_page(out / PLAN_PAGE, **page_context(result, config))
     return result
 
 
-def _plan(config: StudyConfig) -> StudyPlan:
-    mode, exposures, local = _mode(config), _exposures(config), LocalPolicies.read(config)
-    warnings = list(_warnings(config, exposures, local))
-    budgets, traffic = tuple(_budgets(config)), None
+def page_context(result: StudyPlan, config: StudyConfig) -> dict[str, object]:
+    """Return what the template of `PLAN_PAGE` needs."""
+    return {
+        "plan": result,
+        "config": config,
+        "settings": dict(_flattened({**result.settings, "about": None}, "")),
+        "cap": cap_sentence(result.caps),
+    }
+
+
+def _with_traffic(result: StudyPlan, config: StudyConfig) -> StudyPlan:
     try:
-        traffic = _traffic(config)
+        return result.model_copy(update={"traffic": _traffic(config)})
     except InputError as error:
-        warnings.append(("model", f"Traffic is unknown: the model cannot be built here. {error}"))
+        text = f"Traffic is unknown: the model cannot be built here. {error}"
+        warning = Finding(level="warning", code="model", text=text)
+        return result.model_copy(update={"warnings": (*result.warnings, warning)})
+
+
+def plan_from_settings(config: StudyConfig, home: Callable[[str], Path] = site_home) -> StudyPlan:
+    """Return the plan without its traffic. It builds no model, so no code of the study runs."""
+    mode, exposures, local = _mode(config), _exposures(config), LocalPolicies.read(config, home)
+    warnings, budgets = _warnings(config, exposures, local), tuple(_budgets(config))
     return StudyPlan(
         configuration=config.digest().hex(),
         about=config.about,
@@ -136,7 +145,7 @@ def _plan(config: StudyConfig) -> StudyPlan:
         exposures=exposures,
         budgets=budgets,
         caps=tuple(local.cap_uses()),
-        traffic=traffic,
+        traffic=None,
         limits=trust.limits(mode),
         settings=json.loads(json.dumps(config.agreed())),
     )

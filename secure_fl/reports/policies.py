@@ -1,7 +1,7 @@
 """What the plan can say about sites' policies: their own if on this machine, else the starter's."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,14 +40,15 @@ class LocalPolicies:
 
     config: StudyConfig
     policies: Mapping[str, Terms]
+    home: Callable[[str], Path]
 
     @classmethod
-    def read(cls, config: StudyConfig) -> "LocalPolicies":
+    def read(cls, config: StudyConfig, home: Callable[[str], Path] = site_home) -> "LocalPolicies":
         policies = {}
         for name in config.site_names:
             with contextlib.suppress(PolicyError):
-                policies[name] = _terms_for(config, site_home(name))
-        return cls(config, policies)
+                policies[name] = _terms_for(config, home(name))
+        return cls(config, policies, home)
 
     def cap_uses(self) -> Iterator[CapUse]:
         alike: dict[tuple[bool, CapShare], list[str]] = {}
@@ -64,7 +65,7 @@ class LocalPolicies:
         # A ledger that cannot be read stops the site itself, which then says why.
         with contextlib.suppress(SecureFLError):
             if policy := self.policies.get(name):
-                ledger = intact_ledger(site_home(name))
+                ledger = intact_ledger(self.home(name))
                 spent = ledger.releases() if ledger else ()
                 return cap_share(self.config, name, policy.epsilon_cap, spent)
         return None
