@@ -67,13 +67,14 @@ def _home_of(run: Path) -> Path:
     return run if (run / IDENTITY).exists() else run.resolve().parents[1]
 
 
-def _live(folder: Path, kind: type[_Live]) -> _Live | None:
+def read_live(folder: Path, kind: type[_Live]) -> _Live | None:
+    """Return what `coordinate` or `join` says of itself; None unless it is running."""
     live = read_record(folder / STATUS, kind) if (folder / STATUS).exists() else None
     return live if live and live.is_running else None
 
 
 def _of_coordinator(folder: Path) -> Status:
-    state, live = read_run_state(folder), _live(folder, CoordinatorLive)
+    state, live = read_run_state(folder), read_live(folder, CoordinatorLive)
     lines = describe_gaps(dict.fromkeys(state.dropped, "dropped"), state.missed)
     if ended := not live and bool(state.endings) and (folder / SUMMARY).exists():
         summary = read_summary(folder)
@@ -117,11 +118,11 @@ def _describe_presence(presence: Presence) -> str:
     return f"{link}; awaited for {duration(presence.awaited_for)}: {presence.task}"
 
 
-def _joins(home: Path) -> Iterator[tuple[str | None, SiteLive]]:
+def running_joins(home: Path) -> Iterator[tuple[str | None, SiteLive]]:
     """Each `join` that is running in a home, with its run if it has been offered one."""
     studies = joined_runs(home).studies
     for path in sorted((home / JOIN_FOLDER).glob(f"*/{STATUS}")):
-        if live := _live(path.parent, SiteLive):
+        if live := read_live(path.parent, SiteLive):
             joined = studies.get(path.parent.name)
             yield joined.run if joined else None, live
 
@@ -145,7 +146,7 @@ def _of_site(home: Path, folder: Path | None, whole_home: bool = False) -> Statu
         if (folder / "model").is_dir():
             lines.append(f"Its model is in {folder / 'model'}.")
             lines += [f"Warning: {text}" for text in rounds_warnings(folder / "model")]
-    joins = [(of, live) for of, live in _joins(home) if whole_home or of in (run, None)]
+    joins = [(of, live) for of, live in running_joins(home) if whole_home or of in (run, None)]
     own = [live for of, live in joins if run is None or of in (run, None)]
     lines += [line for live in own for line in _describe_join(live)]
     if not own and (home / JOIN_FOLDER).exists():
