@@ -47,7 +47,7 @@ _REASONS = {
 
 
 @dataclass(frozen=True)
-class _Score:
+class Score:
     value: str
     interval: str
 
@@ -56,7 +56,7 @@ def report_on(evidence: Evidence, out: Path, table: EveryModel | str = "") -> No
     """Write report.html, and decisions.svg if there were any."""
     cohorts, results = histories(evidence), _results(evidence)
     metrics = {name: _metrics(site) for name, site in evidence.sites.items()}
-    scores = {name: _scores(result.metrics) for name, result in results.items()}
+    scores = {name: titled_scores(result.metrics) for name, result in results.items()}
     write_page(
         out / REPORT_PAGE,
         evidence=evidence,
@@ -93,7 +93,7 @@ def _results(evidence: Evidence) -> dict[str, SiteSummary]:
 def _own_result(site: SiteEvidence) -> SiteSummary:
     log = site.log
     finished, spent, shared = log.finished, log.last(Spent), log.last(Shared)
-    test = (shared.test if shared else {}) or (_evaluation(site.folder) if site.folder else {})
+    test = (shared.test if shared else {}) or (own_scores(site.folder) if site.folder else {})
     return SiteSummary(
         status="absent" if not finished else "capped" if log.all(Capped) else "finished",
         rounds=max((line.round for line in log.all(RoundMerged)), default=0),
@@ -103,7 +103,7 @@ def _own_result(site: SiteEvidence) -> SiteSummary:
     )
 
 
-def _evaluation(folder: Path) -> dict[str, Any]:
+def own_scores(folder: Path) -> dict[str, Any]:
     """Read only the summary in evaluation.json: the rest of that file names patients."""
     with contextlib.suppress(StorageError, KeyError, TypeError, ValueError):
         path = folder / scores.FILE_NAME
@@ -147,7 +147,8 @@ def _rejections(metrics: Mapping[str, list[RoundMetrics]]) -> dict[tuple[str, in
     return found
 
 
-def _scores(metrics: Mapping[str, Any]) -> dict[str, _Score]:
+def titled_scores(metrics: Mapping[str, Any]) -> dict[str, Score]:
+    """Format the scores among `metrics`, each under its title."""
     scores = {}
     for key, title in _SCORES.items():
         scale, unit = (1, f" {metrics.get('hd95_unit', '')}") if key == "hd95" else (100, "")
@@ -157,12 +158,12 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, _Score]:
                 [e for e in ends if isinstance(e, int | float)] if isinstance(ends, list) else []
             )
             interval = " to ".join(f"{scale * end:.1f}" for end in bounds)
-            scores[title] = _Score(f"{scale * value:.1f}{unit}", interval)
+            scores[title] = Score(f"{scale * value:.1f}{unit}", interval)
     return scores
 
 
-def _global(metrics: Mapping[str, Any]) -> dict[str, _Score]:
-    return _scores(own) if isinstance(own := metrics.get("global"), dict) else {}
+def _global(metrics: Mapping[str, Any]) -> dict[str, Score]:
+    return titled_scores(own) if isinstance(own := metrics.get("global"), dict) else {}
 
 
 def _by_class(metrics: Mapping[str, Any]) -> dict[str, float]:
