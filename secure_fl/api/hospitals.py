@@ -20,7 +20,8 @@ from secure_fl.api.arguments import (
     as_study,
     silent,
 )
-from secure_fl.config.study import SiteName, StudyConfig
+from secure_fl.config.agreed import SiteName
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.hosting import Hosting
 from secure_fl.federation.progress import Listener

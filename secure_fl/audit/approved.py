@@ -8,7 +8,7 @@ from secure_fl.config.hashed import hash_of
 from secure_fl.config.migration import in_full
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.amendment import from_agreed
+from secure_fl.federation.resumed import from_agreed
 from secure_fl.files.records import StorageError
 from secure_fl.files.versions import Format
 

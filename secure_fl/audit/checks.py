@@ -17,13 +17,13 @@ from secure_fl.federation.aggregator_events import Decisions
 from secure_fl.federation.events import (
     EpochBegan,
     Finished,
-    Pinned,
     Received,
     RoundMerged,
     Sent,
     Shared,
     Transfer,
 )
+from secure_fl.federation.pinned import Pinned
 from secure_fl.files.records import Record
 
 _NO_SITE = "No site's journal."

@@ -13,14 +13,16 @@ from secure_fl.audit.log import AGGREGATOR, Log, read_log
 from secure_fl.audit.trust import Mode
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.events import JobRefused, Pinned
+from secure_fl.federation.events import JobRefused
+from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.refusals import read_refusals
 from secure_fl.files.records import StorageError
 from secure_fl.privacy.ledger import LedgerError, LedgerRecord, read_ledger
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
 from secure_fl.storage.journal import HEAD, JOURNAL
+from secure_fl.storage.place import SITE
 from secure_fl.storage.run_state import AGGREGATOR_FOLDER, RUN, SITES, RunState, read_run_state
-from secure_fl.storage.site_state import SITE, SiteState, read_site_state
+from secure_fl.storage.site_state import SiteState, read_site_state
 
 EXTRACTS = "extracts"
 

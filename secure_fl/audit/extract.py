@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from pydantic import JsonValue
 
 from secure_fl.audit.log import Log, read_log
-from secure_fl.config.study import SiteName
+from secure_fl.config.agreed import SiteName
 from secure_fl.crypto.identity import BadSignature, Identity, PublicKey
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.records import (

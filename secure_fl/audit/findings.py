@@ -18,7 +18,8 @@ from secure_fl.audit.sites import SiteAudit
 from secure_fl.audit.trust import SHARED_CLUSTER
 from secure_fl.audit.words import count, listed, rounds, span, whom
 from secure_fl.caveat_sentences import SENTENCES
-from secure_fl.federation.events import DataWarning, Pinned
+from secure_fl.federation.events import DataWarning
+from secure_fl.federation.pinned import Pinned
 from secure_fl.privacy.guarantee import weak_hiding
 
 

@@ -15,7 +15,7 @@ from secure_fl.audit.words import at_most, count, size, span, whom
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.history import START_NOT_COVERED
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.events import Pinned
+from secure_fl.federation.pinned import Pinned
 
 _NOUNS = {"upload": "encrypted updates", "vote": "encrypted votes", "decision": "signed decisions"}
 _LEAKAGE = {

@@ -10,7 +10,6 @@ from secure_fl.audit.members import member_changes
 from secure_fl.audit.words import listed
 from secure_fl.federation.aggregator_events import Sums
 from secure_fl.federation.events import (
-    Amended,
     Capped,
     Cleared,
     EndedByOperator,
@@ -22,7 +21,6 @@ from secure_fl.federation.events import (
     Line,
     LocalUnitsAdopted,
     Opened,
-    Pinned,
     Refused,
     Rejoined,
     Restored,
@@ -32,6 +30,7 @@ from secure_fl.federation.events import (
     SumsDiffered,
     TagFailed,
 )
+from secure_fl.federation.pinned import Amended, Pinned
 from secure_fl.files.records import Record
 
 Kind = Literal[

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from secure_fl.federation import aggregator_events  # noqa: F401  It defines kinds of line.
-from secure_fl.federation.events import Finished, Line, Pinned, Transfer
+from secure_fl.federation.events import Finished, Line, Transfer
+from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.programme import KINDS, VOTE
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError

@@ -8,7 +8,7 @@ from secure_fl.audit.log import FIRST_RELEASE, ONE_SUM_WIRE, Log
 from secure_fl.audit.words import listed
 from secure_fl.config.base import spell
 from secure_fl.config.limits import beyond_limits
-from secure_fl.federation.events import Pinned
+from secure_fl.federation.pinned import Pinned
 from secure_fl.privacy.guarantee import voided
 
 

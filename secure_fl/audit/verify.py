@@ -22,7 +22,8 @@ from secure_fl.audit.spending import recompute
 from secure_fl.audit.trust import limits
 from secure_fl.audit.words import count, listed
 from secure_fl.federation.aggregator_events import Decisions
-from secure_fl.federation.events import Pinned, Received, RoundMerged, Sent
+from secure_fl.federation.events import Received, RoundMerged, Sent
+from secure_fl.federation.pinned import Pinned
 
 
 def verify(

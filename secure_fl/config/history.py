@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from secure_fl.config.agreed import SiteName
 from secure_fl.config.base import Positive
 from secure_fl.config.model import BACKBONES, ModelConfig
-from secure_fl.config.study import SiteName, StudyConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.config.trust import needs_trust
 from secure_fl.files.records import Record
 

@@ -6,16 +6,13 @@ A study's file is held to them when it is read, and each site checks again for i
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from pydantic import BaseModel
 
+from secure_fl.config.agreed import Study
 from secure_fl.config.base import Key, spell
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.dp import DpConfig
-from secure_fl.config.learning import TrainingConfig
-from secure_fl.config.model import BACKBONES
-from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 
 RANGES: dict[str, tuple[float, float]] = {
@@ -42,36 +39,29 @@ RANGES: dict[str, tuple[float, float]] = {
 
 MOST_DP_STEPS = 10**7
 MOST_IMAGES_A_ROUND = 10**7
-LARGEST_ARGUMENT = 8192
-LONGEST_ARGUMENT = 16
 MOST_UNEVEN = 100
 _TYPICAL_IMAGES = 64
 
-_Mistakes = Iterator[tuple[Key, str]]
+Mistakes = Iterator[tuple[Key, str]]
 
 
-def beyond_limits(config: StudyConfig) -> dict[Key, str]:
+def beyond_limits(config: Study) -> dict[Key, str]:
     """Return the cause and the remedy for each setting that a new study may not have."""
     mistakes = dict(_out_of_range(config, ()))
-    return mistakes or dict((*_too_long(config), *_arguments(config), *_uneven(config)))
+    return mistakes or dict((*_too_long(config), *_uneven(config)))
 
 
-def require_limits(config: StudyConfig) -> None:
+def require_limits(config: Study) -> None:
     """Raise `ConfigError` if `beyond_limits` finds anything."""
-    if mistakes := beyond_limits(config):
+    refuse(beyond_limits(config))
+
+
+def refuse(mistakes: dict[Key, str]) -> None:
+    if mistakes:
         raise ConfigError("\n".join(f"{spell(key)}: {text}." for key, text in mistakes.items()))
 
 
-def require_round_length(training: TrainingConfig, images: int) -> None:
-    """Raise `ConfigError` if `epochs` is too many for a site with this many training images."""
-    if (training.epochs or 0) * images > MOST_IMAGES_A_ROUND:
-        raise ConfigError(
-            f"training.epochs: would draw over {MOST_IMAGES_A_ROUND:,} images a round at this "
-            "site. Lower it."
-        )
-
-
-def _out_of_range(value: object, key: Key) -> _Mistakes:
+def _out_of_range(value: object, key: Key) -> Mistakes:
     if isinstance(value, BaseModel):
         for name, inner in value:
             yield from _out_of_range(inner, (*key, name))
@@ -84,11 +74,11 @@ def _out_of_range(value: object, key: Key) -> _Mistakes:
             yield key, f"cannot be {value}. Write a value from {bounds[0]:g} to {bounds[1]:g}"
 
 
-def _dp_key(config: StudyConfig, name: str) -> Key:
+def _dp_key(config: Study, name: str) -> Key:
     return ("sites", config.site_names.index(name), "dp") if config.site(name).dp else ("dp",)
 
 
-def _too_long(config: StudyConfig) -> _Mistakes:
+def _too_long(config: Study) -> Mistakes:
     training = config.training
     for key, steps in ("steps", training.steps), ("fewest_steps", training.fewest_steps):
         if (steps or 0) * training.batch_size > MOST_IMAGES_A_ROUND:
@@ -104,40 +94,7 @@ def _too_long(config: StudyConfig) -> _Mistakes:
             )
 
 
-def _arguments(config: StudyConfig) -> _Mistakes:
-    """Check what goes to MONAI. What a user's own factory takes is that factory's to check."""
-    if config.model.backbone not in BACKBONES:
-        return
-    for name, value in config.model.arguments.items():
-        key = ("model", "arguments", name)
-        if not _modest(value):
-            most = f"numbers up to {LARGEST_ARGUMENT} and lists of up to {LONGEST_ARGUMENT} items"
-            yield key, f"is too large. Use {most}"
-        elif name == "strides" and _reduction(value) > max(256, *config.image_size):
-            yield key, "shrink the image to far less than a pixel. Use fewer or smaller ones"
-
-
-def _modest(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return len(value) <= LONGEST_ARGUMENT and all(map(_modest, value))
-    return not isinstance(value, int | float) or abs(value) <= LARGEST_ARGUMENT
-
-
-def _reduction(strides: Any) -> float:
-    """Return the most that strides shrink an axis by. The image is padded to a multiple of that."""
-    levels = strides if isinstance(strides, list) else []
-    by_level = [level if isinstance(level, list) else [level] * 3 for level in levels]
-    return max(
-        math.prod(
-            s for level in by_level for s in level[axis : axis + 1] if type(s) in (int, float)
-        )
-        for axis in range(3)
-    )
-
-
-def _uneven(config: StudyConfig) -> _Mistakes:
+def _uneven(config: Study) -> Mistakes:
     """Refuse a cohort in which some hardly move: its sum would show the update of the rest."""
     if not config.merge_rule.uploads:
         return
@@ -154,7 +111,7 @@ def _uneven(config: StudyConfig) -> _Mistakes:
             )
 
 
-def _pace(config: StudyConfig, dp: DpConfig | None) -> float:
+def _pace(config: Study, dp: DpConfig | None) -> float:
     """Estimate roughly how far a site's weights move in a round. Only ratios mean anything."""
     training = config.training
     if dp is None:

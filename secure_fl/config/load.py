@@ -9,13 +9,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from secure_fl.config.agreed import PHANTOM
 from secure_fl.config.base import Key, Section
 from secure_fl.config.conform import Converter
 from secure_fl.config.exported import read_exported
-from secure_fl.config.limits import beyond_limits
+from secure_fl.config.job_limits import beyond_any_limit
 from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.rehearsal import rehearsed
-from secure_fl.config.study import PHANTOM, StudyConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.config.text import fold_id
 from secure_fl.config.yaml import MAX_DEPTH, Malformed, Node, parse
 from secure_fl.errors import ConfigError
@@ -122,7 +123,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
         converter.add(error)
         raise ConfigError(list_mistakes(path, converter)) from None
     _check_label_maps(config, converter.mistakes)
-    converter.mistakes |= beyond_limits(config)
+    converter.mistakes |= beyond_any_limit(config)
     if converter.mistakes:
         raise ConfigError(list_mistakes(path, converter))
     return rehearsed(config) if config.rehearsal else config

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from secure_fl.config.about import AboutConfig
+from secure_fl.config.agreed import PHANTOM, SiteName
 from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
@@ -21,11 +22,6 @@ from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.roles import check_global_model, check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 from secure_fl.merge.table import MergeRule, rule_named
-
-SiteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
-
-PHANTOM = "phantom:"
-"""How a site's `data` begins if its images are generated."""
 
 
 class SiteConfig(Section):

@@ -13,7 +13,8 @@ from secure_fl.federation import events
 from secure_fl.federation.aggregator_events import Decisions, KeepsBeingRejected, Sums
 from secure_fl.federation.aggregator_steps import AggregatorReply
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.pinning import LOCK_PATIENCE, pin, record_epoch, roster_of
+from secure_fl.federation.pinned import pin
+from secure_fl.federation.pinning import LOCK_PATIENCE, record_epoch, roster_of
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.steps import Parcel
 from secure_fl.liveness import note_progress

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from secure_fl.config.study import SiteName
+from secure_fl.config.agreed import SiteName
 from secure_fl.errors import InputError
 from secure_fl.files.records import Versioned, read_record, write_record
 from secure_fl.storage.run_state import RUN, read_run_state

@@ -7,9 +7,8 @@ from pydantic import ValidationError
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.switchboard import Switchboard
-from secure_fl.federation.amendment import from_agreed
 from secure_fl.federation.progress import Listener, Notice, Paused, Resumed
-from secure_fl.federation.resumed import resumed
+from secure_fl.federation.resumed import from_agreed, resumed
 from secure_fl.liveness import Clock
 from secure_fl.network.served import Served
 from secure_fl.storage.run_state import RunState

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from secure_fl.config.study import SiteName
+from secure_fl.config.agreed import SiteName
 from secure_fl.federation.events import InRound, Members
 
 

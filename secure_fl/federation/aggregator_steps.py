@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, TypeAdapter
 from secure_fl.federation.messages import Reply
 from secure_fl.files.records import Versioned
 from secure_fl.protocol.sums import Turn
-from secure_fl.storage.site_state import RunId
+from secure_fl.storage.place import RunId
 
 
 class OpenAggregator(Versioned):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import AnyStudy, Study
 from secure_fl.errors import ConfigError
 
 WITHHELD = "(at the site)"
@@ -18,30 +18,24 @@ class Amendment:
     dropped: tuple[str, ...]
 
 
-def without_paths(config: StudyConfig) -> dict[str, Any]:
+def without_paths(config: Study) -> dict[str, Any]:
     """The configuration as parties are sent it. Each site knows where its own data is."""
     fields = config.model_dump(mode="json")
     return {**fields, "sites": [{**site, "data": WITHHELD} for site in fields["sites"]]}
 
 
-def from_agreed(agreed: Mapping[str, Any]) -> StudyConfig:
-    """Return the study that has these hashed settings."""
-    sites = [{**site, "data": WITHHELD} for site in agreed["sites"]]
-    return StudyConfig.model_validate({**agreed, "sites": sites})
-
-
-def roster_change(old: StudyConfig, new: StudyConfig) -> Amendment | None:
+def roster_change(old: Study, new: Study) -> Amendment | None:
     added = tuple(name for name in new.site_names if name not in old.site_names)
     dropped = tuple(name for name in old.site_names if name not in new.site_names)
     return Amendment(added, dropped) if added or dropped else None
 
 
-def with_batch_size(config: StudyConfig, size: int) -> StudyConfig:
+def with_batch_size(config: AnyStudy, size: int) -> AnyStudy:
     training = config.training.model_copy(update={"batch_size": size})
     return config.model_copy(update={"training": training})
 
 
-def changed_settings(old: StudyConfig, new: StudyConfig) -> list[str]:
+def changed_settings(old: Study, new: Study) -> list[str]:
     """Describe each changed setting, except a smaller batch and added or dropped sites."""
     before: dict[str, Any] = old.agreed()
     after: dict[str, Any] = new.agreed()
@@ -68,7 +62,7 @@ def _differences(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[str
         yield f"`{'.'.join(path)}` was {json.dumps(before)} and is now {json.dumps(after)}"
 
 
-def check_resumable(old: StudyConfig, new: StudyConfig) -> Amendment | None:
+def check_resumable(old: Study, new: Study) -> Amendment | None:
     """Raise `ConfigError` unless `new` is `old`, or an amendment that keeps cohorts together."""
     if changes := changed_settings(old, new):
         raise ConfigError(
@@ -86,10 +80,10 @@ def check_resumable(old: StudyConfig, new: StudyConfig) -> Amendment | None:
     return roster_change(old, new)
 
 
-def check_extension(old: StudyConfig, new: StudyConfig) -> None:
+def check_extension(old: Study, new: Study) -> None:
     """Raise `ConfigError` unless the two differ only in `rounds` and in values of `epsilon`."""
 
-    def without_length(config: StudyConfig) -> dict[str, Any]:
+    def without_length(config: Study) -> dict[str, Any]:
         fields: dict[str, Any] = {**config.agreed(), "rounds": None}
         for part in (fields, *fields["sites"]):
             part["dp"] = part["dp"] and part["dp"] | {"epsilon": None}

@@ -10,11 +10,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from secure_fl.caveats import Caveat
+from secure_fl.config.agreed import SiteName
 from secure_fl.config.base import Positive
-from secure_fl.config.cohorts import Cohorts
-from secure_fl.config.study import SiteName, StudyConfig
 from secure_fl.privacy.ledger import Mark
-from secure_fl.storage.site_state import RunId
+from secure_fl.storage.place import RunId
 
 Members = tuple[SiteName, ...]
 Natural = Annotated[int, Field(ge=0, lt=2**53)]
@@ -49,68 +48,6 @@ class InRound(Line):
 
 
 # Written by every party.
-
-
-class PolicyTerms(BaseModel):
-    """A site's policy, without its data path and roster. Terms not named here are kept too."""
-
-    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
-
-    smallest_cohort: int
-    require_dp: bool
-    epsilon_cap: Positive | None
-    delta_cap: Delta
-    each_image_is_a_patient: bool
-    configurations: tuple[str, ...]
-    model_code: tuple[str, ...]
-    model_weights: tuple[str, ...]
-    share_metrics: bool
-    allow_absence: bool = False
-    member_changes: int = 0
-
-
-class Pinned(Line):
-    """The terms under which a party takes part. Always a journal's first line."""
-
-    event = "pinned"
-    party: SiteName
-    run: RunId
-    release: str
-    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    """As the release that wrote this line computed it."""
-    hashes: tuple[str, ...] = ()
-    """Those that approve the run. For a rehearsal, the hash of the study itself is among them."""
-    config: StudyConfig
-    """Without any site's data path."""
-    roster: dict[SiteName, str]
-    cohorts: Cohorts
-    wire: int = 1
-    """The version of the protocol. Release 0.1.0 spoke version 1, and did not say so."""
-    deployment: str | None = None
-    """`join` or `coordinate`; None under `simulate` and `run`."""
-    simulated: bool = False
-    policy: PolicyTerms | None = None
-    """None at the aggregator."""
-
-    @property
-    def approved(self) -> bool:
-        """Whether the site's own policy lists this configuration's hash."""
-        hashes = {self.digest, *self.hashes}
-        return self.policy is not None and not hashes.isdisjoint(self.policy.configurations)
-
-    def members(self, cohort: int | None) -> Members:
-        """The sites of a cohort. None stands for the whole study, which votes."""
-        if cohort is None:
-            return self.config.site_names
-        return dict(enumerate(self.config.cohort_members)).get(cohort, ())
-
-
-class Amended(Line):
-    event = "amendment"
-    added: Members
-    dropped: Members
-    cohorts_before: Cohorts
-    cohorts: Cohorts
 
 
 class Opened(Line):

@@ -6,13 +6,13 @@ A site goes by sums that it has verified and by its peers' signatures, so nothin
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.protocol.decisions import Decision
 from secure_fl.protocol.position import Position
-from secure_fl.storage.site_state import Endorsed
+from secure_fl.storage.place import Endorsed
 
 
-def accepted_by_most(config: StudyConfig, decisions: Mapping[str, Decision]) -> tuple[int, ...]:
+def accepted_by_most(config: Study, decisions: Mapping[str, Decision]) -> tuple[int, ...]:
     """Silence counts against a sum, so a coordinator gains nothing by withholding decisions."""
     cohorts = config.summed_cohorts
     judges = [site for members in cohorts for site in members]
@@ -26,7 +26,7 @@ def accepted_by_most(config: StudyConfig, decisions: Mapping[str, Decision]) -> 
     return tuple(cohort for cohort, count in enumerate(votes) if 2 * count > len(judges))
 
 
-def newest_global(config: StudyConfig, positions: Iterable[Position]) -> Endorsed | None:
+def newest_global(config: Study, positions: Iterable[Position]) -> Endorsed | None:
     """The newest global model that at least two sites hold. One site's word may be false."""
     claims = Counter(each.endorsed for each in positions if each.endorsed)
     needed = min(2, sum(site.trains for site in config.sites))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from secure_fl.caveats import Caveat
-from secure_fl.config.study import SiteName
+from secure_fl.config.agreed import SiteName
 from secure_fl.federation.codes import Code
 from secure_fl.files.records import Record, Versioned
 from secure_fl.protocol.position import Position, Readiness

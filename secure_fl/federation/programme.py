@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import NonNegativeInt
 
+from secure_fl.config.agreed import Study
 from secure_fl.config.schedule import rate_share
-from secure_fl.config.study import StudyConfig
 from secure_fl.files.records import Record
 from secure_fl.merge.table import local_units, moments_length
 from secure_fl.protocol.position import START, Hash, Position
@@ -36,18 +36,18 @@ class Shape(Record):
 @dataclass(frozen=True)
 class SumKind:
     name: str
-    rounds: Callable[[StudyConfig], range]
+    rounds: Callable[[Study], range]
     """The rounds that have a turn of this kind. Round 0 comes before all training."""
-    quantities: Callable[[StudyConfig, Shape, bytes], tuple[Quantity, ...]]
+    quantities: Callable[[Study, Shape, bytes], tuple[Quantity, ...]]
     """What is summed. The last argument is the outcome that is in force, and empty before that."""
     everyone: bool = False
     """Whether there is one sum over all sites, and not one for each cohort."""
-    settles: Callable[[StudyConfig, Values], bytes] | None = None
+    settles: Callable[[Study, Values], bytes] | None = None
     """Gives the outcome of the totals. The turns of such a kind are left out once all sites hold
     one outcome, and whenever a site is missing."""
 
 
-def _update(config: StudyConfig, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
+def _update(config: Study, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
     kept = sum(size for size, is_local in zip(shape.unit_sizes, local, strict=False) if is_local)
     moments = moments_length(shape.units) if config.merge_rule.uploads_moments and not local else 0
     return (
@@ -56,7 +56,7 @@ def _update(config: StudyConfig, shape: Shape, local: bytes) -> tuple[Quantity, 
     )
 
 
-def _elect(config: StudyConfig, totals: Values) -> bytes:
+def _elect(config: Study, totals: Values) -> bytes:
     votes = totals["votes"].astype(np.int64)
     return local_units(votes, len(config.sites), config.fca.max_local_share).tobytes()
 
@@ -74,7 +74,7 @@ KINDS = [UPDATE, VOTE]
 
 
 class Programme:
-    def __init__(self, config: StudyConfig, most_alone: int = MOST_ALONE) -> None:
+    def __init__(self, config: Study, most_alone: int = MOST_ALONE) -> None:
         self.config, self.most_alone, self._kinds = config, most_alone, tuple(KINDS)
         self.sites = config.site_names
         self.trainers = [site.name for site in config.sites if site.trains]

@@ -1,5 +1,6 @@
 """The settings of a run that is resumed with a study file."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -7,7 +8,13 @@ from pydantic import ValidationError
 from secure_fl.config.base import Section
 from secure_fl.config.hashed import PLACEMENT, SITE_PLACEMENT
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.amendment import roster_change
+from secure_fl.federation.amendment import WITHHELD, roster_change
+
+
+def from_agreed(agreed: Mapping[str, Any]) -> StudyConfig:
+    """Return the study that has these hashed settings."""
+    sites = [{**site, "data": WITHHELD} for site in agreed["sites"]]
+    return StudyConfig.model_validate({**agreed, "sites": sites})
 
 
 def resumed(stored: StudyConfig, stated: StudyConfig) -> StudyConfig:

@@ -1,9 +1,9 @@
 """The settings that a real study must not have. The driver and each site both check."""
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 
 
-def simulation_settings(config: StudyConfig) -> list[str]:
+def simulation_settings(config: Study) -> list[str]:
     """The keys in `config` that only a simulation may have."""
     return [
         f"sites[{index}].{key}"

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from secure_fl.federation.messages import Ending
 from secure_fl.files.records import Versioned
-from secure_fl.storage.site_state import RunId
+from secure_fl.storage.place import RunId
 
 Parcel = Sequence[bytes]
 """Protocol messages, which travel beside a step. Each may be read from disk when it is used."""

@@ -20,7 +20,7 @@ from secure_fl.federation.programme import Shape
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.plan import Plan
-from secure_fl.storage.site_state import Endorsed
+from secure_fl.storage.place import Endorsed
 
 _TYPES: dict[str, type["Work"]] = {}
 _NUMBERS = {"float32": np.float32, "float64": np.float64, "int64": np.int64}

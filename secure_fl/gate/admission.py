@@ -1,25 +1,25 @@
 """A site's check of a job against its own policy, made before it reads any data."""
 
+from collections.abc import Set
 from pathlib import Path
 
+from secure_fl.config.agreed import AnyStudy, Study
 from secure_fl.config.limits import require_limits
 from secure_fl.config.rehearsal import approved_as, generated_data
-from secure_fl.config.study import StudyConfig
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError
 from secure_fl.federation.codes import Code, Refusal
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.storage.pins import not_allowed
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_state import run_hashes
 
 
 def admit(
-    config: StudyConfig, identity: Identity, policy: Policy, folder: Path | None, simulated: bool
+    config: Study, identity: Identity, policy: Policy, earlier: Set[str], simulated: bool
 ) -> Policy:
     """Raise a `Refusal` that names the first term broken.
 
-    If the run in `folder` was approved under an earlier hash, the result lists today's as well.
+    If the run was approved under one of its `earlier` hashes, the result lists today's as well.
     """
     name = policy.site
     if policy.roster[name] != str(identity.public):
@@ -35,7 +35,6 @@ def admit(
     except ConfigError as error:
         raise Refusal("config", str(error)) from None
     listed = policy.configurations
-    earlier = run_hashes(folder, config) if folder else set()
     if approved_as(config).isdisjoint(listed) and not earlier.isdisjoint(listed):
         policy = policy.model_copy(update={"configurations": (*listed, config.digest().hex())})
     if broken := broken_terms(name, config, policy):
@@ -43,7 +42,7 @@ def admit(
     return policy
 
 
-def with_own_paths(config: StudyConfig, policy: Policy) -> StudyConfig:
+def with_own_paths(config: AnyStudy, policy: Policy) -> AnyStudy:
     """An admitted study, with the data and the weights where this site's policy says they are."""
     name = policy.site
     data = generated_data(config, name) if config.rehearsal else policy.data
@@ -52,7 +51,7 @@ def with_own_paths(config: StudyConfig, policy: Policy) -> StudyConfig:
     return config.model_copy(update={"sites": tuple(sites), "model": model})
 
 
-def _own_weights(config: StudyConfig, policy: Policy) -> str | None:
+def _own_weights(config: Study, policy: Policy) -> str | None:
     """Where this site keeps `model.weights`. None if there are none, or its policy lists none.
 
     A local path is that of whoever wrote the study, so it also stands for the one listed path that
@@ -66,12 +65,12 @@ def _own_weights(config: StudyConfig, policy: Policy) -> str | None:
     return str(copies[0]) if Path(weights).is_absolute() and len(copies) == 1 else None
 
 
-def broken_terms(name: str, config: StudyConfig, policy: Policy) -> list[Code]:
+def broken_terms(name: str, config: Study, policy: Policy) -> list[Code]:
     """The codes of the terms of the policy that the job breaks."""
     return [code for code, broken in _terms(name, config, policy).items() if broken]
 
 
-def _terms(name: str, config: StudyConfig, policy: Policy) -> dict[Code, bool]:
+def _terms(name: str, config: Study, policy: Policy) -> dict[Code, bool]:
     """For each term of the policy, by its code, whether the job breaks it."""
     dp, model, cap = config.dp_at(name), config.model, policy.epsilon_cap
     cohort = config.cohort_of(name)

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.federation.codes import Refusal
 from secure_fl.files.records import StorageError
 from secure_fl.gate.record import RECORD, read_run_record
@@ -12,11 +12,11 @@ from secure_fl.privacy.budget import CapShare, cap_share
 from secure_fl.privacy.ledger import LEDGER_FILE, LedgerError, LedgerRecord, Mark, read_ledger
 from secure_fl.privacy.plan import Earlier, possible_plans
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_state import RunPlace
 
 
-def check_budget(config: StudyConfig, policy: Policy, home: Path, run: str = "") -> CapShare | None:
+def check_budget(config: Study, policy: Policy, home: Path, run: str = "") -> CapShare | None:
     """Raise `Refusal` if the ledger is lost, or the rest of the cap cannot pay for the study.
 
     Returns the study's share of the cap; None without DP, or if the run has been charged already.
@@ -40,7 +40,7 @@ def check_budget(config: StudyConfig, policy: Policy, home: Path, run: str = "")
     return share
 
 
-def check_further_rounds(config: StudyConfig, policy: Policy, place: RunPlace, after: int) -> None:
+def check_further_rounds(config: Study, policy: Policy, place: RunPlace, after: int) -> None:
     """Raise `Refusal` unless the cap can pay for a run's rounds after this one."""
     dp = config.dp_at(policy.site)
     if not (dp and (ledger := intact_ledger(place.home))):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.federation.messages import SiteReply
 from secure_fl.liveness import Clock
 from secure_fl.network import limits
@@ -21,7 +21,7 @@ _SPARE_BYTES = 2**20
 
 
 class Intake:
-    def __init__(self, config: StudyConfig, clock: Clock) -> None:
+    def __init__(self, config: Study, clock: Clock) -> None:
         self._sites, self._cohorts = len(config.sites), config.cohort_members
         self._calls = limits.Allowance(limits.CALLS_A_SECOND, limits.CALLS_AT_ONCE, clock)
         self._parameters = self._round = 0

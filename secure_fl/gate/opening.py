@@ -4,11 +4,12 @@ import contextlib
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation import events, work
-from secure_fl.federation.pinning import LOCK_PATIENCE, pin
+from secure_fl.federation.pinning import LOCK_PATIENCE
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.gate.admission import admit, with_own_paths
@@ -16,22 +17,28 @@ from secure_fl.gate.budget import check_budget
 from secure_fl.gate.resume import open_record
 from secure_fl.gate.site import Gate
 from secure_fl.storage.lock import LOCK, lock_folder
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_state import RunPlace, write_site_state
+
+
+class StoredSettings(Protocol):
+    """A run's settings on disk. They need the whole schema, which the gate does not import."""
+
+    def hashes(self) -> set[str]: ...
+    def read(self) -> Study: ...
+    def write(self, policy: Policy, journal: Recorder) -> None: ...
 
 
 def open_gate(
-    config: StudyConfig,
+    config: Study,
     identity: Identity,
     policy: Policy,
     place: RunPlace,
+    stored: StoredSettings,
     start_job: Callable[[], work.Job],
-    *,
-    simulated: bool = False,
-    deployment: str | None = None,
+    simulated: bool,
 ) -> Gate:
-    """`deployment` names the command that runs the site, for the journal."""
-    policy = admit(config, identity, policy, place.folder, simulated)
+    policy = admit(config, identity, policy, stored.hashes(), simulated)
     if share := check_budget(config, policy, place.home, place.run):
         note(place.home, share.sentence)
     config = with_own_paths(config, policy)
@@ -39,15 +46,12 @@ def open_gate(
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock_folder(place.folder, LOCK_PATIENCE))
         with _removed_on_failure(place.folder):
-            file = open_record(config, policy, place, simulated)
+            file = open_record(config, stored.read, policy, place, simulated)
             journal = Recorder(place.folder, identity)
-            terms = policy.model_dump(exclude={"version", "site", "data", "roster", "cohorts"})
-            details = {"policy": terms, "simulated": simulated, "deployment": deployment}
             if more := file.record.extension:
                 length = {"rounds_before": more.rounds_before, "rounds": config.rounds}
                 journal.record_new(events.Extended.model_validate({"round": more.after, **length}))
-            pin(journal, policy.site, place.run, config, policy.roster, **details)
-            write_site_state(place, policy.site, config)
+            stored.write(policy, journal)
             gate = Gate(config, identity, policy, place, file, journal, start_job(), stack)
         gate.close = stack.pop_all().close
     return gate

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.federation import work
 from secure_fl.federation.codes import JobFailed, Refusal
 from secure_fl.federation.events import DataWarning
@@ -105,7 +105,7 @@ def digest_of(values: Values) -> str:
     return digest.hexdigest()
 
 
-def checked(scores: Scores, config: StudyConfig) -> Scores:
+def checked(scores: Scores, config: Study) -> Scores:
     """Refuse scores under any name that the study itself does not hold."""
     metrics = Counter(each.factory.partition(":")[2] for each in config.training.metrics)
     extra = {name + f"_{n}" * (n > 1) for name in metrics for n in range(1, metrics[name] + 1)}

@@ -9,7 +9,7 @@ from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
 from secure_fl.gate.state import State
 from secure_fl.privacy.ledger import Mark
-from secure_fl.storage.site_state import Endorsed
+from secure_fl.storage.place import Endorsed
 
 RECORD = "record.json"
 

@@ -1,8 +1,9 @@
 """Beginning a run at a site, or going on with it: under the same settings, or with more rounds."""
 
 import secrets
+from collections.abc import Callable
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.errors import ConfigError
 from secure_fl.federation.amendment import check_extension, check_resumable, with_batch_size
 from secure_fl.federation.codes import Refusal
@@ -13,13 +14,13 @@ from secure_fl.gate.record import RECORD, Extension, RecordFile, RunRecord, read
 from secure_fl.gate.state import Extended, Role
 from secure_fl.protocol.position import START
 from secure_fl.storage.journal import HEAD
+from secure_fl.storage.place import SITE, RunPlace
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_state import SITE, RunPlace, read_site_state
 from secure_fl.storage.strike_book import StrikeBook
 
 
 def open_record(
-    config: StudyConfig, policy: Policy, place: RunPlace, simulated: bool
+    config: Study, begun: Callable[[], Study], policy: Policy, place: RunPlace, simulated: bool
 ) -> RecordFile:
     """Return the run's record. Raises `Refusal` unless the run may go on under `config`."""
     folder, book = place.folder, StrikeBook(place.home)
@@ -37,7 +38,7 @@ def open_record(
     changes = {}
     if record.state.turn > START or (folder / SITE).exists():
         try:
-            changes = _amended(read_site_state(folder).config, config, policy, place, record)
+            changes = _amended(begun(), config, policy, place, record)
         except ConfigError as error:
             raise Refusal("changed", str(error)) from None
     file.update(hashes=tuple(dict.fromkeys((*record.hashes, digest))), **changes)
@@ -45,7 +46,7 @@ def open_record(
 
 
 def _amended(
-    begun: StudyConfig, config: StudyConfig, policy: Policy, place: RunPlace, record: RunRecord
+    begun: Study, config: Study, policy: Policy, place: RunPlace, record: RunRecord
 ) -> dict[str, object]:
     """What changes in the record. Only the site's own operator can allow more rounds."""
     state, before = record.state, begun.rounds if record.state.finished else None

@@ -24,7 +24,7 @@ from secure_fl.protocol.decisions import Decision
 from secure_fl.protocol.position import Position, Readiness
 from secure_fl.protocol.session import Opened, Session
 from secure_fl.protocol.sums import Quantity, Sum, Turn, Values
-from secure_fl.storage.site_state import Endorsed, RunPlace
+from secure_fl.storage.place import Endorsed, RunPlace
 from secure_fl.storage.strike_book import StrikeBook
 
 _Sums = dict[int | None, tuple[int, Values]]

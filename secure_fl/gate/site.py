@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.agreed import Study
 from secure_fl.crypto.derive import digest
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation import events, steps, work
@@ -34,8 +34,8 @@ from secure_fl.protocol.position import Position, read_position
 from secure_fl.protocol.roster import Roster
 from secure_fl.protocol.session import Session
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_state import RunPlace
 
 _Result = tuple[SiteReply, Parcel]
 _T = TypeVar("_T")
@@ -46,7 +46,7 @@ class Gate:
 
     def __init__(
         self,
-        config: StudyConfig,
+        config: Study,
         identity: Identity,
         policy: Policy,
         place: RunPlace,

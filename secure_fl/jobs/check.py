@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mode
 
 from secure_fl.config.exported import start_warnings
-from secure_fl.config.limits import require_round_length
+from secure_fl.config.job_limits import require_round_length
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.cases import Concerns
 from secure_fl.data.formats.channel_names import order_clashes

@@ -20,7 +20,8 @@ from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
 from secure_fl.storage.metrics import read_metrics
-from secure_fl.storage.site_state import GLOBAL_FOLDER, LEAKAGE_FILE, Endorsed
+from secure_fl.storage.place import Endorsed
+from secure_fl.storage.site_state import GLOBAL_FOLDER, LEAKAGE_FILE
 from secure_fl.tasks.table import task_of
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters

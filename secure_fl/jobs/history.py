@@ -5,7 +5,7 @@ from pathlib import Path
 from secure_fl.config.history import PastStudy, Rounds, past_study
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.federation.course import cause_of_end
-from secure_fl.federation.events import Pinned
+from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.recorder import typed
 from secure_fl.storage.journal import JOURNAL, journal_key, read_journal
 from secure_fl.storage.metrics import read_metrics

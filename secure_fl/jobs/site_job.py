@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from secure_fl.config.job_limits import beyond_any_limit
+from secure_fl.config.limits import refuse
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.data.site import read_site
@@ -102,6 +104,7 @@ class SiteJob:
         match request:
             case work.Describe():
                 self._config, self._name = StudyConfig.model_validate(request.config), request.site
+                refuse(beyond_any_limit(self._config))
                 return work.Described(shape=_shape(self._config))
             case work.Load():
                 with _released_unless_begun(Path(request.folder)):

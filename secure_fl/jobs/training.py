@@ -36,7 +36,7 @@ from secure_fl.storage.checkpoints import (
 )
 from secure_fl.storage.earlier_models import set_aside
 from secure_fl.storage.metrics import MetricsLog, RoundMetrics, Verdict, read_metrics
-from secure_fl.storage.site_state import Endorsed
+from secure_fl.storage.place import Endorsed
 from secure_fl.training.learner import Learner
 from secure_fl.training.records import LearnerState, Trained
 from secure_fl.update import Source, Update

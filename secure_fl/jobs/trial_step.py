@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from secure_fl.config.limits import require_limits
+from secure_fl.config.job_limits import beyond_any_limit
+from secure_fl.config.limits import refuse
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import Concerns
 from secure_fl.data.samples import SiteData, Split
@@ -43,7 +44,7 @@ def _one_step(config: StudyConfig, site: SiteConfig) -> StudyConfig:
         "rounds": max(2, config.rounds),
     }
     if dp := config.dp_at(site.name):
-        require_limits(config)
+        refuse(beyond_any_limit(config))
         # `check` judges delta against the site's own number of patients.
         own = {"steps": 1, "sample_rate": 1.0, "delta": min(dp.delta, 1e-5)}
         private = site.model_copy(update={"dp": dp.model_copy(update=own)})

@@ -8,7 +8,7 @@ from secure_fl.files.records import Record
 from secure_fl.network.limits import PART_BYTES
 from secure_fl.protocol.parts import MOST_PARTS
 from secure_fl.protocol.wire import MAX_MESSAGE_BYTES
-from secure_fl.storage.site_state import RunId
+from secure_fl.storage.place import RunId
 
 STUDY = "/v1/study"
 ECHO = "/v1/echo"

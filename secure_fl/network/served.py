@@ -4,7 +4,7 @@ from pydantic import Field, JsonValue
 
 from secure_fl.files.records import Record
 from secure_fl.network.bodies import Sha256
-from secure_fl.storage.site_state import RunId
+from secure_fl.storage.place import RunId
 
 
 class Served(Record):

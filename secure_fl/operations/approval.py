@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from secure_fl.config.agreed import PHANTOM
 from secure_fl.config.exported import start_warnings
-from secure_fl.config.study import PHANTOM, StudyConfig
+from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code
 from secure_fl.files.records import StorageError

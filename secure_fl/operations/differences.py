@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.amendment import from_agreed
+from secure_fl.federation.resumed import from_agreed
 from secure_fl.storage.approvals import Approval
 
 _MAIN = ("task", "classes", "rounds", "model.backbone", "merge", "dp", "dp.epsilon", "dp.delta")

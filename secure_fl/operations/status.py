@@ -18,9 +18,10 @@ from secure_fl.privacy.ledger import read_ledger
 from secure_fl.site.enrolment import JOIN_FOLDER, joined_runs
 from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
 from secure_fl.storage.metrics import read_metrics
+from secure_fl.storage.place import SITE
 from secure_fl.storage.policy_file import load_terms
 from secure_fl.storage.run_state import RUN, read_run_state
-from secure_fl.storage.site_state import SITE, read_site_state
+from secure_fl.storage.site_state import read_site_state
 from secure_fl.storage.summary import SUMMARY, read_summary
 
 _Live = TypeVar("_Live", bound=LiveState)

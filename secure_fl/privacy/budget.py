@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from secure_fl.config.agreed import Study
 from secure_fl.config.dp import STARTER_CAP
-from secure_fl.config.study import StudyConfig
 from secure_fl.privacy.accounting import Release, epsilon
 
 
@@ -36,7 +36,7 @@ class CapShare:
 
 
 def cap_share(
-    config: StudyConfig,
+    config: Study,
     site: str,
     cap: float | None = STARTER_CAP,
     spent: Sequence[Release] = (),

@@ -8,8 +8,8 @@ from typing import Self
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
 
+from secure_fl.config.agreed import Study
 from secure_fl.config.dp import DpConfig
-from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.ledger import LedgerRecord
@@ -87,7 +87,7 @@ NOTHING_EARLIER = Earlier()
 
 
 def make_plan(
-    config: StudyConfig, site: str, patients: int | None = None, earlier: Earlier = NOTHING_EARLIER
+    config: Study, site: str, patients: int | None = None, earlier: Earlier = NOTHING_EARLIER
 ) -> Plan | None:
     """Plan the DP training of `site`. Returns None if it has no DP.
 
@@ -125,9 +125,7 @@ def make_plan(
     )
 
 
-def possible_plans(
-    config: StudyConfig, site: str, earlier: Earlier = NOTHING_EARLIER
-) -> list[Plan]:
+def possible_plans(config: Study, site: str, earlier: Earlier = NOTHING_EARLIER) -> list[Plan]:
     """Return the plans that `site` could have, whatever its size: without moments, and with."""
     small = make_plan(config, site, None, earlier)
     if small is None:
@@ -156,7 +154,7 @@ def _check_size(dp: DpConfig, site: str, patients: int) -> None:
         )
 
 
-def _rounds_with_moments(config: StudyConfig) -> int:
+def _rounds_with_moments(config: Study) -> int:
     if len(config.sites) == 1:
         return 0
     return config.merge_rule.rounds_with_moments(config.rounds, config.fca.warmup_rounds)
@@ -219,7 +217,7 @@ def _round_up(value: float) -> float:
     return float(f"{math.ceil(value * scale) / scale:.4g}")
 
 
-def _notes(config: StudyConfig, dp: DpConfig, threshold: int | None) -> tuple[str, ...]:
+def _notes(config: Study, dp: DpConfig, threshold: int | None) -> tuple[str, ...]:
     notes = [
         f"Each step samples patients at a rate of {dp.sample_rate:g}. Under DP, "
         f"`training.batch_size` ({config.training.batch_size}) only limits the images in memory."

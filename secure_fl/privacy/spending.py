@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fl.config.agreed import Study
 from secure_fl.config.limits import require_limits
-from secure_fl.config.study import StudyConfig
 from secure_fl.errors import RunError
 from secure_fl.privacy.accounting import Release, ReleaseKind, epsilon
 from secure_fl.privacy.ledger import Ledger, read_ledger
@@ -83,7 +83,7 @@ class Budget:
 
 
 def open_budget(
-    config: StudyConfig,
+    config: Study,
     site: str,
     patients: int,
     folder: Path,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
@@ -71,7 +71,8 @@ class _UnreliableSite:
         from secure_fl.simulation.faults import fires
 
         programme, name = self.gate.run.role.programme, self.gate.run.role.site
-        if not (site := programme.config.site(name)).fault:
+        config = cast(StudyConfig, programme.config)
+        if not (site := config.site(name)).fault:
             return None
         messages = map(parse, chain.from_iterable(parcels))
         turn = programme.next_turn({each.sender: read_position(each) for each in messages})
@@ -81,4 +82,4 @@ class _UnreliableSite:
         if (name, turn.round) in self._struck and site.fault.probability < 1:
             return None
         self._struck.add((name, turn.round))
-        return fires(programme.config, site, turn.round)
+        return fires(config, site, turn.round)

@@ -38,9 +38,10 @@ from secure_fl.site.terms import require_own_data
 from secure_fl.site.upgrade import check_old_runs
 from secure_fl.storage.approvals import read_approvals
 from secure_fl.storage.lock import lock_folder
+from secure_fl.storage.place import RunId
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
 from secure_fl.storage.policy_file import load_terms
-from secure_fl.storage.site_state import RunId, begun_in, run_hashes
+from secure_fl.storage.site_state import begun_in, run_hashes
 
 JOIN_FOLDER = "join"
 _JOINED = Path(JOIN_FOLDER, "runs.json")
@@ -139,7 +140,8 @@ class Enrolment:
         folder = self.run_folder()
         with self._explained():
             identity, policy = read_home(self.site, self.home, self.config, folder)
-            policy = admit(self.config, identity, policy, folder, False)
+            earlier = run_hashes(folder, self.config) if folder else set()
+            policy = admit(self.config, identity, policy, earlier, False)
             if folder:
                 require_own_data(self.home, self.config, folder, policy)
         if policy.require_dp and policy.epsilon_cap is None:

@@ -16,8 +16,9 @@ from secure_fl.site.words import explain
 from secure_fl.storage.home import IDENTITY
 from secure_fl.storage.lock import FolderInUse, lock_folder
 from secure_fl.storage.pins import not_allowed
+from secure_fl.storage.place import SITE, RunPlace
 from secure_fl.storage.run_state import SITES
-from secure_fl.storage.site_state import SITE, RunPlace, read_site_state
+from secure_fl.storage.site_state import read_site_state
 
 
 def run_folders(folder: Path) -> list[Path]:

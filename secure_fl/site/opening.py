@@ -25,11 +25,13 @@ from secure_fl.gate.job import JobProcess, child
 from secure_fl.gate.opening import open_gate
 from secure_fl.gate.site import Gate
 from secure_fl.site.running import require_room
+from secure_fl.site.stored_settings import Settings
 from secure_fl.site.terms import policy_for, require_own_data
 from secure_fl.site.upgrade import check_old_runs, upgrade_run
 from secure_fl.storage.home import REHEARSALS, RUNS, load_identity, site_home
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy, PolicyError
-from secure_fl.storage.site_state import RunPlace, read_site_state
+from secure_fl.storage.site_state import read_site_state
 
 
 def child_job(config: StudyConfig) -> work.Job:
@@ -60,18 +62,12 @@ class Sites:
                 require_own_data(home, config, place.folder, policy)
             upgrade_run(place)
             check_old_runs(place.home)
+            stored = Settings(config, place, self.simulated, self.deployment)
             if not self.simulated:
-                admit(config, identity, policy, place.folder, simulated=False)
+                admit(config, identity, policy, stored.hashes(), simulated=False)
                 require_room(config, policy, place)
-            gate = open_gate(
-                config,
-                identity,
-                policy,
-                place,
-                partial(self.job, config),
-                simulated=self.simulated,
-                deployment=self.deployment,
-            )
+            start_job = partial(self.job, config)
+            gate = open_gate(config, identity, policy, place, stored, start_job, self.simulated)
             # An audit has only the journal, and not the model that the study started from.
             if start := read_exported(read_site_state(place.folder).config.model.weights):
                 gate.journal.record_new(StartedFrom(history=start.history))

@@ -14,8 +14,9 @@ from secure_fl.privacy.plan import Earlier, possible_plans
 from secure_fl.site.terms import policy_for
 from secure_fl.storage.home import RUNS
 from secure_fl.storage.lock import LOCK, FolderInUse, lock_folder
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
-from secure_fl.storage.site_state import RunPlace, begun_in
+from secure_fl.storage.site_state import begun_in
 
 
 def require_room(config: StudyConfig, policy: Policy, place: RunPlace) -> None:

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from secure_fl.federation import events
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.messages import Metrics, Scores
+from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.pinning import LOCK_PATIENCE
 from secure_fl.federation.programme import KINDS, MOST_ALONE, VOTE
 from secure_fl.federation.recorder import typed
@@ -33,7 +34,7 @@ from secure_fl.storage.earlier_models import note_export
 from secure_fl.storage.home import RUNS
 from secure_fl.storage.journal import HEAD, JOURNAL, LONGEST_LINE, read_journal
 from secure_fl.storage.lock import lock_folder
-from secure_fl.storage.site_state import Endorsed, RunPlace
+from secure_fl.storage.place import Endorsed, RunPlace
 from secure_fl.storage.strike_book import StrikeBook, StrikeCounts
 
 _Line = TypeVar("_Line", bound=events.Line)
@@ -48,7 +49,7 @@ def upgrade_run(place: RunPlace) -> None:
         return
     with lock_folder(place.folder, LOCK_PATIENCE):
         lines = list(map(typed, read_journal(place.folder)))
-        pins = _all(lines, events.Pinned)
+        pins = _all(lines, Pinned)
         # Only the first release, which spoke version 1 of the protocol, kept no record.
         if pins and (old or pins[-1].wire == 1):
             for end in _all(lines, events.Finished)[-1:]:
@@ -101,7 +102,7 @@ def _all(lines: Sequence[events.Line], kind: type[_Line]) -> list[_Line]:
 
 
 def _record(place: RunPlace, lines: Sequence[events.Line], old: dict[str, Any]) -> RunRecord:
-    pins, spent = _all(lines, events.Pinned), _all(lines, events.Spent)
+    pins, spent = _all(lines, Pinned), _all(lines, events.Spent)
     more = _all(lines, events.Extended)[-1:]
     finished = any(not more or each.seq > more[0].seq for each in _all(lines, events.Finished))
     endorsed = None
@@ -135,7 +136,7 @@ def _results(lines: Sequence[events.Line], has_global: bool) -> Metrics:
 def _state(
     folder: Path, lines: Sequence[events.Line], old: dict[str, Any], finished: bool
 ) -> State:
-    pinned, checkpoints = _all(lines, events.Pinned)[-1], Checkpoints(folder)
+    pinned, checkpoints = _all(lines, Pinned)[-1], Checkpoints(folder)
     merged = max(checkpoints.rounds(), default=0)
     arrays = checkpoints.read(merged).arrays if checkpoints.rounds() else {}
     outcome = arrays.get("mask", arrays.get("(proposed mask)"))

@@ -10,8 +10,9 @@ from secure_fl.config.hashed import hash_of
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
 from secure_fl.storage.pins import PIN
+from secure_fl.storage.place import RunId
 from secure_fl.storage.policy import PolicyError, Terms
-from secure_fl.storage.site_state import RunId, SiteState
+from secure_fl.storage.site_state import SiteState
 
 APPROVALS = "approvals"
 

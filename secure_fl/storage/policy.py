@@ -5,9 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from secure_fl.config.agreed import SiteName
 from secure_fl.config.base import Count, Positive
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT, Cohorts
-from secure_fl.config.study import SiteName
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import ConfigError
 from secure_fl.files.records import Versioned

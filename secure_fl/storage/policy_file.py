@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
+from secure_fl.config.agreed import PHANTOM
 from secure_fl.config.conform import Converter
 from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.reader import list_mistakes, read_tree
-from secure_fl.config.study import PHANTOM
 from secure_fl.files.atomic import write_atomically
 from secure_fl.storage.policy import POLICY, Policy, PolicyError, Terms
 

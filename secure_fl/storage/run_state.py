@@ -9,7 +9,7 @@ from secure_fl.config.migration import in_full
 from secure_fl.config.study import StudyConfig
 from secure_fl.files.records import Versioned, read_record, write_record
 from secure_fl.files.versions import Fields, Format
-from secure_fl.storage.site_state import RunId
+from secure_fl.storage.place import RunId
 
 RUN = "run.json"
 SITES = "sites"

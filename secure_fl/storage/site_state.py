@@ -1,43 +1,21 @@
 """site.json: the settings of a run at a site, and where its files are."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field, NonNegativeInt
 
 from secure_fl.config.migration import in_full, old_hashes
 from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
-from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
+from secure_fl.files.records import StorageError, Versioned, read_record, write_record
 from secure_fl.files.versions import Fields, Format
+from secure_fl.storage.place import SITE, RunId, RunPlace
 
-SITE = "site.json"
 GLOBAL_FOLDER = "global"
 LEAKAGE_FILE = "leakage.json"
-
-RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{8}$")]
 
 
 def _site_in_full(fields: Fields) -> Fields:
     return fields | {"config": in_full(fields["config"]), "hashes": old_hashes(fields["config"])}
-
-
-@dataclass(frozen=True)
-class RunPlace:
-    """Where a site keeps what outlives runs, and what belongs to this one."""
-
-    home: Path
-    folder: Path
-    run: str
-
-
-class Endorsed(Record):
-    """The sums that a global model is the mean of."""
-
-    round: NonNegativeInt
-    cohorts: tuple[NonNegativeInt, ...]
 
 
 class SiteState(Versioned):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from secure_fl.config.limits import require_round_length
+from secure_fl.config.job_limits import require_round_length
 from secure_fl.config.study import SiteConfig
 from secure_fl.files.arrays import LARGE_BYTES
 from secure_fl.memory import return_freed_memory

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from secure_fl.config.study import SiteConfig, StudyConfig
-from secure_fl.federation.amendment import from_agreed
+from secure_fl.federation.resumed import from_agreed
 
 PLAIN = {
     "classes": ["a", "b"],

@@ -8,8 +8,8 @@ from secure_fl.federation.global_model import newest_global
 from secure_fl.gate import site as gate
 from secure_fl.gate.record import read_run_record
 from secure_fl.protocol.position import Position
+from secure_fl.storage.place import Endorsed
 from secure_fl.storage.run_state import read_run_state
-from secure_fl.storage.site_state import Endorsed
 from tests.federation.harness import DriverKilled, Rig, amend_policy, entries, make_homes, once
 from tests.studies import tiny_study
 

@@ -143,7 +143,7 @@ def restated(position, **changes):
 
 def admit_at(site, config):
     """Check a study against the policy in a real site's home."""
-    admit(config, *read_home(site, site_home(site), config), folder=None, simulated=False)
+    admit(config, *read_home(site, site_home(site), config), earlier=set(), simulated=False)
 
 
 def charged(site):

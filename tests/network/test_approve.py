@@ -17,9 +17,10 @@ from secure_fl.network.keys import fingerprint, study_keys
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.opening import Sites
 from secure_fl.storage.home import site_home
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import load_policy, write_policy
-from secure_fl.storage.site_state import RunPlace, write_site_state
+from secure_fl.storage.site_state import write_site_state
 from tests.studies import site_name, tiny_study
 
 SITE = "site-a"

@@ -7,7 +7,7 @@ import pytest
 
 from secure_fl.config.migration import in_full, old_hashes
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.amendment import from_agreed
+from secure_fl.federation.resumed import from_agreed
 
 STUDIES = json.loads(Path(__file__).with_name("settings-0.2.0.json").read_text())
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fl.config.study import PHANTOM
+from secure_fl.config.agreed import PHANTOM
 from secure_fl.data.formats.scan import Scan
 from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.data.prepare.resample import blur, resize

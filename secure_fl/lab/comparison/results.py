@@ -10,8 +10,7 @@ from secure_fl import __version__
 from secure_fl.config.migration import in_full
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
-from secure_fl.federation.amendment import from_agreed
-from secure_fl.federation.resumed import resumed
+from secure_fl.federation.resumed import from_agreed, resumed
 from secure_fl.files.records import Record, StorageError, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
 
