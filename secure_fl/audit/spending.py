@@ -141,9 +141,11 @@ def overspending(site: SiteEvidence, spending: Spending) -> Iterator[str]:
     true, loosest = epsilon(marked, spent.delta), epsilon(marked, spent.delta, loose=True)
     if not true - _TOLERANCE <= spent.epsilon <= loosest + _TOLERANCE:
         yield f"{log.name} recorded epsilon {spent.epsilon:.2f}, but its ledger gives {true:.2f}."
-    # Later runs may have had a higher cap, and a run that spent nothing has passed none.
-    if policy and policy.epsilon_cap and spending.releases:
-        total = epsilon(marked, min(spent.delta, policy.delta_cap))
+    # Other runs may have had a higher cap, so only the total at this run's last charge counts.
+    entries = site.ledger.entries[: spent.mark.entries] if site.ledger else ()
+    last = max((i for i, e in enumerate(entries, 1) if e.run == log.pinned.run), default=0)
+    if policy and policy.epsilon_cap and last:
+        total = epsilon(marked[:last], min(spent.delta, policy.delta_cap))
         if total > policy.epsilon_cap + _TOLERANCE:
             yield f"{log.name} reached epsilon {total:.2f}, past its cap of {policy.epsilon_cap:g}."
 

@@ -18,7 +18,7 @@ from secure_fl.gate.record import read_run_record
 from secure_fl.network.keys import home_of, study_keys
 from secure_fl.operations.differences import Differences, nearest, stated_settings
 from secure_fl.privacy.exposure import peers_see
-from secure_fl.site.enrolment import Enrolment
+from secure_fl.site.enrolment import Enrolment, joined_runs
 from secure_fl.site.terms import approval_of, may_be_switched, under
 from secure_fl.storage.approvals import (
     Approval,
@@ -109,7 +109,7 @@ def propose_update(
         raise PolicyError(f"{home}: the policy is {terms.site}'s, not {site}'s.")
     standing = [data_path(home, draft["data"])] if "data" in draft else []
     datasets = [*standing, *(each.data for each in earlier.values())]
-    enrolment = Enrolment(site, config, home, any_data=replace_data)
+    enrolment = Enrolment(site, config, home, any_data=replace_data, driven=True)
     scope = _scope(enrolment, earlier, data and _existing(data), replace_data)
     data = _existing(data) if data else scope.data or _only(datasets, config.site(site).data)
     studies, folder, config = scope.studies, scope.folder, scope.studies[0]
@@ -175,7 +175,10 @@ def _scope(
     if not (folder and (begun := begun_in(folder))):
         return _Scope((config,), folder, before)
     unfinished = joined is not None and joined.stage != "finished"
-    if data and data not in (before, data_of(begun)) and not replace_data:
+    # The study may have been approved again, on other data, for a second run.
+    approval = approval_of(earlier, config, folder)
+    of_run = data_of(begun) if approval and not approval.fits(begun) else before
+    if (data or before) not in (of_run, data_of(begun)) and not replace_data:
         if file.digest() != begun.config.digest():
             note = (
                 f"This file could continue run {begun.run}, but on other data it counts as another "
@@ -193,6 +196,10 @@ def _scope(
     differs = unfinished and resumed.config.digest() != file.digest()
     if differs and (replace_data or _is_switched(home, earlier, resumed.config, folder)):
         return _Scope((file, resumed.config), folder, before)
+    # Under `run` it is the driver that chooses between resuming the run and starting the file anew.
+    driven = all(each.run != begun.run for each in joined_runs(home).studies.values())
+    if driven and config.digest() != file.digest():
+        return _Scope((file, config), folder, before)
     return _Scope((config,), folder, before)
 
 
@@ -212,7 +219,7 @@ def approved_data(config: StudyConfig, sites: Sequence[str]) -> dict[str, str]:
     for site in sites:
         if site not in config.site_names or not ((home := site_home(site)) / IDENTITY).exists():
             continue
-        resumed = Enrolment(site, config, home).resuming()
+        resumed = Enrolment(site, config, home, driven=True).resuming()
         approvals, folder = read_approvals(home), resumed.run_folder()
         if data := _data_until_now(home, approvals, resumed.config, folder):
             found[site] = data
@@ -224,9 +231,10 @@ def _data_until_now(
 ) -> str | None:
     """The data of this study's approval, or else of the run that it continues."""
     begun = begun_in(folder) if folder else None
-    for study in (config, *([begun.config] if begun else [])):
-        if approval := approval_of(approvals, study, folder):
-            return approval.data
+    if approval := approval_of(approvals, config, folder):
+        return approval.data
+    if begun and (approval := approval_of(approvals, begun.config, folder)):
+        return approval.data if approval.fits(begun) else data_of(begun)
     with contextlib.suppress(PolicyError):
         policy = load_policy(home)
         if begun:

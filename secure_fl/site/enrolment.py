@@ -37,6 +37,7 @@ from secure_fl.site.opening import place_of, read_home
 from secure_fl.site.terms import require_own_data
 from secure_fl.site.upgrade import check_old_runs
 from secure_fl.storage.approvals import read_approvals
+from secure_fl.storage.home import RUNS
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.place import RunId
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
@@ -85,6 +86,8 @@ class Enrolment:
     """The study's file, read by itself, if `config` has the settings of a run that it resumes."""
     any_data: bool = False
     """Whether the file may continue a run that began on other data than it is approved on."""
+    driven: bool = False
+    """Whether the runs that `secure-fl run` began count too, though no `join` lists them."""
 
     def resuming(self) -> "Enrolment":
         """Return the enrolment with the settings of the run that its file resumes, if any."""
@@ -287,7 +290,16 @@ class Enrolment:
             raise meaning.error(text) from None
 
     def _read(self) -> JoinedRuns:
-        return joined_runs(self.home)
+        joined = joined_runs(self.home)
+        if not self.driven:
+            return joined
+        listed, others = {each.run for each in joined.studies.values()}, {}
+        for folder in sorted((self.home / RUNS).glob("*")):
+            if folder.name not in listed and (begun := begun_in(folder)):
+                state = self.state(begun.run)
+                stage: Stage = "finished" if state and state.finished else "joined"
+                others[begun.config.digest().hex()] = JoinedRun(run=begun.run, stage=stage)
+        return JoinedRuns(studies=others | joined.studies)
 
 
 @dataclass(frozen=True)

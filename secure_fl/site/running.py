@@ -28,11 +28,13 @@ def require_room(config: StudyConfig, policy: Policy, place: RunPlace) -> None:
     if not config.dp_at(site) or not (others := list(_running(place))):
         return
     ledger = intact_ledger(home)
-    if ledger and ledger.releases(place.run):
+    paid, begun = _last_paid(ledger, place.run), begun_in(place.folder)
+    # A run that only resumes has had its turn, but further rounds are as a new study.
+    if paid and not (begun and config.rounds > begun.config.rounds):
         return
     releases = [
         *(ledger.releases() if ledger else ()),
-        *_still_due(config, site, ledger, place.run),
+        *_still_due(config, site, ledger, place.run, extended_after=paid),
     ]
     limits = [_limit(config, policy)]
     for folder, other in others:
@@ -69,11 +71,15 @@ def _running(place: RunPlace) -> Iterator[tuple[Path, StudyConfig]]:
                 yield folder, begun.config
 
 
+def _last_paid(ledger: LedgerRecord | None, run: str) -> int:
+    return max((e.round for e in (ledger.entries if ledger else ()) if e.run == run), default=0)
+
+
 def _still_due(
     config: StudyConfig, site: str, ledger: LedgerRecord | None, run: str, extended_after: int = 0
 ) -> list[Release]:
     """What the run has yet to charge, under the dearest plan that this site could have."""
-    paid = max((e.round for e in (ledger.entries if ledger else ()) if e.run == run), default=0)
+    paid = _last_paid(ledger, run)
     if paid >= config.rounds:
         return []
     plans = possible_plans(config, site, Earlier.of(ledger, run, extended_after))

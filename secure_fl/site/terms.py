@@ -9,7 +9,9 @@ from pydantic import ValidationError
 from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.codes import Refusal
-from secure_fl.storage.approvals import Approval, approval_path, data_of, read_approvals
+from secure_fl.files.records import StorageError
+from secure_fl.gate.record import read_run_record
+from secure_fl.storage.approvals import APPROVALS, Approval, approval_path, data_of, read_approvals
 from secure_fl.storage.policy import POLICY, Policy, Terms
 from secure_fl.storage.policy_file import load_policy, load_terms, read_policy_draft
 from secure_fl.storage.site_state import SiteState, begun_in, run_hashes
@@ -33,15 +35,25 @@ def policy_for(home: Path, config: StudyConfig, folder: Path | None = None) -> P
     approvals = read_approvals(home)
     if approval := approval_of(approvals, config, folder):
         return under(approval, load_terms(home), home, approvals.values())
-    if approvals and "data" not in read_policy_draft(home):
+    # The folder outlasts its files, so revoking the last approval does not admit every study.
+    approves = (home / APPROVALS).exists()
+    if approves and "data" not in read_policy_draft(home):
         raise Refusal("policy_configurations")
     policy = load_policy(home)
-    if approvals and not policy.configurations:
-        # A site that approves its studies takes no others, but a run that has begun goes on.
-        begun = begun_in(folder) if folder else None
+    if approves and not policy.configurations:
+        # A site that approves its studies takes no others, but a run that needed none goes on.
+        begun = begun_in(folder) if folder and not _needed_approval(folder) else None
         if not begun or (begun.config.digest(), data_of(begun)) != (config.digest(), policy.data):
             raise Refusal("policy_configurations")
     return policy
+
+
+def _needed_approval(folder: Path) -> bool:
+    """Whether the run began under an approval, or under a policy that listed its studies."""
+    try:
+        return bool(read_run_record(folder).first_listed)
+    except StorageError:
+        return False
 
 
 def under(approval: Approval, terms: Terms, home: Path, others: Iterable[Approval] = ()) -> Policy:

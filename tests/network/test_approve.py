@@ -12,10 +12,13 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import Refusal
+from secure_fl.federation.resumed import resumed
 from secure_fl.federation.steps import OpenSite
+from secure_fl.gate.record import RecordFile, RunRecord
 from secure_fl.network.keys import fingerprint, study_keys
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.opening import Sites
+from secure_fl.site.terms import policy_for, require_own_data
 from secure_fl.storage.home import site_home
 from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
@@ -61,13 +64,21 @@ def write_by_hand(study, **terms):
     write_policy(site_home(SITE), Policy(site=SITE, epsilon_cap=8, **partners, **terms))
 
 
-def begin(study, data):
-    """Leave what a run of the study on this data would."""
+def begin(study, data, stage="joined"):
+    """Leave what a run of the study on this data would. Under `run` it has no `stage`."""
     config = load_config(study, [f"sites.0.data={data}"])
     enrolment = Enrolment(SITE, config, site_home(SITE))
-    enrolment.record(RUN, "joined")
+    if stage:
+        enrolment.record(RUN, stage)
     enrolment.folder(RUN).mkdir(parents=True)
     write_site_state(RunPlace(site_home(SITE), enrolment.folder(RUN), RUN), SITE, config)
+    return enrolment.folder(RUN)
+
+
+def data_on_resuming(folder, study, *changes):
+    config, home = load_config(study, changes), site_home(SITE)
+    require_own_data(home, config, folder, policy := policy_for(home, config, folder))
+    return policy.data
 
 
 def test_an_approved_study_is_admitted_and_the_policy_stays_as_it_was(study, capsys):
@@ -192,6 +203,67 @@ def test_a_study_on_other_data_continues_no_run_however_alike_they_are(study, al
         Sites().open(SITE, OpenSite(run=RUN, config=without_paths(second.config)))
     assert approve(study, "--yes", "--replace-data", "--set", alike) == 0
     assert second.resuming().run_folder().name == RUN
+
+
+def test_a_run_that_a_driver_began_gets_other_data_only_on_request(study):
+    assert approve(study, "--yes", "--data", "phantom:7") == 0
+    folder = begin(study, "phantom:7", stage=None)
+    assert approve(study, "--yes", "--data", "phantom:8", "--replace-data") == 0
+    assert data_on_resuming(folder, study) == "phantom:8"
+    assert approve(study, "--yes", "--data", "phantom:9") == 2
+
+
+def test_a_run_that_a_driver_began_takes_more_rounds_once_they_are_approved_again(study):
+    for rounds in (9, load_config(study).rounds):
+        assert approve(study, "--yes", "--set", f"rounds={rounds}") == 0
+    begin(study, admitted(study).data, stage=None)
+    assert approve(study, "--yes", "--set", "rounds=9") == 0
+    assert len(admitted(study, "rounds=9").configurations) == 1
+
+
+def test_a_file_that_could_extend_a_drivers_run_may_also_start_anew(study):
+    config = load_config(study)
+    folder = begin(study, config.site(SITE).data, stage=None)
+    longer = tiny_study(
+        at={i: {"key": site.key} for i, site in enumerate(config.sites)}, rounds=9, dp=config.dp
+    )
+    extended = resumed(config, longer)
+    assert extended.digest() != longer.digest()
+    secure_fl.approve(longer, site=SITE)
+    for each, place in ((longer, None), (extended, folder)):
+        assert each.digest().hex() in policy_for(site_home(SITE), each, place).configurations
+
+
+@pytest.mark.parametrize("options", [(), ("--data", "phantom:8")])
+def test_data_approved_for_a_second_run_never_reaches_the_first_unasked(study, options):
+    assert approve(study, "--yes", "--data", "phantom:7") == 0
+    folder = begin(study, "phantom:7", "finished")
+    assert approve(study, "--yes", "--data", "phantom:8") == 0
+    assert approve(study, "--yes", *options, "--set", "rounds=9") == 0
+    if options:
+        with pytest.raises(Refusal, match="other data"):
+            data_on_resuming(folder, study, "rounds=9")
+    else:
+        assert data_on_resuming(folder, study, "rounds=9") == "phantom:7"
+    assert approve(study, "--yes", *options) == 0
+    assert policy_for(site_home(SITE), load_config(study)).data == "phantom:8"
+    with pytest.raises(Refusal, match="other data"):
+        data_on_resuming(folder, study)
+
+
+@pytest.mark.parametrize("other_approvals", [False, True])
+def test_a_revoked_study_is_refused_though_the_policy_once_allowed_any(study, other_approvals):
+    write_by_hand(study, data="phantom:7")
+    assert approve(study, "--yes") == 0
+    listed = admitted(study).configurations
+    record = RunRecord(first_batch=1, first_listed=listed)
+    RecordFile(begin(study, "phantom:7"), record).update(hashes=listed)
+    if other_approvals:
+        assert approve(study, "--yes", "--set", "seed=5") == 0
+    (site_home(SITE) / "approvals" / f"{listed[0]}.json").unlink()
+    for changes in ([], ["seed=6"]):
+        with pytest.raises(ConfigError, match="has not approved"):
+            admitted(study, *changes)
 
 
 def test_exceptions_and_shared_metrics_belong_to_one_study(study, capsys):

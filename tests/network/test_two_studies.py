@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import secure_fl
+from secure_fl.data.layouts.split import keep
 from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.steps import OpenSite
@@ -33,6 +34,17 @@ def study(**settings):
 def with_key(config, key):
     sites = [s.model_copy(update={"key": key}) if s.name == SITE else s for s in config.sites]
     return config.model_copy(update={"sites": tuple(sites)})
+
+
+def failed_checks(folder):
+    findings = secure_fl.audit_run(folder, leakage=False).findings
+    return [each.text for each in findings if each.level == "failure"]
+
+
+def opened(config, number):
+    secure_fl.approve(config, site=SITE)
+    request = OpenSite(run=f"20260101-000000-0000000{number}", config=without_paths(config))
+    return contextlib.closing(Sites(lambda _: ThreadJob()).open(SITE, request))
 
 
 def test_a_site_serves_two_consortia_at_once_each_on_its_own_data(tmp_path, stack, monkeypatch):
@@ -70,19 +82,44 @@ def test_a_site_serves_two_consortia_at_once_each_on_its_own_data(tmp_path, stac
     ledger = read_ledger(home / "ledger")
     assert sorted(entry.round for entry in ledger.entries) == [1, 1, 2, 2]
     assert 4 < epsilon(ledger.releases(), 1e-5) <= 8
+    for run in (home / "runs").iterdir():
+        assert failed_checks(run) == []
 
 
 def test_a_study_does_not_begin_if_the_cap_cannot_also_pay_for_one_that_is_running():
-    def opened(config, number):
-        secure_fl.approve(config, site=SITE)
-        request = OpenSite(run=f"20260101-000000-0000000{number}", config=without_paths(config))
-        return contextlib.closing(Sites(lambda _: ThreadJob()).open(SITE, request))
-
     first, second = (study(dp={**DP, "epsilon": 7}, seed=seed) for seed in (0, 1))
     with opened(first, 1), pytest.raises(Refusal, match="still to come in run 2026"):
         opened(second, 2)
     with opened(second, 2):
         assert read_ledger(site_home(SITE) / "ledger").entries == ()
+
+
+def charge(config, number, rounds):
+    keep(site_home(SITE), [], {"someone": "train"})
+    run, folder = f"20260101-000000-0000000{number}", site_home(SITE) / "ledger"
+    budget = open_budget(config, SITE, 8, folder, cap=100, run=run)
+    assert all(budget.charge("gradients", round_) for round_ in rounds)
+
+
+def test_more_rounds_are_refused_if_the_cap_cannot_also_pay_for_a_study_that_is_running():
+    first = study(dp={**DP, "epsilon": 1})
+    with opened(study(dp={**DP, "epsilon": 7}, seed=1), 2):
+        with opened(first, 1):
+            charge(first, 1, [1, 2])
+        with pytest.raises(Refusal, match="still to come in run 2026"):
+            opened(study(dp={**DP, "epsilon": 7}, rounds=4), 1)
+
+
+def test_an_audit_does_not_blame_a_run_for_what_another_spent_later_under_a_raised_cap():
+    first = study()
+    with opened(first, 1) as gate:
+        budget = gate._outlet.budget
+        assert budget.charge("gradients", 1)
+        gate.run.record_spending(1)
+        charge(study(dp={**DP, "epsilon": 20}), 2, [1, 2])
+    with opened(first, 1) as gate:
+        gate.journal.sync()
+    assert failed_checks(site_home(SITE) / "runs" / "20260101-000000-00000001") == []
 
 
 def test_the_cap_holds_over_two_budgets_that_are_open_at_once(tmp_path):
