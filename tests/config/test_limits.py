@@ -81,7 +81,7 @@ def test_a_tiny_share_of_an_epoch_does_not_disguise_a_fast_site():
 
 
 def test_check_lists_epochs_that_would_draw_too_many_images(monkeypatch, tmp_path):
-    monkeypatch.setattr("secure_fl.config.limits.MOST_IMAGES_A_ROUND", 1000)
+    monkeypatch.setattr("secure_fl.config.job_limits.MOST_IMAGES_A_ROUND", 1000)
     for epochs, refused in (1, False), (1000, True):
         config = tiny_study(training={"steps": None, "epochs": epochs})
         found = check_study(config, tmp_path.joinpath, sites=config.site_names[:1], model=False)
