@@ -9,10 +9,7 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import SIDES, Side
 from secure_fl.data.layouts.split import keep, read_kept
 from secure_fl.data.samples import SiteData, Split
-from secure_fl.data.survey import Survey, survey_site
-from secure_fl.errors import DataError
-
-_PROBLEMS_SHOWN = 10
+from secure_fl.data.survey import Survey, refuse_problems, survey_site
 
 
 def _split(survey: Survey, side: Side) -> Split:
@@ -36,7 +33,7 @@ def _contents(survey: Survey) -> dict[str, str]:
     }
 
 
-def _for_generated_images(config: StudyConfig, site: SiteConfig) -> tuple[StudyConfig, SiteConfig]:
+def for_generated_images(config: StudyConfig, site: SiteConfig) -> tuple[StudyConfig, SiteConfig]:
     """Return what to load a rehearsal's images with: none of the settings that describe files."""
     kept = site.model_dump(include={"name", "role", "annotates", "shift"})
     unspaced = config.preprocessing.model_copy(update={"spacing": None})
@@ -65,13 +62,9 @@ def read_site(
     The prepared images outlast this process only for `run`, a run's folder, or in a lasting cache.
     """
     if config.rehearsal:
-        config, site = _for_generated_images(config, site)
+        config, site = for_generated_images(config, site)
     survey = survey_site(config, site, read_kept(folder), folder, run)
-    if problems := survey.concerns.problems:
-        lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]
-        if more := problems[_PROBLEMS_SHOWN:]:
-            lines.append(f"and {len(more)} more. `secure-fl check` lists every kind")
-        raise DataError("\n  ".join(lines))
+    refuse_problems(site, survey.concerns.problems)
 
     def keep_split() -> None:
         # A site that only tests binds no patient to a side: nothing learns from them.

@@ -1,7 +1,7 @@
 """One pass over a site's data: read every case, and note everything that is wrong."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,7 +19,9 @@ from secure_fl.data.prepare.case_reader import CaseReader
 from secure_fl.data.prepare.intake import Intake, UsableCase
 from secure_fl.data.prepare.phantom import Phantoms
 from secure_fl.data.prepare.pipeline import Recipe
-from secure_fl.errors import ConfigError
+from secure_fl.errors import ConfigError, DataError
+
+_PROBLEMS_SHOWN = 10
 
 
 @dataclass(repr=False)
@@ -102,10 +104,25 @@ def _listing(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> Listi
     return list_cases(Path(site.data), wanted, concerns)
 
 
-def _survey(
-    config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None, run: Path | None
-) -> Survey:
-    concerns = Concerns()
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """The cases that a site brings to a study, before any is read."""
+
+    listing: Listing
+    cases: list[Case]
+    patients: list[Patient]
+    reader: CaseReader
+
+    def with_digests(self, images: Iterable[tuple[str, str | None]]) -> list[Patient]:
+        """Return the patients as the split needs them, given each image's patient and hash."""
+        digests: dict[str, list[str]] = defaultdict(list)
+        for key, digest in images:
+            digests[key] += [digest] if digest else []
+        return [replace(each, digests=tuple(digests[each.key])) for each in self.patients]
+
+
+def select(config: StudyConfig, site: SiteConfig, kept: KeptSplit, concerns: Concerns) -> Selection:
+    """List a site's cases. The survey and the run both start here, so they see the same."""
     phantoms = Phantoms.parse(site.data) if site.is_phantom else None
     if phantoms and site.layout:
         raise ConfigError("layout: phantoms have no files. Remove it")
@@ -115,19 +132,31 @@ def _survey(
     labels = SiteLabels(config, site, listing)
     patients = _patients(listing.cases, labels, concerns)
     chosen = take_part(patients, site.part or "1/1")
-    reader = CaseReader(Recipe.of(config, site), labels, phantoms)
     cases = sorted((c for c in listing.cases if key_of(c) in chosen), key=lambda c: fold_id(c.name))
-    place = Path(site.data).absolute(), site.part
-    entries = Intake(reader, concerns).read(cases, place, folder, run)
+    reader = CaseReader(Recipe.of(config, site), labels, phantoms)
+    return Selection(listing, cases, [p for p in patients if p.key in chosen], reader)
+
+
+def refuse_problems(site: SiteConfig, problems: Sequence[str]) -> None:
+    if problems:
+        lines = [f"site {site.name}: {site.data} cannot be used:", *problems[:_PROBLEMS_SHOWN]]
+        if more := problems[_PROBLEMS_SHOWN:]:
+            lines.append(f"and {len(more)} more. `secure-fl check` lists every kind")
+        raise DataError("\n  ".join(lines))
+
+
+def _survey(
+    config: StudyConfig, site: SiteConfig, kept: KeptSplit, folder: Path | None, run: Path | None
+) -> Survey:
+    concerns = Concerns()
+    chosen = select(config, site, kept, concerns)
+    listing, place = chosen.listing, (Path(site.data).absolute(), site.part)
+    entries = Intake(chosen.reader, concerns).read(chosen.cases, place, folder, run)
     _find_duplicates(entries, concerns)
-    digests: dict[str, list[str]] = defaultdict(list)
-    for entry in entries:
-        digests[entry.key] += [entry.digest] if entry.digest else []
-    patients = [replace(p, digests=tuple(digests[p.key])) for p in patients if p.key in chosen]
+    patients = chosen.with_digests((entry.key, entry.digest) for entry in entries)
     sides = deal_by_role(site, patients, kept, concerns)
-    survey = Survey(
-        listing.layout, listing.identified, entries, patients, sides, concerns, labels.value_use()
-    )
+    values = chosen.reader.labels.value_use()
+    survey = Survey(listing.layout, listing.identified, entries, patients, sides, concerns, values)
     if listing.cases or not concerns.problems:
         _judge_split(survey, config, site)
     concerns.shorten()

@@ -41,7 +41,7 @@ class Remarks:
     masks: MaskNotes = field(default_factory=MaskNotes)
 
 
-def _digest(scan: Scan) -> str | None:
+def digest_of(scan: Scan) -> str | None:
     """Hash the pixels. None for a blank image, since those are not duplicates."""
     if scan.array.min() == scan.array.max():
         return None
@@ -66,17 +66,21 @@ class CaseReader:
 
     def read(self, case: Case, label: Label | None, remarks: Remarks) -> bytes | None:
         """Return the packed case, or None if it has a problem. `label` is its class or findings."""
-        scan: Scan | None
-        if self.phantoms:
-            scan, label = self.phantoms.draw(int(case.name.rpartition("-")[2]), self.recipe)
-        else:
-            scan = self._image(case, remarks)
-            label = self._label(case, scan, remarks) if case.masks else label
+        scan, label = self.open(case, label, remarks)
         try:
             return self._packed(scan, label, remarks) if scan else None
         except Unusable as error:
             remarks.problems.append(str(error))
             return None
+
+    def open(
+        self, case: Case, label: Label | None, remarks: Remarks
+    ) -> tuple[Scan | None, Label | None]:
+        """Return the image and the label as they are stored, or None for one with a problem."""
+        if self.phantoms:
+            return self.phantoms.draw(int(case.name.rpartition("-")[2]), self.recipe)
+        scan = self._image(case, remarks)
+        return scan, self._label(case, scan, remarks) if case.masks else label
 
     @in_memory()
     def _packed(self, stored: Scan, label: Label | None, remarks: Remarks) -> bytes | None:
@@ -106,7 +110,7 @@ class CaseReader:
             tuple(each),
             samples[0].shape,
             grid,
-            _digest(stored),  # A split knows an image by this, whatever a study converts it to.
+            digest_of(stored),  # A split knows an image by this, whatever a study converts it to.
             slicing.axis if slicing else None,
             scan.spacing,
             tuple(remarks.notes),
