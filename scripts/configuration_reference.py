@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from secure_fl.config.conform import is_section
 from secure_fl.config.limits import RANGES
 from secure_fl.config.load import dependent_defaults
+from secure_fl.config.plan import Plan
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
@@ -98,7 +99,7 @@ def _find(model: type[BaseModel], prefix: str, found: dict[type[BaseModel], str]
     fresh = []
     for name, field in model.model_fields.items():
         for section in _sections_in(field.annotation):
-            if section not in found:
+            if section not in found and section is not Plan:
                 found[section] = prefix + name
                 fresh.append(section)
     for section in fresh:
@@ -135,6 +136,8 @@ def _values(kind: Any, key: str, keys: dict[type[BaseModel], str], metadata: Any
         return ", ".join(f"`{choice}`" for choice in arguments)
     if origin is tuple:
         return "list"
+    if kind is Plan:
+        return "mapping"
     if is_section(kind):
         return f"[section](#{keys[kind].replace('.', '')})"
     return f"{_NAMES.get(kind, 'mapping')} {_range(key, metadata)}".strip()

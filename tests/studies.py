@@ -32,3 +32,11 @@ def tiny_study(sites=3, *, patients=8, at=None, **settings):
         "engine": "in_process",
     }
     return StudyConfig.model_validate(defaults | settings)
+
+
+def open_study(sites=3, data=None, **settings):
+    """A study that leaves its size to the planner."""
+    sources = data or [f"phantom:{index}:8" for index in range(sites)]
+    entries = [{"name": f"site-{i}", "data": str(source)} for i, source in enumerate(sources)]
+    defaults = {"classes": ["background", "organ"], "sites": entries}
+    return StudyConfig.model_validate(defaults | {"allow_peer_visibility": True} | settings)

@@ -6,8 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from secure_fl.config.base import Section
+from secure_fl.config.plan import Plan
 
-_PLANNED = ("channels", "preprocessing", "model", "training", "fca")
+PLANNED = ("channels", "preprocessing", "model", "training", "fca")
+"""The parts of a study that a plan may fill in, besides `image_size`. It changes no other."""
 
 
 class PlanningConfig(Section):
@@ -22,19 +24,22 @@ class PlanningConfig(Section):
     dims: Literal[2, 3] | None = None
     """A 2D or a 3D network. Default: chosen from the survey."""
     stated: tuple[str, ...] = ()
-    """Leave this out. It records which settings the study states, so that the hash covers that."""
+    """The settings that the plan must leave alone. It is filled in, so that the hash covers it."""
+    plan: Plan | None = None
+    """What was planned. It is filled in after the survey."""
 
     def noting(self, study: Section) -> Self:
-        """Record what `study` states, unless it was stored in full and so states everything."""
-        if "stated" in self.model_fields_set:
-            return self
-        keys = (key for key in _stated(study) if key.partition(".")[0] in _PLANNED)
-        return self.model_copy(update={"stated": tuple(sorted(keys))})
+        """Record what `study` states. One that was stored in full has its record already."""
+        in_full = "stated" in self.model_fields_set
+        keys = {*self.stated, *_stated(study, in_full)}
+        planned = (key for key in keys if key.partition(".")[0] in PLANNED)
+        return self.model_copy(update={"stated": tuple(sorted(planned))})
 
 
-def _stated(section: Section) -> Iterator[str]:
-    for name in section.model_fields_set:
-        if isinstance(type(section).model_fields[name].default, Section):
-            yield from (f"{name}.{key}" for key in _stated(getattr(section, name)))
-        else:
+def _stated(section: Section, in_full: bool) -> Iterator[str]:
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(field.default, Section):
+            yield from (f"{name}.{key}" for key in _stated(value, in_full))
+        elif value != field.default or (name in section.model_fields_set and not in_full):
             yield name

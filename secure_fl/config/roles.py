@@ -21,7 +21,7 @@ def check_labels(config: "StudyConfig") -> None:
                 f"sites[{index}].ignore_values: in classification nothing would be left of such "
                 "an image. Remove those images from the site's data"
             )
-    flat_masks = outputs.per_pixel and len(config.image_size) == 2
+    flat_masks = outputs.per_pixel and len(config.image_size) != 3
     if config.evaluation.slices_as_volume and not flat_masks:
         raise ValueError("evaluation.slices_as_volume: is for 2D segmentation. Remove it")
     if not (config.partial_sites and config.merge_rule.uploads):

@@ -19,6 +19,7 @@ from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
+from secure_fl.config.planning import PlanningConfig
 from secure_fl.config.roles import check_global_model, check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 from secure_fl.merge.table import MergeRule, rule_named
@@ -105,8 +106,10 @@ class StudyConfig(Section):
     """Class names; for segmentation the first is the background."""
     regions: Regions | None = None
     """Segmentation outputs that may overlap, each a list of classes: `{whole: [rim, core]}`."""
-    image_size: Annotated[tuple[Count, ...], Field(min_length=2, max_length=3)]
-    """The network's input in pixels: height and width, or three axes."""
+    image_size: Annotated[tuple[Count, ...], Field(max_length=3)] = ()
+    """The network's input in pixels: height and width, or three axes. Without it, the study begins
+    with a survey, and plans what it leaves out."""
+    planning: PlanningConfig = PlanningConfig()
     channels: Count | None = None
     """Input channels. Default: as many as `channel_names` or windows, if there are several; else 3
     in 2D (grey is repeated) and 1 in 3D."""
@@ -167,7 +170,7 @@ class StudyConfig(Section):
             fca = fca.with_defaults(tailoring=0.4)
         if not private and self.task == "segmentation":
             training = training.with_defaults(foreground_share=0.5)
-            if model.backbone == "resnet18":
+            if model.backbone == "resnet18" and self.image_size:
                 model = model.with_defaults(encoder="adapted", decoder="detailed")
                 stronger = training.augmentation.with_defaults(
                     rotation=25.0, zoom=0.25, translation=0.125, gamma=0.5, views=None
@@ -176,6 +179,8 @@ class StudyConfig(Section):
                 vars(training).update(augmentation=stronger)
         # Not assigned, which would count them as stated.
         vars(self).update(preprocessing=preprocessing, model=model, training=training, fca=fca)
+        if self.needs_survey:
+            vars(self).update(planning=self.planning.noting(self))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -189,11 +194,12 @@ class StudyConfig(Section):
         keys = [site.key for site in self.sites if site.key]
         if len(set(keys)) < len(keys):
             raise ValueError("sites: two have the same `key`. Give each its own")
-        self.preprocessing.check(self.outputs.per_pixel, self.image_size, self.input_channels)
+        size = self._checked_size()
+        self.preprocessing.check(self.outputs.per_pixel, size, self.input_channels)
         if channels := self.channel_names:
             windows = len(self.preprocessing.windows)
-            check_channel_names(channels, self.input_channels, len(self.image_size), windows)
-        if any(axis >= len(self.image_size) for axis in self.training.augmentation.flip_axes):
+            check_channel_names(channels, self.input_channels, len(size), windows)
+        if any(axis >= len(size) for axis in self.training.augmentation.flip_axes):
             raise ValueError("training.augmentation.flip_axes: a 2D image has axes 0 and 1 only")
         if self.tailoring_rounds and any(map(self.dp_at, self.site_names)):
             raise ValueError("fca.tailoring: would train without DP. Remove it, or remove `dp`")
@@ -202,6 +208,33 @@ class StudyConfig(Section):
             key, self.cohort_members, self.site_names, self.allow_peer_visibility, self.testers
         )
         return self
+
+    def _checked_size(self) -> tuple[int, ...]:
+        """Return `image_size`, or before the survey a small one with the axes that it may have."""
+        planning = self.planning
+        if len(self.image_size) == 1:
+            raise ValueError("image_size: has 1 item(s). Give at least 2, or leave it out")
+        if self.needs_survey and planning.plan:
+            raise ValueError("planning.plan: is filled in after the survey. Remove it")
+        if not self.surveys and planning != PlanningConfig():
+            raise ValueError("planning: has no effect with `image_size`. Remove one of the two")
+        return self.image_size or (1,) * self._axes
+
+    @property
+    def _axes(self) -> int:
+        flipped = 3 if 2 in self.training.augmentation.flip_axes else 2
+        stated = self.planning.dims or len(self.preprocessing.spacing or ())
+        return len(self.image_size) or stated or flipped
+
+    @property
+    def needs_survey(self) -> bool:
+        """Whether the study has yet to be planned."""
+        return not self.image_size
+
+    @property
+    def surveys(self) -> bool:
+        """Whether the study begins with a survey, be that still to come or done."""
+        return self.needs_survey or self.planning.plan is not None
 
     @property
     def site_names(self) -> tuple[str, ...]:
@@ -255,7 +288,7 @@ class StudyConfig(Section):
     def input_channels(self) -> int:
         listed = max(len(self.channel_names or ()), 1)
         listed = listed if listed > 1 else len(self.preprocessing.windows)
-        return self.channels or (3 if listed == 1 and len(self.image_size) == 2 else listed)
+        return self.channels or (3 if listed == 1 and self._axes == 2 else listed)
 
     @property
     def outputs(self) -> Outputs:

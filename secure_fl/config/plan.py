@@ -4,18 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from secure_fl.files.records import Record
-from secure_fl.planning.bins import CHANNELS
+from secure_fl.config.base import Section
 
-LONGEST_SIDE = 4096
-
-_Count = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+_Count = Annotated[int, Field(ge=1, le=4096)]
 _Millimetres = Annotated[float, Field(ge=1e-6, le=1e3)]
 _Hounsfield = Annotated[int, Field(ge=-4096, le=4096)]
-Windows = Annotated[tuple[tuple[_Hounsfield, _Hounsfield] | None, ...], Field(max_length=CHANNELS)]
+_Windows = Annotated[tuple[tuple[_Hounsfield, _Hounsfield] | None, ...], Field(max_length=8)]
 
 
-class Plan(Record):
+class Plan(Section):
     """Values for the settings of the same names. None leaves a setting as the study has it."""
 
     image_size: Annotated[tuple[_Count, ...], Field(min_length=2, max_length=3)]
@@ -23,7 +20,7 @@ class Plan(Record):
     fit: Literal["resize", "patches"] | None = None
     spacing: Annotated[tuple[_Millimetres, ...], Field(min_length=2, max_length=3)] | None = None
     intensity: Literal["zscore"] | None = None
-    window: Windows | None = None
+    window: _Windows | None = None
     backbone: Literal["resnet18", "unet", "dynunet"] | None = None
     width: _Count | None = None
     batch_size: _Count | None = None
