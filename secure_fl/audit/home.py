@@ -41,7 +41,7 @@ def home_audit(evidence: Evidence, earlier: Sequence[RunOfHome]) -> HomeAudit | 
         site=home.name,
         all_runs=evidence.whole_home,
         earlier_runs=tuple(earlier),
-        runs_without_dp=tuple(name for name, log in home.runs.items() if _unbounded(log)),
+        runs_without_dp=tuple(name for name, log in home.runs.items() if is_unbounded(log)),
         runs_without_records=tuple(run for run in charged if run not in home.runs),
         refused=tuple(_refused(home.refusals)),
     )
@@ -62,7 +62,7 @@ def _refused(refusals: Sequence[JobRefused]) -> Iterator[RefusedJobs]:
         )
 
 
-def _unbounded(log: Log) -> bool:
+def is_unbounded(log: Log) -> bool:
     """Whether the site trained in this run with no guarantee."""
     if not (log.sound and rounds_trained(log)):
         return False
