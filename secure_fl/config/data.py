@@ -12,6 +12,7 @@ from secure_fl.config.base import Positive, Section
 MAX_INPUT_VALUES = 2**29
 
 Window = tuple[float, float]
+_STACKED = (2, True, 3, ())
 
 _ALSO_CALLED = {
     "ct": "ctres",
@@ -51,9 +52,10 @@ def check_channel_names(names: Sequence[str], channels: int, dims: int, windows:
 class PreprocessingConfig(Section):
     """How an image becomes the network's input. No step looks at any other image."""
 
-    intensity: Literal["auto", "percentile"] = "auto"
+    intensity: Literal["auto", "percentile", "zscore"] = "auto"
     """`percentile` maps each image's 0.5th and 99.5th percentiles to 0 and 1. So does `auto`,
-    except that it divides 8-bit 2D images by 255."""
+    except that it divides 8-bit 2D images by 255. `zscore` maps the mean of each image or whole
+    volume to 0.5, and five standard deviations either side to 0 and 1."""
     window: tuple[float | Window | None, ...] | None = None
     """The values that become 0 and 1, in place of `intensity`: `[-160, 240]`. Or a pair for each
     channel, with `null` where `intensity` applies."""
@@ -65,6 +67,8 @@ class PreprocessingConfig(Section):
     slices: Literal["auto", "axial", "coronal", "sagittal"] = "auto"
     """How a 2D segmentation study cuts volumes. `auto` takes the slices as acquired, if they are
     oblique or at least 1.5 times as thick as a pixel is wide, and otherwise axial ones."""
+    neighbours: bool = False
+    """A 2D study of grey volumes: the slices before and after fill the first and third channel."""
     volume_axes: Literal["acquired", "patient"] = "acquired"
     """`acquired` makes thick or oblique slices the last axis. `patient` turns volumes to RAS."""
     dicom_padding: Literal["ignored", "kept"] = "ignored"
@@ -117,6 +121,11 @@ class PreprocessingConfig(Section):
             )
         if self.slices != "auto" and (len(image_size) != 2 or not masks):
             raise ValueError("preprocessing.slices: only 2D segmentation cuts volumes. Remove it")
+        if self.neighbours and (len(image_size), masks, channels, self.windows[1:]) != _STACKED:
+            raise ValueError(
+                "preprocessing.neighbours: needs 2D segmentation, with three channels and at most "
+                "one window. Remove it, or remove `channels`"
+            )
         if channels * math.prod(image_size) > MAX_INPUT_VALUES:
             raise ValueError(
                 f"image_size: an input may hold {MAX_INPUT_VALUES:,} values over all channels. "

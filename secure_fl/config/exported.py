@@ -24,7 +24,7 @@ def _in_full(fields: Fields) -> Fields:
     first = fields["written_by"] == "0.1.0"
     recipe: Fields = {"regions": None, "channel_names": None, **fields["recipe"]}
     implied = {"slices": "auto", "bits": 32, "dicom_padding": "kept" if first else "ignored"}
-    implied |= {"dicom_units": "stored", "volume_axes": "patient"}
+    implied |= {"dicom_units": "stored", "volume_axes": "patient", "neighbours": False}
     recipe["preprocessing"] = implied | recipe["preprocessing"]
     model = {"encoder": "frozen", **fields["model"]}
     if model["backbone"] in ("resnet18", "dinov2", "sam") and recipe["task"] == "segmentation":

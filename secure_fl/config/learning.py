@@ -37,6 +37,8 @@ class AugmentationConfig(Section):
     """Intensities are raised to a power between 1 / (1 + this) and 1 + this."""
     flip_axes: tuple[Annotated[int, Field(ge=0, le=2)], ...] = ()
     """Axes that may be mirrored, counted from 0."""
+    follow_spacing: bool = True
+    """Volumes turn in millimetres, and thick slices turn, grow and move only within themselves."""
     views: Count | None = 16
     """Versions of each image, which can be cached. `null` makes a new one each time."""
 

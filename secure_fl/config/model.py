@@ -8,7 +8,8 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.code import CODE_NAME
 
-BACKBONES = ("resnet18", "unet", "segresnet", "dinov2", "sam")
+FROM_SCRATCH = ("unet", "segresnet", "dynunet")
+BACKBONES = ("resnet18", *FROM_SCRATCH, "dinov2", "sam")
 BUNDLE = "bundle"
 _Patterns = Annotated[tuple[str, ...], ONE_OR_MORE]
 
@@ -17,8 +18,8 @@ class ModelConfig(Section):
     """The network that every site starts from."""
 
     backbone: str = "resnet18"
-    """`resnet18`, `unet`, `segresnet`, `dinov2`, `sam`, your own `package.module:factory`, or
-    `bundle` for the MONAI bundle in `weights`."""
+    """`resnet18`, `unet`, `segresnet`, `dynunet`, `dinov2`, `sam`, your own
+    `package.module:factory`, or `bundle` for the MONAI bundle in `weights`."""
     weights: str | None = None
     """A hub name, folder, checkpoint, MONAI bundle or exported model to start from."""
     encoder: Literal["frozen", "adapted", "trained"] = "frozen"
@@ -36,7 +37,7 @@ class ModelConfig(Section):
     width: Count | None = None
     """Channels of the decoder, or of the first level of a network trained from scratch."""
     arguments: dict[str, JsonValue] = Field(default={})
-    """Passed to MONAI's constructor (`unet`, `segresnet`) or to your own factory."""
+    """Passed to MONAI's constructor (`unet`, `segresnet`, `dynunet`) or to your own factory."""
     head: str | None = None
     """The name of your own model's last linear or convolutional layer, if it is not found."""
     frozen: _Patterns = ()
@@ -65,7 +66,7 @@ class ModelConfig(Section):
         if self.backbone == BUNDLE and self.weights is None:
             raise ValueError("`backbone: bundle` needs the bundle's folder. Name it in `weights`")
         own = self.backbone not in BACKBONES
-        monai = self.backbone in ("unet", "segresnet")
+        monai = self.backbone in FROM_SCRATCH
         adapted = not own and (self.weights is not None or not monai) and self.encoder != "trained"
         used = {
             "encoder": self.backbone == "resnet18",

@@ -108,6 +108,12 @@ class Grid:
     uneven: Uneven | None = None
     """Where the image's own slices lie, if they are not evenly spaced as the sample's are."""
 
+    @property
+    def scaled_spacing(self) -> tuple[float, ...] | None:
+        """Millimetres between the sample's pixels."""
+        axes = zip(self.spacing or (), self.shape, self.scaled, strict=False)
+        return tuple(step * own / scaled for step, own, scaled in axes) or None
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Origin:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from secure_fl import __version__
 from secure_fl.caveat_sentences import SENTENCES
 from secure_fl.config.history import History, Protection
+from secure_fl.config.model import FROM_SCRATCH
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.formats.scan import by
-from secure_fl.data.prepare.intensity import PERCENTILES
+from secure_fl.data.prepare.intensity import DEVIATIONS, PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.export.card_results import Scores, as_text, results_section
 from secure_fl.export.model_files import Description
@@ -92,6 +93,8 @@ def _outputs(config: StudyConfig) -> str:
 
 def _channels(config: StudyConfig) -> str:
     names = ", ".join(map(as_text, config.channel_names or ()))
+    if config.preprocessing.neighbours:
+        return "3 channels: the slice before, the slice itself and the slice after"
     return f"{config.input_channels} channel(s)" + f": {names}" * bool(names)
 
 
@@ -116,6 +119,8 @@ def _intensity(config: StudyConfig) -> str:
 def _scaling(config: StudyConfig, window: tuple[float, float] | None) -> str:
     if window:
         return f"{window[0]:g} to {window[1]:g} becomes 0 to 1"
+    if config.preprocessing.intensity == "zscore":
+        return f"each image's mean less and plus {DEVIATIONS} standard deviations become 0 and 1"
     rule = "each image's percentiles {} to {} become 0 to 1".format(*PERCENTILES)
     plain = config.preprocessing.intensity == "auto" and len(config.image_size) == 2
     return f"8-bit images are divided by 255; otherwise {rule}" if plain else rule
@@ -198,7 +203,7 @@ def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
 
 def _model_section(config: StudyConfig, description: Description, ending: str, data: str) -> str:
     code, rounds = description.code, description.history.studies[-1].rounds
-    pretrained = config.model.backbone not in ("unet", "segresnet") or config.model.weights
+    pretrained = config.model.backbone not in FROM_SCRATCH or config.model.weights
     return _MODEL.format(
         outputs=_outputs(config),
         backbone=config.model.backbone,

@@ -19,8 +19,8 @@ from secure_fl.config.text import visible
 from secure_fl.data.cases import shared_note
 from secure_fl.data.formats.files import write_labels
 from secure_fl.data.formats.scan import Unusable
-from secure_fl.data.prepare.pipeline import examined, prepare_sample
-from secure_fl.data.prepare.slices import Slicing
+from secure_fl.data.prepare.pipeline import examined
+from secure_fl.data.prepare.slices import Slicing, prepare_parts
 from secure_fl.data.prepare.units import units_of
 from secure_fl.data.prepare.views import Turn
 from secure_fl.data.samples import Grid, Sample
@@ -186,9 +186,9 @@ class Model:
                 notes[note].append(name)
             turn = Turn.of(scan, self._recipe.preprocessing)
             scan = turn.scan(scan)
-            slicing = Slicing.of(scan, self._recipe)
-            parts = slicing.scans(scan) if slicing else [scan]
-            return [prepare_sample(part, self._recipe) for part in parts], slicing, turn
+            parts, slicing = prepare_parts(scan, self._recipe)
+        unlabelled, channels = np.zeros((), np.uint8), self._recipe.channels
+        return [(Sample(each, unlabelled, channels), grid) for each, grid in parts], slicing, turn
 
     def _run(self, job: Job, notes: Notes) -> NDArray[Any]:
         """Return an image's mask, or else its probabilities."""

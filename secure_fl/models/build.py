@@ -105,6 +105,10 @@ def _built_in(config: StudyConfig, description: Mapping[str, Any] | None) -> Net
         from secure_fl.models.transformer import build_transformer
 
         return build_transformer(config, description)
+    if config.model.backbone == "dynunet":
+        from secure_fl.models.dynunet import build_dynunet
+
+        return build_dynunet(config, description)
     if config.model.weights is not None:
         from secure_fl.models.pretrained import build_pretrained
 

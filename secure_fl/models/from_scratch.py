@@ -1,6 +1,8 @@
 """`unet` and `segresnet`, trained from random weights."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,7 +67,9 @@ class _Classifier(_FromScratch):
         return logits
 
 
-def build_from_scratch(config: StudyConfig) -> Network:
+@contextmanager
+def built_by_monai(config: StudyConfig) -> Iterator[None]:
+    """Refuse arguments that the study decides, and explain those that MONAI refuses."""
     model = config.model
     if fixed := [key for key in _FIXED if key in model.arguments]:
         raise ConfigError(
@@ -73,13 +77,19 @@ def build_from_scratch(config: StudyConfig) -> Network:
             "Remove it"
         )
     try:
-        ladder = unroll(monai_network(model.backbone, _defaults(config) | model.arguments))
-        falling, _, out = ladder.widths(config.input_channels)
-    except (TypeError, ValueError, RuntimeError) as error:
+        yield
+    except (TypeError, ValueError, RuntimeError, IndexError, AssertionError) as error:
         raise ConfigError(
             f"model.arguments: MONAI cannot build this {model.backbone}: {error}. "
             "Give the arguments of its constructor"
         ) from None
+
+
+def build_from_scratch(config: StudyConfig) -> Network:
+    model = config.model
+    with built_by_monai(config):
+        ladder = unroll(monai_network(model.backbone, _defaults(config) | model.arguments))
+        falling, _, out = ladder.widths(config.input_channels)
     if not config.outputs.per_pixel:
         return _Classifier(ladder, falling[-1], len(config.outputs))
     return _Segmenter(ladder, out, config.outputs)

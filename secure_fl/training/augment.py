@@ -14,6 +14,8 @@ from secure_fl.data.samples import Sample
 _FOREGROUND_SHARE = 0.5
 # The factor of contrast, the brightness and the exponent, which follow the matrix in a change.
 _LEVELS = 3
+_THICK = 2
+"""Slices this many times as thick as a pixel is wide are only changed within themselves."""
 
 
 def crop(sample: Sample, size: Sequence[int], rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -34,10 +36,14 @@ def crop(sample: Sample, size: Sequence[int], rng: np.random.Generator) -> tuple
 
 
 def draw_change(
-    shape: Sequence[int], settings: AugmentationConfig, rng: np.random.Generator
+    shape: Sequence[int],
+    settings: AugmentationConfig,
+    rng: np.random.Generator,
+    spacing: Sequence[float] | None = None,
 ) -> Tensor:
-    """Draw the numbers that decide one image's augmentation."""
-    matrix = _affine(shape, settings, rng)
+    """Draw the numbers that decide one image's augmentation. `spacing` is that of its pixels."""
+    known = spacing and len(shape) == 3 and settings.follow_spacing
+    matrix = _affine(shape, np.array(spacing) if known else np.ones(len(shape)), settings, rng)
     contrast, brightness = rng.uniform(-settings.intensity, settings.intensity, 2)
     exponent = (1 + settings.gamma) ** rng.uniform(-1, 1) if settings.gamma else 1.0
     return torch.tensor([*matrix.flat, 2 * contrast, brightness, exponent], dtype=torch.float32)
@@ -73,22 +79,27 @@ def repeat_grey(images: Tensor, channels: int) -> Tensor:
 
 
 def _affine(
-    shape: Sequence[int], settings: AugmentationConfig, rng: np.random.Generator
+    shape: Sequence[int],
+    spacing: NDArray[np.float64],
+    settings: AugmentationConfig,
+    rng: np.random.Generator,
 ) -> NDArray[np.float64]:
     dims = len(shape)
+    # A blend of two thick slices looks like no real one, and fits neither's mask.
+    moves = spacing < _THICK * np.median(spacing)
     angle = np.radians(rng.uniform(-settings.rotation, settings.rotation))
-    plane = rng.choice(dims, 2, replace=False)
+    plane = rng.choice(np.flatnonzero(moves), 2, replace=False)
     rotation = np.eye(dims)
     rotation[np.ix_(plane, plane)] = [
         [np.cos(angle), -np.sin(angle)],
         [np.sin(angle), np.cos(angle)],
     ]
-    scale = 1 + rng.uniform(-settings.zoom, settings.zoom, dims)
+    scale = 1 + rng.uniform(-settings.zoom, settings.zoom, dims) * moves
     for axis in settings.flip_axes:
         scale[axis] *= rng.choice([-1, 1])
     # The grid runs from -1 to 1 on every axis; rotating there would shear an oblong image.
-    lengths = np.array(shape)
+    lengths = spacing * shape
     matrix = rotation * scale * lengths[None, :] / lengths[:, None]
-    offset = 2 * rng.uniform(-settings.translation, settings.translation, dims)
+    offset = 2 * rng.uniform(-settings.translation, settings.translation, dims) * moves
     # `affine_grid` lists the axes last to first.
     return np.column_stack([matrix[::-1, ::-1], offset[::-1]])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from secure_fl.config.study import StudyConfig
-from secure_fl.data.samples import Sample
+from secure_fl.data.samples import Split
 from secure_fl.models.devices import send
 from secure_fl.training.augment import augment, crop, draw_change, repeat_grey
 
@@ -38,10 +38,8 @@ class Crops:
 class Cropper:
     """Makes views of samples. Each depends only on its sample, its key and `salt`."""
 
-    def __init__(
-        self, samples: Sequence[Sample], config: StudyConfig, device: torch.device, salt: int
-    ) -> None:
-        self._samples, self._config, self._device, self._salt = samples, config, device, salt
+    def __init__(self, split: Split, config: StudyConfig, device: torch.device, salt: int) -> None:
+        self._split, self._config, self._device, self._salt = split, config, device, salt
 
     def read(self, keys: Sequence[Key]) -> Crops:
         """Read the views and draw their augmentations. Any thread may call this."""
@@ -71,8 +69,9 @@ class Cropper:
 
     def _read_one(self, key: Key) -> tuple[Tensor, Tensor, Tensor, int]:
         size, rng = self._config.image_size, np.random.default_rng([self._salt, *key])
-        image, label = crop(self._samples[key[0]], size, rng)
-        change = draw_change(size, self._config.training.augmentation, rng)
+        image, label = crop(self._split.samples[key[0]], size, rng)
+        spacing = self._split.origins[key[0]].grid.scaled_spacing if self._split.origins else None
+        change = draw_change(size, self._config.training.augmentation, rng, spacing)
         return image, label, change, int(rng.integers(2**63))
 
     def _transformed(

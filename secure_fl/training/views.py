@@ -51,7 +51,7 @@ class Views:
         """Without `site`, the images are treated as under DP if any site has it."""
         self.split, self._network, self._settings = split, network, config.training
         self._device = next(network.parameters()).device
-        self._cropper = Cropper(split.samples, config, self._device, salt)
+        self._cropper = Cropper(split, config, self._device, salt)
         anywhere = any(map(config.dp_at, config.site_names))
         self._mixed = self._settings.mixed_precision and not anywhere
         # Under DP no image's features may depend on another image, even by rounding. A site without

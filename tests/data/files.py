@@ -8,7 +8,8 @@ from pydicom import uid
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.data.layouts.split import KeptSplit
-from secure_fl.data.prepare.pipeline import Recipe, prepare_sample
+from secure_fl.data.prepare.pipeline import Recipe, prepare_pixels
+from secure_fl.data.samples import Sample
 from secure_fl.data.site import load_site
 from secure_fl.data.survey import survey_site
 from tests.studies import TINY_UNET
@@ -87,8 +88,8 @@ def recipe(**settings):
 
 
 def prepare_image(scan, plan):
-    sample, grid = prepare_sample(scan, plan)
-    return sample.image, grid
+    pixels, grid = prepare_pixels(scan, plan)
+    return Sample(pixels, np.zeros((), np.uint8), plan.channels).image, grid
 
 
 def load(data, site=None, folder=None, **settings):

@@ -76,7 +76,7 @@ def test_half_of_the_crops_are_centred_on_foreground_and_none_on_ignored_pixels(
 def test_a_view_is_the_same_alone_and_among_grey_colour_and_plain_ones(shape):
     config = tiny_study(1, image_size=shape, channels=3, training={"augmentation": STRONG})
     found = [*samples(shape, 2), *samples(shape, 1, channels=3)]
-    cropper = Cropper(found, config, torch.device("cpu"), 7)
+    cropper = Cropper(split_of(found), config, torch.device("cpu"), 7)
     keys = [(0, 5), (1, 0), (2, 5), (0, 6)]
     images, labels = cropper.on_device(cropper.read(keys))
     for row, key in enumerate(keys):

@@ -19,11 +19,10 @@ from secure_fl.data.prepare.pipeline import (
     examined,
     on_own_grid,
     prepare_mask,
-    prepare_pixels,
 )
 from secure_fl.data.prepare.prepared import CaseFacts, SampleFacts, pack
 from secure_fl.data.prepare.resample import loses_a_piece
-from secure_fl.data.prepare.slices import Slicing, read_image
+from secure_fl.data.prepare.slices import prepare_parts, read_image
 from secure_fl.data.prepare.units import units_of
 from secure_fl.data.prepare.views import Turn, view_of
 from secure_fl.data.samples import IGNORED, Sample
@@ -88,9 +87,7 @@ class CaseReader:
         remarks.notes[:0] = scan.notes
         turn = Turn() if self.phantoms else Turn.of(scan, self.recipe.preprocessing)
         scan = turn.scan(scan)
-        slicing = Slicing.of(scan, self.recipe)
-        parts = slicing.scans(scan) if slicing else [scan]
-        prepared = [prepare_pixels(part, self.recipe) for part in parts]
+        prepared, slicing = prepare_parts(scan, self.recipe)
         if label is None:
             return None
         samples, each, is_mask = [], [], label.ndim > 1

@@ -9,6 +9,8 @@ from secure_fl.config.data import PreprocessingConfig, Window
 from secure_fl.data.formats.scan import CT_NOTE, Scan, Unusable
 
 PERCENTILES = (0.5, 99.5)
+DEVIATIONS = 5
+"""A z-score is cut off at this, either side."""
 OUTSIDE_WINDOW = (
     "lie mostly outside their `preprocessing.window`, or fill almost none of it. Check its units; "
     "DICOM PET is read as SUV where its header allows that"
@@ -38,6 +40,34 @@ def _by_percentiles(values: Floats, padding: NDArray[np.bool_] | None) -> Floats
     return _stretch(values, *((low, high) if low < high else (counted.min(), counted.max())))
 
 
+def _around_the_mean(values: NDArray[Any], padding: NDArray[np.bool_] | None) -> Window:
+    counted = values if padding is None or padding.all() else values[~padding]
+    with np.errstate(invalid="ignore", over="ignore"):  # `to_unit` refuses such values.
+        mean, reach = counted.mean(dtype=np.float64), DEVIATIONS * counted.std(dtype=np.float64)
+    return float(mean - reach), float(mean + reach)
+
+
+def with_own_windows(scan: Scan, preprocessing: PreprocessingConfig) -> PreprocessingConfig:
+    """Turn `zscore` into this scan's windows, which then hold for every slice of it."""
+    if preprocessing.intensity != "zscore" or all(preprocessing.windows):
+        return preprocessing
+    if scan.colour and not preprocessing.window:
+        windows = [_around_the_mean(scan.array, None)]
+    else:
+        windows = [
+            window or _around_the_mean(scan.array[c], _padding(scan, c, preprocessing))
+            for c, window in _windows(scan, preprocessing)
+        ]
+    return preprocessing.model_copy(update={"window": tuple(windows)})
+
+
+def _padding(
+    scan: Scan, channel: int, preprocessing: PreprocessingConfig
+) -> NDArray[np.bool_] | None:
+    kept = preprocessing.dicom_padding == "kept"
+    return None if scan.padding is None or kept else scan.padding[channel]
+
+
 def _windows(scan: Scan, preprocessing: PreprocessingConfig) -> list[tuple[int, Window | None]]:
     """Pair each channel with its window. A single channel may be seen through several."""
     count, windows = len(scan.array), preprocessing.windows
@@ -55,13 +85,13 @@ def to_unit(scan: Scan, preprocessing: PreprocessingConfig) -> Floats:
         values = scan.array.astype(np.float32)
     if scan.array.dtype.kind == "f" and not np.isfinite(values).all():
         raise Unusable("holds NaN or infinite values. Replace them, with 0 for example")
+    preprocessing = with_own_windows(scan, preprocessing)
     as_shown = scan.eight_bit and preprocessing.intensity == "auto"
     if scan.colour and not (preprocessing.window or as_shown):
         return _by_percentiles(values, None)
 
     def scaled(channel: int, window: Window | None) -> Floats:
-        kept = preprocessing.dicom_padding == "kept"
-        padding = None if scan.padding is None or kept else scan.padding[channel]
+        padding = _padding(scan, channel, preprocessing)
         if window:
             result = _stretch(values[channel], *window)
         elif as_shown:

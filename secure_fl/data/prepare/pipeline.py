@@ -27,7 +27,7 @@ from secure_fl.data.prepare.resample import (
 )
 from secure_fl.data.prepare.shifts import Shift, apply_shift
 from secure_fl.data.prepare.units import converted
-from secure_fl.data.samples import Grid, Sample
+from secure_fl.data.samples import Grid
 
 LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 GREYED = "are in colour, which becomes grey since the network takes one channel"
@@ -136,17 +136,13 @@ def prepare_pixels(scan: Scan, recipe: Recipe) -> tuple[NDArray[Any], Grid]:
     grid = Grid(scan.shape, _scaled_shape(scan, recipe), scan.spacing, scan.uneven)
     image = _to_channels(to_unit(scan, recipe.preprocessing), scan.colour, recipe.channels)
     image = apply_shift(resize(_evened(image, grid, nearest=False), grid.scaled), recipe.shift)
-    image = pad(np.clip(image, 0, 1, out=image), recipe.image_size)
+    # Five deviations below the mean, a black border would outweigh all contrast in the image.
+    border = 0.5 if recipe.preprocessing.intensity == "zscore" else 0
+    image = pad(np.clip(image, 0, 1, out=image), recipe.image_size, border)
     if recipe.preprocessing.bits == 32:
         return image, grid
     image *= np.iinfo(np.uint16).max
     return np.rint(image, out=image).astype(np.uint16), grid
-
-
-def prepare_sample(scan: Scan, recipe: Recipe) -> tuple[Sample, Grid]:
-    """Prepare an image that has no label."""
-    pixels, grid = prepare_pixels(scan, recipe)
-    return Sample(pixels, np.zeros((), np.uint8), recipe.channels), grid
 
 
 @in_memory()

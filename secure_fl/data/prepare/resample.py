@@ -149,13 +149,14 @@ def interpolated(
     return np.moveaxis(np.moveaxis(array.astype(np.float32), axis, -1) @ weights, -1, axis)
 
 
-def pad(array: NDArray[Any], least: tuple[int, ...]) -> NDArray[Any]:
-    """Add zeros evenly on both sides of the last axes, up to `least`."""
+def pad(array: NDArray[Any], least: tuple[int, ...], value: float = 0) -> NDArray[Any]:
+    """Add `value` evenly on both sides of the last axes, up to `least`."""
     lead = array.ndim - len(least)
     missing = [max(0, want - have) for want, have in zip(least, array.shape[lead:], strict=True)]
     if not any(missing):
         return array
-    return np.pad(array, [(0, 0)] * lead + [(n // 2, n - n // 2) for n in missing])
+    widths = [(0, 0)] * lead + [(n // 2, n - n // 2) for n in missing]
+    return np.pad(array, widths, constant_values=value)
 
 
 def unpad(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fl.data.formats.channels import read_channels
-from secure_fl.data.formats.scan import Scan, Uneven, WrongAxes
-from secure_fl.data.prepare.pipeline import Recipe
+from secure_fl.data.formats.scan import Scan, Uneven, Unusable, WrongAxes, in_memory
+from secure_fl.data.prepare.intensity import with_own_windows
+from secure_fl.data.prepare.pipeline import Recipe, prepare_pixels
 from secure_fl.data.prepare.views import THICKER, keeps_slices, nearest_axis
-from secure_fl.data.samples import Origin
+from secure_fl.data.samples import Grid, Origin
 
 PLANES = ("sagittal", "coronal", "axial")
 """The planes that cut across the first, second and third axis of a `Scan`."""
@@ -109,3 +110,26 @@ class Slicing:
             padding=None if volume.padding is None else self.cut(volume.padding, index),
             uneven=uneven,
         )
+
+
+@in_memory()
+def prepare_parts(
+    scan: Scan, recipe: Recipe
+) -> tuple[list[tuple[NDArray[Any], Grid]], Slicing | None]:
+    """Return `prepare_pixels` of a scan that has had its `Turn`, or in 2D of each of its slices."""
+    slicing, neighbours = Slicing.of(scan, recipe), recipe.preprocessing.neighbours
+    if neighbours and len(scan.array) > 1:
+        raise Unusable(
+            "has several channels or is in colour, so `preprocessing.neighbours` has no room for "
+            "other slices. Remove that setting"
+        )
+    if slicing is None:
+        return [prepare_pixels(scan, recipe)], None
+    whole = with_own_windows(scan, recipe.preprocessing)
+    recipe = recipe.model_copy(update={"preprocessing": whole})
+    prepared = [prepare_pixels(part, recipe) for part in slicing.scans(scan)]
+    if neighbours:
+        # The first and last slice stand in for their missing neighbour.
+        row = [pixels for pixels, _ in (prepared[0], *prepared, prepared[-1])]
+        prepared = [(np.concatenate(row[i : i + 3]), grid) for i, (_, grid) in enumerate(prepared)]
+    return prepared, slicing
