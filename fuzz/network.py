@@ -54,7 +54,8 @@ class Requests:
         *lines, body = [*data.split(b"\n", 3), b"", b"", b""][:4]
         # As aiohttp decodes them.
         method, path, given = (line.decode(errors="surrogateescape") for line in lines)
-        signatures = SignatureCheck({"north": self._identity.public}, lambda: 0.0)
+        keys = {"north": self._identity.public}
+        signatures = SignatureCheck(lambda site, path: keys.get(site), lambda: 0.0)
         header = given.replace("0" * 32, signatures.nonce())
         if not given and (method + path).isascii():
             request = SignedRequest(

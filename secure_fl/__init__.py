@@ -6,6 +6,17 @@ __version__ = "0.2.0"
 
 # Each name loads on first use, which keeps `--help` quick. Their types are in __init__.pyi.
 _EXPORTS = {
+    "api.approvals": (
+        "datasets",
+        "decline",
+        "enrol",
+        "invite",
+        "remove_dataset",
+        "revoke",
+        "save_dataset",
+        "serve",
+        "studies",
+    ),
     "api.hospitals": (
         "approve",
         "check_join",

@@ -1,3 +1,12 @@
+from secure_fl.api.approvals import datasets as datasets
+from secure_fl.api.approvals import decline as decline
+from secure_fl.api.approvals import enrol as enrol
+from secure_fl.api.approvals import invite as invite
+from secure_fl.api.approvals import remove_dataset as remove_dataset
+from secure_fl.api.approvals import revoke as revoke
+from secure_fl.api.approvals import save_dataset as save_dataset
+from secure_fl.api.approvals import serve as serve
+from secure_fl.api.approvals import studies as studies
 from secure_fl.api.hospitals import approve as approve
 from secure_fl.api.hospitals import check_join as check_join
 from secure_fl.api.hospitals import coordinate as coordinate

@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from secure_fl.federation.work import Ask, Job, Work
 from secure_fl.files.cache_claims import cache_variables
 from secure_fl.gate.job import JobProcess
 
+_SHARED_GPU = 0.01
+
 
 @contextlib.contextmanager
 def aggregator_actor(
@@ -39,12 +42,20 @@ def aggregator_actor(
 
 
 @contextlib.contextmanager
-def job_actors(config: StudyConfig, site: str, listener: Listener) -> Iterator[Callable[[], Job]]:
-    """Gives a function that starts each of the site's jobs as an actor on this node."""
+def job_actors(
+    config: StudyConfig, site: str, listener: Listener, shared: bool = False
+) -> Iterator[Callable[[], Job]]:
+    """Gives a function that starts each of the site's jobs as an actor on this node.
+
+    `shared` says that other studies take turns on the same cores and GPU.
+    """
     # Cached weights and images are where this process says, whatever Ray's daemons were told.
     variables = {"HOME": os.fspath(Path.home()), **cache_variables()}
     with _own_ray(listener):
         spec = place_beside_driver(config, site, this_node(), living_nodes())
+        if shared:
+            # An actor keeps what it reserves while its study waits, which could block the others.
+            spec = replace(spec, cpus=0, gpus=min(spec.gpus, _SHARED_GPU))
         await_release([spec], listener)
         yield partial(_ActorJob, spec, variables, config)
 

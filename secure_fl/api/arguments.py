@@ -21,10 +21,12 @@ _Name = TypeVar("_Name", bound=str)
 DEMO = Path(__file__).parents[1] / "config" / "demo.yaml"
 
 
-def as_study(config: Config, overrides: Overrides | None, rehearse: bool = False) -> StudyConfig:
+def as_study(
+    config: Config, overrides: Overrides | Sequence[str] | None, rehearse: bool = False
+) -> StudyConfig:
     """Read a study's file. The commands pass a study that they have read already."""
     if not isinstance(config, StudyConfig):
-        config = load_config(as_path(config), _settings(overrides))
+        config = load_config(as_path(config), as_settings(overrides))
     elif overrides:
         raise InputError("overrides: apply to a file. Give the path of the configuration.")
     return rehearsed(config) if rehearse else config
@@ -49,7 +51,10 @@ def silent(_: object) -> None:
     pass
 
 
-def _settings(overrides: Overrides | None) -> list[str]:
+def as_settings(overrides: Overrides | Sequence[str] | None) -> list[str]:
+    """Return each as `KEY=VALUE`, which is how the commands pass them."""
+    if isinstance(overrides, Sequence):
+        return list(as_names(overrides))
     # Not escaped: YAML cannot read the pair of escapes that JSON writes for a rare character.
     encode = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
     return [f"{key}={encode(value)}" for key, value in (overrides or {}).items()]

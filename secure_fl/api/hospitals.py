@@ -2,25 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from pydantic import TypeAdapter, ValidationError
 
 from secure_fl.api.arguments import (
     DEMO,
     Config,
     Overrides,
     StrPath,
-    as_listener,
     as_path,
     as_study,
     silent,
 )
-from secure_fl.config.agreed import SiteName
+from secure_fl.api.sites import as_hash, as_log, home_of_site, require_site_name, study_at
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.hosting import Hosting
@@ -38,48 +35,66 @@ if TYPE_CHECKING:
 
 def keygen(name: str) -> str:
     """Give a site an identity and a starter policy, unless it has them; return its roster entry."""
-    from secure_fl.storage.home import IDENTITY, load_identity, site_home
-    from secure_fl.storage.new_identity import create_identity
-    from secure_fl.storage.policy_file import write_policy_template
+    from secure_fl.storage.home import site_home
+    from secure_fl.storage.new_identity import set_up_home
 
-    try:
-        TypeAdapter(SiteName).validate_python(name)
-    except ValidationError:
-        raise InputError(
-            f"{name!r} cannot name a site. Use up to 63 letters, digits, `-` and `_`, beginning "
-            "with a letter or a digit."
-        ) from None
-    folder = site_home(name)
-    if not (folder / IDENTITY).exists():
-        create_identity(folder)
-    public = str(load_identity(folder).public)
-    write_policy_template(folder, name, public)
-    return f"{name}: {public}"
+    require_site_name(name)
+    return f"{name}: {set_up_home(site_home(name), name)}"
 
 
 def approve(
-    config: Config,
+    config: Config | None = None,
     *,
     site: str,
     data: StrPath | None = None,
+    dataset: str | None = None,
+    weights: StrPath | None = None,
     loosen: bool = False,
     share_metrics: bool = False,
     replace_data: bool = False,
-    overrides: Overrides | None = None,
+    phrase: str | None = None,
+    coordinator: str | None = None,
+    ca: StrPath | None = None,
+    overrides: Overrides | Sequence[str] | None = None,
     confirm: "Callable[[PolicyUpdate], None] | None" = None,
 ) -> Path:
-    """Approve one study, unless `confirm` raises. Returns the path of the site's policy."""
-    from secure_fl.operations.approval import propose_update
+    """Approve one study, unless `confirm` raises. Returns the path of the site's policy.
 
-    update = propose_update(
-        as_study(config, overrides),
-        site,
-        None if data is None else os.fspath(data),
-        share_metrics=share_metrics,
-        replace_data=replace_data,
-    )
+    `config` is its file, or the hash of a proposal. Without it, `confirm` is shown the one study
+    that awaits a decision. A `phrase` must be the roster's. `serve` finds a file's study at
+    `coordinator`.
+    """
+    from secure_fl.network.addresses import Destination
+    from secure_fl.network.keys import home_of
+    from secure_fl.operations import studies
+    from secure_fl.operations.approval import Choices, propose_update
+    from secure_fl.site.coordinators import add_coordinator, read_coordinators
+
+    path, trusted = None if data is None else os.fspath(data), None if ca is None else as_path(ca)
+    if ca is not None and coordinator is None:
+        raise InputError("--ca belongs with --coordinator. Give both, or neither.")
+    url = coordinator and Destination(coordinator, trusted).url.rstrip("/")
+    choices = Choices(path, dataset, share_metrics, replace_data, url)
+    if config is None or as_hash(config):
+        if overrides:
+            raise InputError("--set: a proposed study is fixed. Ask its author to change it.")
+        if config is None and confirm is None:
+            raise InputError("give the study's hash, since a proposal can change at any time.")
+        home = home_of_site(site)
+        name = studies.awaiting_decision(home) if config is None else str(as_hash(config))
+        own = None if weights is None else os.fspath(weights)
+        update = studies.review_with(home, name, choices, own)
+    elif weights is not None:
+        raise InputError("--weights is for a proposal. With a file, use --set model.weights=PATH.")
+    else:
+        home = home_of(study := as_study(config, overrides), site)
+        update = propose_update(study, site, home, choices)
+    if phrase is not None:
+        update.require_phrase(phrase)
     (confirm or silent)(update)
     update.write(loosen)
+    if url and (trusted or url not in read_coordinators(home)):
+        add_coordinator(home, url, trusted)
     return update.path
 
 
@@ -103,7 +118,7 @@ def coordinate(
     study, folder, listener = (
         as_study(config, overrides, rehearse),
         as_path(out).absolute(),
-        _log(progress),
+        as_log(progress),
     )
     host: AbstractContextManager[Hosting] = contextlib.closing(aggregator_host(folder))
     if study.engine == "ray":
@@ -119,17 +134,17 @@ def check_join(
     config: Config,
     *,
     site: str,
-    coordinator: str,
+    coordinator: str | None = None,
     ca: StrPath | None = None,
     new_run: str | None = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides | Sequence[str] | None = None,
     progress: "Callable[[JoinCheck], None] | None" = None,
 ) -> "list[JoinCheck]":
     """Try all that `join` needs, without joining. Problems are returned, not raised."""
     from secure_fl.operations.preflight import run_checks
 
-    checks = []
-    for each in run_checks(*_joining(as_study(config, overrides), site, coordinator, ca, new_run)):
+    checks, (study, approved_for) = [], study_at(site, config, overrides)
+    for each in run_checks(*_joining(study, site, coordinator or approved_for, ca, new_run)):
         checks.append(each)
         (progress or silent)(each)
     return checks
@@ -139,23 +154,31 @@ def join(
     config: Config,
     *,
     site: str,
-    coordinator: str,
+    coordinator: str | None = None,
     ca: StrPath | None = None,
     new_run: str | None = None,
     rehearse: bool = False,
-    overrides: Overrides | None = None,
+    overrides: Overrides | Sequence[str] | None = None,
     progress: bool | Listener = True,
+    served: bool = False,
 ) -> Path:
-    """Take part in one run as `site`, dialling out to `coordinator`; return the run's folder."""
-    from secure_fl.site.join import child_jobs, serve_site
+    """Take part in one run as `site`, dialling out to `coordinator`; return the run's folder.
 
-    study, listener = as_study(config, overrides, rehearse), _log(progress)
-    enrolment, destination = _joining(study, site, coordinator, ca, new_run)
+    `config` may be the hash of an approved study. `served` is for `serve` alone.
+    """
+    from secure_fl.site.join import child_jobs, serve_site
+    from secure_fl.site.served import fetching_weights, stop_when_input_ends
+
+    if served:
+        stop_when_input_ends()
+    (study, approved_for), listener = study_at(site, config, overrides, rehearse), as_log(progress)
+    enrolment, destination = _joining(study, site, coordinator or approved_for, ca, new_run)
     jobs = child_jobs(study, site)
     if study.engine == "ray":
         from secure_fl.actors.single import job_actors
 
-        jobs = job_actors(study, site, listener)
+        jobs = job_actors(study, site, listener, shared=served)
+    jobs = fetching_weights(jobs, study) if served else jobs
     return serve_site(enrolment, destination, jobs, listener)
 
 
@@ -188,17 +211,17 @@ def deploy_local(
 
 
 def _joining(
-    study: StudyConfig, site: str, coordinator: str, ca: StrPath | None, new_run: str | None
+    study: StudyConfig, site: str, coordinator: str | None, ca: StrPath | None, new_run: str | None
 ) -> "tuple[Enrolment, Destination]":
     from secure_fl.network.addresses import Destination
     from secure_fl.network.keys import home_of
+    from secure_fl.site.coordinators import read_coordinators
     from secure_fl.site.enrolment import Enrolment
 
+    if coordinator is None:
+        raise InputError("--coordinator is missing. Give the coordinator's https:// address.")
     destination = Destination(coordinator, None if ca is None else as_path(ca))
-    return Enrolment(site, study, home_of(study, site), new_run).resuming(), destination
-
-
-def _log(progress: bool | Listener) -> Listener:
-    from secure_fl.network.words import plain_log
-
-    return plain_log() if progress is True else as_listener(progress)
+    home = home_of(study, site)
+    if ca is None and (known := read_coordinators(home).get(coordinator.rstrip("/"))):
+        destination = known.destination(home)
+    return Enrolment(site, study, home, new_run).resuming(), destination

@@ -64,17 +64,19 @@ def check(
 
     Each of `sites` that has approved the study on this machine is checked on the data it approved.
     """
+    from secure_fl.api.sites import study_at
     from secure_fl.jobs.check import check_study
-    from secure_fl.operations.approval import approved_data
+    from secure_fl.operations.scope import approved_data
     from secure_fl.storage.home import site_home
 
-    study, sheets = as_study(config, overrides), None if out is None else as_path(out)
-    names = as_names(sites)
+    names, sheets = as_names(sites), None if out is None else as_path(out)
+    study = study_at(names[0], config, overrides)[0] if names else as_study(config, overrides)
     data = approved_data(study, names)
-    own = tuple(s.model_copy(update={"data": data.get(s.name, s.data)}) for s in study.sites)
+    for site, dataset in data.items():
+        study = dataset.applied(study, site)
     return check_study(
-        study.model_copy(update={"sites": own}),
-        site_home,
+        study,
+        lambda site: data[site].folder(site_home(site)) if site in data else site_home(site),
         sites=names,
         out=sheets,
         model=not data_only,

@@ -8,6 +8,7 @@ from secure_fl.audit.extract import Extract, write_extract
 from secure_fl.audit.spending import ledger_problems, uses_dp
 from secure_fl.errors import InputError, RunError
 from secure_fl.files.folders import output_folder
+from secure_fl.files.ledger_folders import home_around
 from secure_fl.files.records import read_bytes
 from secure_fl.storage.home import REHEARSALS, RUNS, load_identity
 from secure_fl.storage.journal import HEAD, JOURNAL
@@ -41,7 +42,7 @@ def make_extract(
         raise RunError(f"{folder}: no extract is made of damaged records. {problem}")
     # A rehearsal's folder is its own home, but the site's key signed it.
     rehearsed = site.home.parent.name == REHEARSALS
-    identity = load_identity(site.home.parent.parent if rehearsed else site.home)
+    identity = load_identity(site.home.parent.parent if rehearsed else home_around(site.home))
     if str(identity.public) != log.key:
         raise InputError(
             f"{site.home}: its key did not sign this journal. Restore the key that did."

@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="only this site, on the data that it approved, if any (repeatable)",
+        help="only this site, on the data that it approved (repeatable); CONFIG may then be a hash",
     )
     add_overrides(parser)
     parser.add_argument(
@@ -52,13 +52,17 @@ def _show_site(site: "SiteCheck") -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from secure_fl.api.sites import as_hash, study_at
     from secure_fl.config.load import dependent_defaults
-    from secure_fl.operations.approval import approved_data
+    from secure_fl.operations.scope import approved_data
     from secure_fl.storage.pins import pinned
 
-    config = read_study(args)
-    for site, data in approved_data(config, args.site).items():
-        print(visible(f"{site} is checked on the data that it approved: {data}"))
+    if as_hash(args.config) and len(args.site) == 1:
+        config, _ = study_at(args.site[0], args.config, args.overrides)
+    else:
+        config = read_study(args)
+    for site, dataset in approved_data(config, args.site).items():
+        print(visible(f"{site} is checked on the data that it approved: {dataset.data}"))
     check = secure_fl.check(
         config,
         sites=args.site,

@@ -1,5 +1,6 @@
 """Run the rounds and add the encrypted updates, behind one port. Sites dial in with `secure-fl
-join`, and are known by `sites[].key`. While too few are there, the study pauses.
+serve` or `join`. They are known by `sites[].key`, or enrol a key if `invite` was given the same
+--out. While too few are there, the study pauses.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import secure_fl
-from secure_fl.cli.options import add_overrides, add_rehearsal, read_study, require_uploaded
+from secure_fl.cli.options import add_overrides, add_rehearsal, add_site, require_uploaded
 from secure_fl.config.text import visible
 from secure_fl.errors import InputError
 
@@ -22,11 +22,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "As a Ray job: ray job submit -- secure-fl join /srv/study.yaml --site north "
         "--coordinator https://fl.example.org"
     )
-    parser.add_argument("config", type=Path, metavar="CONFIG", help="this site's copy of the study")
-    parser.add_argument("--site", required=True, metavar="NAME", help="this site's name")
     parser.add_argument(
-        "--coordinator", required=True, metavar="URL", help="the coordinator's https:// address"
+        "config",
+        type=Path,
+        metavar="CONFIG",
+        help="this site's copy of the study, or the hash of an approved one",
     )
+    add_site(parser)
+    parser.add_argument(
+        "--coordinator",
+        metavar="URL",
+        help="the coordinator's https:// address (with a hash, by default the approved one)",
+    )
+    parser.add_argument("--served", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
         "--ca",
         type=Path,
@@ -46,11 +54,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from secure_fl.api.sites import as_hash
     from secure_fl.config.exported import rounds_warnings
 
-    require_uploaded(args.config)
-    config = read_study(args)
-    options = {key: getattr(args, key) for key in ("site", "coordinator", "ca", "new_run")}
+    if not as_hash(config := args.config):
+        require_uploaded(config)
+    keys = "site", "coordinator", "ca", "new_run", "overrides"
+    options = {key: getattr(args, key) for key in keys}
     if args.check:
         checks = secure_fl.check_join(config, **options, progress=_show)
         if failed := [check.name for check in checks if check.result == "failed"]:
@@ -58,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         print("Ready to join. Nothing was trained, and no privacy budget was spent.")
         return 0
     try:
-        folder = secure_fl.join(config, **options)
+        folder = secure_fl.join(config, **options, served=args.served)
     except KeyboardInterrupt as stop:
         stop.add_note("Every stored round is kept. The same command goes on with this run.")
         raise

@@ -21,6 +21,10 @@ def add_config(parser: argparse.ArgumentParser, *, or_demo: bool = False) -> Non
     )
 
 
+def add_site(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--site", required=True, metavar="NAME", help="this site's name")
+
+
 def read_study(args: argparse.Namespace) -> "StudyConfig":
     from secure_fl.config.load import load_config
 

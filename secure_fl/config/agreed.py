@@ -18,6 +18,8 @@ SiteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
 
 PHANTOM = "phantom:"
 """How a site's `data` begins if its images are generated."""
+WITHHELD = "(at the site)"
+"""A site's `data` wherever only the site itself knows it."""
 
 
 class Part(Protocol):

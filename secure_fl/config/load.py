@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from secure_fl.config.agreed import PHANTOM
+from secure_fl.config.agreed import PHANTOM, WITHHELD
 from secure_fl.config.base import Key, Section
 from secure_fl.config.conform import Converter
 from secure_fl.config.exported import read_exported
@@ -52,8 +52,9 @@ def _set(node: Node, parts: Sequence[str], value: Node) -> Node:
     return node
 
 
-def _override(root: Node, override: str, path: Path) -> None:
-    key, equals, text = override.partition("=")
+def override(root: Node, setting: str, path: Path) -> None:
+    """Put one `key=value` into the tree of the file at `path`."""
+    key, equals, text = setting.partition("=")
     parts = re.sub(r"\[([^\]]*)\]", r".\1", key.strip()).split(".")
     try:
         if not equals or not all(parts) or len(parts) > MAX_DEPTH:
@@ -82,7 +83,11 @@ def _beside(folder: Path, written: str) -> Path:
 def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     sites = raw.get("sites")
     for site in sites if isinstance(sites, list) else ():
-        if isinstance(site, dict) and isinstance(data := site.get("data"), str):
+        if (
+            isinstance(site, dict)
+            and isinstance(data := site.get("data"), str)
+            and data != WITHHELD
+        ):
             phantom = data.casefold().startswith(PHANTOM)
             site["data"] = data.casefold() if phantom else str(_beside(folder, data))
     model = raw.get("model")
@@ -112,8 +117,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
     The data need not exist here: on a cluster it lies on each site's own node.
     """
     root = read_tree(path, ConfigError, "init")
-    for override in overrides:
-        _override(root, override, path)
+    for setting in overrides:
+        override(root, setting, path)
     converter = Converter(StudyConfig)
     raw = converter.convert(root, StudyConfig)
     _anchor_paths(raw, path.absolute().parent)

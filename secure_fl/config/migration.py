@@ -63,7 +63,7 @@ def in_full(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def old_hashes(settings: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the hashes that approved old settings: their own, and then that of no rehearsal."""
-    hashed = hashed_settings(settings)
+    hashed = hashed_settings(settings, frozenset({"data", "resources"}))
     always = _VERSION_2 if settings["version"] == 2 else set()
     studies = hashed, hashed | {"rehearsal": False}
     return tuple(dict.fromkeys(hash_of(_pruned(each, "", always)).hex() for each in studies))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from secure_fl.config.about import AboutConfig
-from secure_fl.config.agreed import PHANTOM, SiteName
+from secure_fl.config.agreed import PHANTOM, WITHHELD, SiteName
 from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.cluster import ResourcesConfig
 from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
@@ -30,8 +30,9 @@ class SiteConfig(Section):
 
     name: SiteName
     """Letters, digits, `-` and `_`."""
-    data: Annotated[str, Field(min_length=1)]
-    """A manifest or a folder, relative to this file; `phantom:N` generates synthetic images."""
+    data: Annotated[str, Field(min_length=1)] = WITHHELD
+    """A manifest or a folder, relative to this file; `phantom:N` generates synthetic images. A
+    hospital names its own when it approves the study, so only a simulation needs this."""
     key: str | None = None
     """Its public key, from `secure-fl keygen`. A simulation needs none."""
     layout: LayoutConfig | None = None

@@ -12,6 +12,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.aggregator import aggregator_in
 from secure_fl.coordinator.explanations import spending_notice
 from secure_fl.coordinator.folder import reporting_a_full_disk, settings_for, take_up
+from secure_fl.coordinator.lobby import Lobby
 from secure_fl.coordinator.port import Port
 from secure_fl.coordinator.run import SitesLeftOut, conduct, refuse_simulation_settings
 from secure_fl.coordinator.server import Server
@@ -20,7 +21,6 @@ from secure_fl.coordinator.spool import Spool
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.coordinator.transport import HttpTransport
 from secure_fl.coordinator.which_run import ask_which_run
-from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import InputError
 from secure_fl.federation.host import Host
 from secure_fl.federation.hosting import Hosting
@@ -40,6 +40,7 @@ from secure_fl.network.keys import study_keys
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.network.live import CoordinatorLive, publishing
 from secure_fl.network.waits import CAUSES, Reminder, describe_waits
+from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import RUN, RunState, read_run_state
 from secure_fl.storage.summary import Summary
 
@@ -76,9 +77,11 @@ def serve_study(
         raise InputError(
             f"{out}: already holds {SPOOL}, which a run would delete. Choose another --out."
         )
-    config = settings_for(out, config, resume=resume)
-    keys, watch, asks = study_keys(config), _Watch(port.url, listener, clock), False
+    watch, asks = _Watch(port.url, listener, clock), False
     with reporting_a_full_disk(out), contextlib.ExitStack() as stack:
+        config = settings_for(out, _enrolled(config, out, port, watch, clock), resume=resume)
+        study_keys(config)
+        lobby = Lobby(config, out, watch.tell, clock)
 
         def offer() -> Offer:
             study, run = config.digest().hex(), read_run_state(out).run
@@ -87,11 +90,9 @@ def serve_study(
         @functools.cache
         def listen() -> tuple[Switchboard, Spool]:
             spool, first = Spool(out / SPOOL, quota << 20), offer()
+            lobby.propose(config)
             watch.board = board = Switchboard(first, config.site_names, spool, clock)
-            signatures = SignatureCheck(
-                {site: PublicKey.parse(key) for site, key in keys.items()}, clock
-            )
-            stack.enter_context(Server(port, signatures, board, watch.refused, clock).running())
+            stack.enter_context(_server(port, lobby, board, watch, clock).running())
             if notice := spending_notice(config):
                 listener(Notice(notice))
             listener(Notice(f"Listening on {port.url} for run {first.run} of study {first.study}."))
@@ -104,6 +105,7 @@ def serve_study(
         def start() -> HttpTransport:
             host, (board, spool) = stack.enter_context(aggregator), listen()
             board.offer = offer()
+            lobby.propose(config)
             for site in board.sites:
                 board.ring(site)
             return HttpTransport(board, spool, host, config.deadlines.silence, clock)
@@ -132,6 +134,29 @@ def serve_study(
         return summary
 
 
+def _enrolled(
+    config: StudyConfig, out: Path, port: Port, watch: "_Watch", clock: Clock
+) -> StudyConfig:
+    """Return the study with every invited site's key, once each has enrolled one."""
+    lobby = Lobby(config, out, watch.tell, clock)
+    if not (lobby.awaited and all(map(lobby.is_invited, lobby.awaited))):
+        return lobby.config
+    with lock_folder(out), _server(port, lobby, None, watch, clock).running():
+        watch.tell(f"Listening on {port.url}. Waiting for {', '.join(lobby.awaited)} to enrol.")
+        while lobby.awaited:
+            watch.remind(lobby.awaited)
+            lobby.news.wait(0.5)
+            lobby.news.clear()
+            lobby.reload()
+        return lobby.config
+
+
+def _server(
+    port: Port, lobby: Lobby, board: Switchboard | None, watch: "_Watch", clock: Clock
+) -> Server:
+    return Server(port, SignatureCheck(lobby.key_for, clock), board, watch.refused, clock, lobby)
+
+
 def _say_farewell(board: Switchboard, clock: Clock) -> None:
     """Stay until every site has heard that the run is over, so that its `join` can end."""
     board.finish()
@@ -151,7 +176,7 @@ class _Watch:
         self._missing: tuple[str, ...] = ()
         self._paused = Paused(())
         self._ready: set[str] = set()
-        self._reminder = Reminder(lambda text: listener(Notice(text)), clock)
+        self._reminder = Reminder(self.tell, clock)
         self._links: dict[str, str] = {}
         """What was last said of each site's connection."""
         self._refused: Counter[str] = Counter()
@@ -176,6 +201,12 @@ class _Watch:
             self.board.pause({s: c for s, c in causes if c != "fault" or s not in self._ready})
         if not isinstance(event, Paused | Resumed) or (event == Resumed() and was_paused):
             self._listener(event)
+
+    def tell(self, text: str) -> None:
+        self._listener(Notice(text))
+
+    def remind(self, unenrolled: list[str]) -> None:
+        self._reminder.note(f"Still waiting for {', '.join(unenrolled)} to enrol.")
 
     def _pause(self, pause: Paused) -> None:
         """A site that is there, and only loading, needs nobody's attention."""

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from aiohttp import web
 
 from secure_fl.coordinator.connections import Connections
+from secure_fl.coordinator.lobby import Lobby
 from secure_fl.coordinator.port import Port
 from secure_fl.coordinator.routes import respond
-from secure_fl.coordinator.signatures import SignatureCheck
+from secure_fl.coordinator.signatures import SignatureCheck, sender_of
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.liveness import Clock
 from secure_fl.network import limits
@@ -44,18 +45,22 @@ _SILENT = logging.Logger("secure_fl.network", logging.CRITICAL + 1)
 
 
 class Server:
-    """`refused` is told of each refusal, with the site's name if its signature was valid."""
+    """`refused` is told of each refusal, with the site's name if its signature was valid.
+
+    There is no `board` until every site has enrolled.
+    """
 
     def __init__(
         self,
         port: Port,
         signatures: SignatureCheck,
-        board: Switchboard,
+        board: Switchboard | None,
         refused: Callable[[Reason, str | None], None],
         clock: Clock,
+        lobby: Lobby | None = None,
     ) -> None:
         self._port, self._signatures, self._board, self._refused = port, signatures, board, refused
-        self._connections = Connections(clock)
+        self._lobby, self._connections = lobby, Connections(clock)
         self._bells: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._under_way: Counter[str] = Counter()
         self._stop = asyncio.Event()
@@ -64,7 +69,8 @@ class Server:
     def running(self) -> Iterator[None]:
         runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
         loop = runner.get_loop()
-        self._board.ring = lambda site: loop.call_soon_threadsafe(self._ring, site)
+        if self._board:
+            self._board.ring = lambda site: loop.call_soon_threadsafe(self._ring, site)
 
         def work() -> None:
             with runner:
@@ -75,7 +81,8 @@ class Server:
         try:
             yield
         finally:
-            self._board.ring = lambda site: None
+            if self._board:
+                self._board.ring = lambda site: None
             loop.call_soon_threadsafe(self._stop.set)
             thread.join()
 
@@ -137,8 +144,8 @@ class Server:
             header = request.headers.get(SIGNATURE_HEADER, "")
             signed = self._signatures.admit(request.method, request.raw_path, header)
             if carrier := request.get_extra_info("socket"):
-                self._connections.vouch(carrier.fileno(), signed.site)
-            with self._counted(signed.site):
+                self._connections.vouch(carrier.fileno(), sender_of(signed))
+            with self._counted(sender_of(signed)):
                 response = web.Response(body=await self._answer(request, signed))
         except RequestRefused as refusal:
             self._refused(refusal.reason, signed.site if signed else None)
@@ -153,6 +160,10 @@ class Server:
 
     async def _answer(self, request: web.BaseRequest, signed: SignedRequest) -> bytes:
         body, bell = await _read_body(request, signed.size), self._bells[signed.site]
+        if self._lobby and signed.path in Lobby.PATHS:
+            return self._lobby.respond(signed, body)
+        if self._board is None:
+            raise RequestRefused("gone")
         if (response := respond(self._board, signed, body, not self._stop.is_set())) is None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(bell.wait(), limits.POLL_SECONDS)

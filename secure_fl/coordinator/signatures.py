@@ -2,12 +2,14 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable
 
 from secure_fl.crypto.identity import BadSignature, PublicKey
 from secure_fl.liveness import Clock
 from secure_fl.network.bodies import RequestRefused
 from secure_fl.network.limits import NONCE_SECONDS, PART_BYTES, REQUESTS_A_SECOND, Allowance
+from secure_fl.network.proposals import ENROL
 from secure_fl.network.signing import LABEL, SignedRequest
 
 _HEADER = re.compile(
@@ -18,17 +20,25 @@ _HEADER = re.compile(
 )
 
 
-class SignatureCheck:
-    """Admits each validly signed request once. It stores nothing for a stranger."""
+def sender_of(request: SignedRequest) -> str:
+    """Whose limits a request counts towards. A used invitation must not use up its site's."""
+    return f"{request.site}'s invitation" if request.path == ENROL else request.site
 
-    def __init__(self, keys: Mapping[str, PublicKey], clock: Clock) -> None:
-        self._keys, self._clock = keys, clock
+
+class SignatureCheck:
+    """Admits each validly signed request once. It stores nothing for a stranger.
+
+    `key_for` takes a site's name and a request's path.
+    """
+
+    def __init__(self, key_for: Callable[[str, str], PublicKey | None], clock: Clock) -> None:
+        self._key_for, self._clock = key_for, clock
         self._salts: dict[str, set[bytes]] = {}
         """Those already used, under each nonce that is still accepted."""
         self._period: int | None = None
-        self._rates = {
-            site: Allowance(REQUESTS_A_SECOND, 2 * REQUESTS_A_SECOND, clock) for site in keys
-        }
+        self._rates: dict[str, Allowance] = defaultdict(
+            lambda: Allowance(REQUESTS_A_SECOND, 2 * REQUESTS_A_SECOND, clock)
+        )
 
     def nonce(self) -> str:
         period = int(self._clock() // NONCE_SECONDS)
@@ -47,15 +57,17 @@ class SignatureCheck:
             raise RequestRefused("stale")
         site, run, study = found.group("site", "run", "study")
         request = SignedRequest(site, run, study, method, path, int(found["size"]), found["sha256"])
+        if (key := self._key_for(site, path)) is None:
+            raise RequestRefused("key")
         try:
             signed = request.signed_bytes(found["nonce"], found["salt"])
-            self._keys[request.site].verify(LABEL, signed, bytes.fromhex(found["signature"]))
-        except (KeyError, BadSignature):
+            key.verify(LABEL, signed, bytes.fromhex(found["signature"]))
+        except BadSignature:
             raise RequestRefused("key") from None
         # Before the rate, so that replaying a site's requests cannot use up its allowance.
         if (salt := bytes.fromhex(found["salt"])) in salts:
             raise RequestRefused("replayed")
-        if not self._rates[request.site].take():
+        if not self._rates[sender_of(request)].take():
             raise RequestRefused("too_many")
         salts.add(salt)
         if request.size > PART_BYTES:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from secure_fl.config.agreed import WITHHELD
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Case, Concerns, Listing, Side, some
@@ -97,6 +98,8 @@ def _phantom_listing(phantoms: Phantoms, config: StudyConfig) -> Listing:
 
 
 def _listing(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> Listing:
+    if site.data == WITHHELD:
+        raise ConfigError("data: is missing. Name this site's manifest or folder")
     labels = Labels(config.classes, site.label_map, site.ignore_values)
     wanted = Wanted(config.task, len(config.image_size), labels=labels)
     if site.layout:

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from secure_fl.config.agreed import AnyStudy, Study
+from secure_fl.config.agreed import WITHHELD, AnyStudy, Study
 from secure_fl.errors import ConfigError
 
-WITHHELD = "(at the site)"
 _GROUPING = ("cohort_size", "cohorts", "allow_peer_visibility")
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from secure_fl.config.agreed import WITHHELD
 from secure_fl.config.base import Section
 from secure_fl.config.hashed import PLACEMENT, SITE_PLACEMENT
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.amendment import WITHHELD, roster_change
+from secure_fl.federation.amendment import roster_change
 
 
 def from_agreed(agreed: Mapping[str, Any]) -> StudyConfig:

@@ -12,8 +12,9 @@ from secure_fl.storage.home import site_home
 def study_keys(config: StudyConfig) -> dict[str, str]:
     if lacking := [site.name for site in config.sites if site.key is None]:
         raise ConfigError(
-            f"sites: no `key` is given for {', '.join(lacking)}. Have each site run `secure-fl "
-            "keygen NAME`, and put the key that it prints in its entry."
+            f"sites: no `key` is given for {', '.join(lacking)}. Run `secure-fl invite` with the "
+            "coordinator's --out. Or have each site run `secure-fl keygen NAME`, and put the key "
+            "that it prints in its entry."
         )
     return {site.name: site.key for site in config.sites if site.key}
 

@@ -1,38 +1,45 @@
 """`approve`: agree to one study. That changes neither the site's policy nor any other study."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from secure_fl.config.agreed import PHANTOM
+from secure_fl.config.agreed import WITHHELD
 from secure_fl.config.exported import start_warnings
+from secure_fl.config.hashed import LOCAL_WEIGHTS
+from secure_fl.config.reading import Reading
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code
-from secure_fl.files.records import StorageError
 from secure_fl.gate.admission import broken_terms
-from secure_fl.gate.record import read_run_record
-from secure_fl.network.keys import home_of, study_keys
+from secure_fl.network.keys import study_keys
+from secure_fl.network.proposals import roster_phrase
+from secure_fl.operations.choice_of_data import NoDatasetChosen, dataset_on, only_data
+from secure_fl.operations.datasets import dataset_named, existing, known_datasets, store
 from secure_fl.operations.differences import Differences, nearest, stated_settings
+from secure_fl.operations.scope import Scope, continued, scope_of
 from secure_fl.privacy.exposure import peers_see
-from secure_fl.site.enrolment import Enrolment, joined_runs
-from secure_fl.site.terms import approval_of, may_be_switched, under
+from secure_fl.protocol.position import START
+from secure_fl.site.enrolment import Enrolment
+from secure_fl.site.terms import approval_of, begun_runs, under
 from secure_fl.storage.approvals import (
     Approval,
     Exemption,
     approval_path,
-    data_of,
     read_approvals,
     write_approval,
 )
-from secure_fl.storage.home import IDENTITY, load_identity, site_home
-from secure_fl.storage.pins import not_allowed, pinned
+from secure_fl.storage.datasets import Dataset
+from secure_fl.storage.dismissals import dismissal_path
+from secure_fl.storage.home import load_identity
+from secure_fl.storage.pins import PIN, not_allowed, pinned
 from secure_fl.storage.policy import POLICY, Policy, PolicyError, Terms
-from secure_fl.storage.policy_file import data_path, load_policy, load_terms, read_policy_draft
-from secure_fl.storage.site_state import begun_in, run_hashes
+from secure_fl.storage.policy_file import load_terms, read_policy_draft
+from secure_fl.storage.site_state import SiteState, begun_in
 
 _PEERS_CAN_TELL = (
     "This study has no differential privacy at this site. A partner who holds a labelled image "
@@ -48,6 +55,19 @@ _NO_CAP = (
 
 
 @dataclass(frozen=True)
+class Choices:
+    """What an operator says along with an approval."""
+
+    data: str | None = None
+    dataset: str | None = None
+    share_metrics: bool = False
+    replace_data: bool = False
+    coordinator: str | None = None
+    proposed: bool = False
+    """Whether the study came from that coordinator, and not from a file of the operator's."""
+
+
+@dataclass(frozen=True)
 class PolicyUpdate:
     """What approving a study would allow."""
 
@@ -59,11 +79,16 @@ class PolicyUpdate:
     settings: dict[str, Any]
     """By dotted key: the main settings, and every other that is not at its default."""
     differences: tuple[Differences, ...]
-    """From the most similar approved study, and from a run that keeps its own settings."""
-    data: str
+    """From the approved study that it corrects or is most like, or from a run that it continues."""
+    dataset: Dataset | None
+    lacking: str | None
+    """What the operator must still say, such as which dataset. Until then `write` raises."""
     replaced_data: str | None
     """What this study, or the run that it continues, has used until now, if that is other data."""
+    coordinator: str | None
     roster: dict[str, str]
+    roster_known: bool
+    """Whether the site has approved a study with this very roster, and so with this phrase."""
     replaced_keys: tuple[str, ...]
     """Sites for which the policy or an approval holds another key."""
     policy: Policy
@@ -78,207 +103,173 @@ class PolicyUpdate:
     def file(self) -> Path:
         return approval_path(self.path.parent, self.study)
 
+    @property
+    def data(self) -> str | None:
+        return self.dataset.data if self.dataset else None
+
+    @property
+    def phrase(self) -> str:
+        return roster_phrase(self.roster)
+
+    def require_phrase(self, phrase: str) -> None:
+        if re.findall("[a-z]+", phrase.lower()) != self.phrase.split():
+            raise InputError(
+                "the phrase is not that of the roster which this site was given, so nothing was "
+                "changed. If it is typed correctly, the sites do not all hold the same keys: do "
+                "not approve, and tell the other sites."
+            )
+
     def write(self, loosen: bool) -> None:
+        if self.lacking or not self.dataset:
+            raise InputError(self.lacking)
         if self.loosened and not loosen:
             raise ConfigError(
                 f"{self.path}: the study needs looser terms ({', '.join(self.loosened)}), so "
                 "nothing was changed. Have the study changed, or agree to them for this study "
                 "alone with --loosen."
             )
+        store(home := self.path.parent, self.dataset)
         for approval in self.approvals:
-            write_approval(self.path.parent, approval)
+            code = tuple(each if PIN in each else pinned(each) for each in approval.model_code)
+            write_approval(home, approval.model_copy(update={"model_code": code}))
+            dismissal_path(home, approval.study).unlink(missing_ok=True)
 
 
-def propose_update(
-    config: StudyConfig,
-    site: str,
-    data: str | None,
-    *,
-    share_metrics: bool = False,
-    replace_data: bool = False,
-) -> PolicyUpdate:
-    """Without `data`, a study keeps its own, and a new one takes the site's only dataset."""
-    home = home_of(config, site)
+def propose_update(config: StudyConfig, site: str, home: Path, choices: Choices) -> PolicyUpdate:
+    """Unless data is chosen, a study keeps its own, and a new one takes the site's only dataset."""
     if study_keys(config)[site] != (own := str(load_identity(home).public)):
         raise ConfigError(
             f"sites: the study gives {site} another key than the one in {home}. Send this one to "
             f"whoever keeps the study file: {own}"
         )
-    terms, draft, earlier = load_terms(home), read_policy_draft(home), read_approvals(home)
+    terms, earlier = load_terms(home), read_approvals(home)
     if terms.site != site:
         raise PolicyError(f"{home}: the policy is {terms.site}'s, not {site}'s.")
-    standing = [data_path(home, draft["data"])] if "data" in draft else []
-    datasets = [*standing, *(each.data for each in earlier.values())]
-    enrolment = Enrolment(site, config, home, any_data=replace_data, driven=True)
-    scope = _scope(enrolment, earlier, data and _existing(data), replace_data)
-    data = _existing(data) if data else scope.data or _only(datasets, config.site(site).data)
-    studies, folder, config = scope.studies, scope.folder, scope.studies[0]
-    roster, before = study_keys(config), scope.data
+    stated, known = Reading.of(config.site(site)), known_datasets(home)
+    named, data = _named_data(known, choices)
+    enrolment = Enrolment(site, config, home, any_data=choices.replace_data, driven=True)
+    scope = scope_of(enrolment, earlier, data, choices.replace_data)
+    config, folder, roster = scope.studies[0], scope.folder, study_keys(scope.studies[0])
+    last = _last_version(home, earlier, scope, choices.coordinator)
+    coordinator = choices.coordinator or (last.coordinator if last else None)
+    dataset, lacking = named, None
+    try:
+        data = (
+            data or scope.data or (last and last.data) or only_data(known, config.site(site).data)
+        )
+        moved = choices.replace_data
+        dataset = named or dataset_on(data, config, stated, known, last, earlier, moved)
+    except NoDatasetChosen as error:
+        lacking = str(error)
+    if dataset and (misfit := dataset.reading.misfit(config)):
+        raise InputError(
+            f"the dataset {dataset.name} does not fit this study: {misfit}. Correct it, or add a "
+            "second one on the same data, with `secure-fl dataset`."
+        )
+    if config.model.weights == LOCAL_WEIGHTS:
+        lacking = "the study starts from a local model. Name this site's copy with --weights."
 
     approvals = []
     loosened: dict[str, tuple[Any, Any]] = {}
-    for study in studies:
+    for study in scope.studies:
+        weights = study.model.weights
         plain = Approval(
             study=study.digest().hex(),
             settings=study.agreed(),
             time=datetime.now(UTC),
-            data=data,
+            data=dataset.data if dataset else WITHHELD,
+            dataset=dataset.name if dataset else "none",
+            stated=stated,
+            weights=weights if Path(weights or "").is_absolute() else None,
+            coordinator=coordinator,
             roster=study_keys(study),
             cohorts=study.cohort_members,
             run=folder.name if folder and begun_in(folder) else None,
-            continues=_continued(folder, study),
+            continues=continued(folder, study),
         )
-        needed = _loosened(study, under(plain, terms, home))
-        shared = {"share_metrics": (False, True)} if share_metrics else {}
+        # Pinning code reads its files, which a mere proposal must not choose.
+        needed = _loosened(study, under(plain, terms, home), str if choices.proposed else pinned)
+        shared = {"share_metrics": (False, True)} if choices.share_metrics else {}
         approvals.append(_with_exceptions(plain, needed | shared))
         loosened |= needed
 
-    known = [draft.get("roster"), *(each.roster for each in earlier.values())]
-    replaced = _replaced_keys(known, roster)
+    rosters = [read_policy_draft(home).get("roster"), *(each.roster for each in earlier.values())]
+    replaced = _replaced_keys(rosters, roster)
+    warnings = [*_warnings(config, terms, replaced), *scope.warnings]
+    if dataset and stated.stated not in ({}, dataset.reading.stated):
+        warnings.append(
+            f"The study's author expects {site} to be read with {json.dumps(stated.stated)}. The "
+            f"dataset {dataset.name} is read in its own way, and that holds."
+        )
+    corrected = [last] if last and last.study != approvals[0].study else earlier.values()
     return PolicyUpdate(
         path=home / POLICY,
         study=approvals[0].study,
         title=config.about.title,
         settings=stated_settings(config),
-        differences=tuple(_differences(config, earlier, folder, len(studies) > 1)),
-        data=data,
-        replaced_data=before if before != data else None,
+        differences=tuple(_differences(config, corrected, folder, len(scope.studies) > 1)),
+        dataset=dataset,
+        lacking=lacking,
+        replaced_data=scope.data if dataset and scope.data != dataset.data else None,
+        coordinator=coordinator,
         roster=roster,
+        roster_known=roster in rosters,
         replaced_keys=replaced,
         policy=under(approvals[0], terms, home),
         loosened=loosened,
-        warnings=(*_warnings(config, terms, replaced), *scope.warnings),
+        warnings=tuple(warnings),
         approvals=tuple(approvals),
     )
 
 
-@dataclass(frozen=True)
-class _Scope:
-    """What approving a file approves."""
-
-    studies: tuple[StudyConfig, ...]
-    folder: Path | None = None
-    """The run that they serve or continue."""
-    data: str | None = None
-    """Their data until now."""
-    warnings: tuple[str, ...] = ()
-
-
-def _scope(
-    enrolment: Enrolment, earlier: Mapping[str, Approval], data: str | None, replace_data: bool
-) -> _Scope:
-    """A run that has begun gets other data only if the operator says so, or its own is gone."""
-    home, file, resumed = enrolment.home, enrolment.config, enrolment.resuming()
-    folder, joined = resumed.run_folder(), resumed.current()
-    config = file if joined else resumed.config
-    before = _data_until_now(home, earlier, config, folder)
-    if not (folder and (begun := begun_in(folder))):
-        return _Scope((config,), folder, before)
-    unfinished = joined is not None and joined.stage != "finished"
-    # The study may have been approved again, on other data, for a second run.
-    approval = approval_of(earlier, config, folder)
-    of_run = data_of(begun) if approval and not approval.fits(begun) else before
-    if (data or before) not in (of_run, data_of(begun)) and not replace_data:
-        if file.digest() != begun.config.digest():
-            note = (
-                f"This file could continue run {begun.run}, but on other data it counts as another "
-                "study, and that run keeps its data. If the data has moved, add --replace-data."
-            )
-            return _Scope((file,), warnings=(note,))
-        if not unfinished:
-            return _Scope((file,), data=before)
-        if data_of(begun).startswith(PHANTOM) or Path(data_of(begun)).exists():
-            raise InputError(
-                f"run {begun.run} of this same study began on {data_of(begun)}. To go on with it "
-                "on other data, add --replace-data. Give a second study its own `about.title`."
-            )
-    # `join` goes on with an unfinished run, whose defaults may be an earlier release's.
-    differs = unfinished and resumed.config.digest() != file.digest()
-    if differs and (replace_data or _is_switched(home, earlier, resumed.config, folder)):
-        return _Scope((file, resumed.config), folder, before)
-    # Under `run` it is the driver that chooses between resuming the run and starting the file anew.
-    driven = all(each.run != begun.run for each in joined_runs(home).studies.values())
-    if driven and config.digest() != file.digest():
-        return _Scope((file, config), folder, before)
-    return _Scope((config,), folder, before)
+def _named_data(
+    known: Mapping[str, Dataset], choices: Choices
+) -> tuple[Dataset | None, str | None]:
+    """The dataset that the operator has named, if any, and the data that they have given."""
+    if choices.data and choices.dataset:
+        raise InputError("--data and --dataset both name the study's data. Give only one.")
+    name = choices.dataset
+    if choices.data in known and not Path(choices.data).exists():
+        name = choices.data
+    if name:
+        return (named := dataset_named(known, name)), existing(named.data)
+    return None, choices.data and existing(choices.data)
 
 
-def _is_switched(
-    home: Path, approvals: Mapping[str, Approval], config: StudyConfig, folder: Path
-) -> bool:
-    """Whether the run has no approval, and policy.yaml may hold another study's data by now."""
-    if (begun := begun_in(folder)) and not approval_of(approvals, config, folder):
-        with contextlib.suppress(PolicyError):
-            return may_be_switched(begun, load_policy(home))
-    return False
+def _last_version(
+    home: Path, approvals: Mapping[str, Approval], scope: Scope, coordinator: str | None
+) -> Approval | None:
+    """The approval of this study, of the run that it continues, or of the study that it corrects.
+
+    A coordinator runs one study, so its next proposal corrects the last, unless that has begun.
+    """
+    begun = begun_in(scope.folder) if scope.folder else None
+    for config in (scope.studies[0], *([begun.config] if begun else [])):
+        if found := approval_of(approvals, config, scope.folder):
+            return found
+    own = [each for each in approvals.values() if coordinator and each.coordinator == coordinator]
+    used = {
+        each
+        for run in begun_runs(home).values()
+        if not _is_unused(home, run)
+        for each in run.hashes
+    }
+    return own[-1] if own and own[-1].study not in used else None
 
 
-def approved_data(config: StudyConfig, sites: Sequence[str]) -> dict[str, str]:
-    """Return the data of those of `sites` that have a home here, and have approved the study."""
-    found = {}
-    for site in sites:
-        if site not in config.site_names or not ((home := site_home(site)) / IDENTITY).exists():
-            continue
-        resumed = Enrolment(site, config, home, driven=True).resuming()
-        approvals, folder = read_approvals(home), resumed.run_folder()
-        if data := _data_until_now(home, approvals, resumed.config, folder):
-            found[site] = data
-    return found
-
-
-def _data_until_now(
-    home: Path, approvals: Mapping[str, Approval], config: StudyConfig, folder: Path | None
-) -> str | None:
-    """The data of this study's approval, or else of the run that it continues."""
-    begun = begun_in(folder) if folder else None
-    if approval := approval_of(approvals, config, folder):
-        return approval.data
-    if begun and (approval := approval_of(approvals, begun.config, folder)):
-        return approval.data if approval.fits(begun) else data_of(begun)
-    with contextlib.suppress(PolicyError):
-        policy = load_policy(home)
-        if begun:
-            return data_of(begun) if may_be_switched(begun, policy) else policy.data
-        if config.digest().hex() in policy.configurations:
-            return policy.data
-    return data_of(begun) if begun else None
-
-
-def _only(datasets: Sequence[str], otherwise: str) -> str:
-    if len(distinct := list(dict.fromkeys(datasets))) > 1:
-        raise InputError(
-            f"this site has several datasets: {', '.join(distinct)}. Name this study's with --data."
-        )
-    return distinct[0] if distinct else _existing(otherwise)
-
-
-def _existing(data: str) -> str:
-    if data.startswith(PHANTOM):
-        return data
-    if not (path := Path(data).expanduser().absolute()).exists():
-        raise InputError(f"{path} does not exist. Name this site's manifest or folder with --data.")
-    return str(path)
-
-
-def _continued(folder: Path | None, config: StudyConfig) -> tuple[str, ...]:
-    """The hashes under which the run in `folder` has been served, if `config` changes it."""
-    begun = begun_in(folder) if folder else None
-    if not (folder and begun) or begun.config.digest() == config.digest():
-        return ()
-    hashes = run_hashes(folder, begun.config)
-    with contextlib.suppress(StorageError):
-        hashes.update(read_run_record(folder).hashes)
-    return tuple(sorted(hashes - {config.digest().hex()}))
+def _is_unused(home: Path, begun: SiteState) -> bool:
+    state = Enrolment(begun.site, begun.config, home).state(begun.run)
+    return state is not None and state.turn == START
 
 
 def _differences(
-    config: StudyConfig, earlier: Mapping[str, Approval], folder: Path | None, covered: bool
+    config: StudyConfig, earlier: Iterable[Approval], folder: Path | None, covered: bool
 ) -> Iterator[Differences]:
     begun, settings = begun_in(folder) if folder else None, config.agreed()
     if begun and begun.config.digest() != config.digest():
         goes_on = ", which is approved too, with its own settings" * covered
         yield Differences.between(f"run {begun.run}{goes_on}", begun.config.agreed(), settings)
-    elif found := nearest(earlier.values(), settings):
+    elif found := nearest(earlier, settings):
         yield found
 
 
@@ -305,7 +296,9 @@ def _replaced_keys(known: Sequence[object], roster: dict[str, str]) -> tuple[str
     )
 
 
-def _loosened(config: StudyConfig, policy: Policy) -> dict[str, tuple[Any, Any]]:
+def _loosened(
+    config: StudyConfig, policy: Policy, pin: Callable[[str], str]
+) -> dict[str, tuple[Any, Any]]:
     """The least that each term must give way, if the study breaks it."""
     dp = config.dp_at(policy.site)
     cohort = config.cohort_of(policy.site)
@@ -318,7 +311,7 @@ def _loosened(config: StudyConfig, policy: Policy) -> dict[str, tuple[Any, Any]]
         "policy_delta_cap": {"delta_cap": dp and dp.delta},
         "policy_patients": {"each_image_is_a_patient": True},
         "policy_allow_absence": {"allow_absence": True},
-        "policy_model_code": {"model_code": (*policy.model_code, *map(pinned, code))},
+        "policy_model_code": {"model_code": (*policy.model_code, *map(pin, code))},
         "policy_model_weights": {"model_weights": (*policy.model_weights, config.model.weights)},
     }
     return {

@@ -84,7 +84,9 @@ def _check_site(enrolment: Enrolment) -> Iterator[JoinCheck]:
         yield from _skipped("data", "weights")
     else:
         yield JoinCheck("policy", "ok", f"{home / POLICY} allows this study. {spending or ''}")
-        yield from _check_data_and_model(enrolment, with_own_paths(config, policy))
+        yield from _check_data_and_model(
+            enrolment, with_own_paths(enrolment.as_read(policy), policy)
+        )
     yield _attempt("device", lambda: _device(config, site))
 
 
@@ -102,7 +104,7 @@ def _try_locking(home: Path) -> None:
 def _check_data_and_model(enrolment: Enrolment, config: StudyConfig) -> Iterator[JoinCheck]:
     from secure_fl.jobs.check import check_study
 
-    found = check_study(config, lambda _: enrolment.home, sites=[enrolment.site])
+    found = check_study(config, lambda _: enrolment.ledger_folder, sites=[enrolment.site])
     (report,) = found.sites
     patients = ", ".join(f"{count} {split}" for split, count in report.patients.items())
     warnings = [f"warning: {text}" for text in report.warnings]

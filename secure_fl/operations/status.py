@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from secure_fl.config.exported import rounds_warnings
+from secure_fl.coordinator.invitations import read_invitations
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import InputError
 from secure_fl.federation.lines import describe_gaps, duration
+from secure_fl.files.ledger_folders import home_around, ledger_folders
 from secure_fl.files.records import read_record
 from secure_fl.network.live import STATUS, CoordinatorLive, LiveState, Presence, SiteLive
 from secure_fl.network.waits import CAUSES
+from secure_fl.operations.serving import read_service
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.site.enrolment import JOIN_FOLDER, joined_runs
@@ -51,10 +54,13 @@ def read_status(folder: Path) -> Status:
     """`folder` is a coordinator's --out, a site's home, or one run in that home."""
     if (folder / RUN).exists():
         return _of_coordinator(folder)
+    if invited := _describe_invitations(folder):
+        return Status(None, 0, False, (), (), "\n".join(["No run has begun.", *invited]))
     if (folder / SITE).exists():
         return _of_site(_home_of(folder), folder)
     if (folder / IDENTITY).exists():
-        runs = [path for kind in (RUNS, REHEARSALS) for path in (folder / kind).glob(f"*/{SITE}")]
+        kinds = (folder / REHEARSALS, *(each / RUNS for each in ledger_folders(folder)))
+        runs = [path for kind in kinds for path in kind.glob(f"*/{SITE}")]
         latest = max(runs, key=lambda path: path.stat().st_mtime_ns, default=None)
         return _of_site(folder, latest.parent if latest else None, whole_home=True)
     raise InputError(
@@ -65,7 +71,7 @@ def read_status(folder: Path) -> Status:
 
 def _home_of(run: Path) -> Path:
     """A simulated site's folder is its home. A real one's is HOME/runs/RUN."""
-    return run if (run / IDENTITY).exists() else run.resolve().parents[1]
+    return run if (run / IDENTITY).exists() else home_around(run.resolve().parents[1])
 
 
 def read_live(folder: Path, kind: type[_Live]) -> _Live | None:
@@ -91,10 +97,28 @@ def _of_coordinator(folder: Path) -> Status:
         lines.append("To collect the rest, use --resume. A site can also run `secure-fl finish`.")
     elif (folder / STATUS).exists():
         lines.append("`coordinate` is not running. Start it again with --resume.")
+    lines += _describe_invitations(folder) if state.status == "starting" else ()
     sites = live.sites if live else {}
     connected = tuple(site for site in sites if sites[site].connected)
     awaited = tuple(site for site in sites if sites[site].task or (live and site in live.missing))
     return Status(state.run, state.completed, bool(live), connected, awaited, "\n".join(lines))
+
+
+def _describe_invitations(folder: Path) -> list[str]:
+    if not (found := read_invitations(folder)):
+        return []
+    width = max(map(len, found.sites))
+    lines = [f"  {site:<{width}}  {found.state_of(site)}" for site in found.sites]
+    return ["Invitations:", *lines, *([f"Phrase: {found.phrase}"] if found.phrase else [])]
+
+
+def _describe_service(home: Path) -> list[str]:
+    if not (live := read_service(home)):
+        return []
+    lines = [
+        f"  {name[:12]}  {s.state}  {s.problem or ''}".rstrip() for name, s in live.studies.items()
+    ]
+    return ["`serve` is running.", *lines]
 
 
 def _describe_coordinator(live: CoordinatorLive, completed: int) -> Iterator[str]:
@@ -158,7 +182,9 @@ def _of_site(home: Path, folder: Path | None, whole_home: bool = False) -> Statu
     for of, live in joins:
         if run and of not in (run, None):
             lines += [f"Also run {of}:", *(f"  {line}" for line in _describe_join(live))]
-    return Status(run, completed, bool(joins), (), (), "\n".join([*lines, _budget(home)]))
+    lines += _describe_service(home) if whole_home else ()
+    lines += (_budget(home, each) for each in ledger_folders(home))
+    return Status(run, completed, bool(joins), (), (), "\n".join(lines))
 
 
 def _curve(values: Sequence[float]) -> str:
@@ -168,11 +194,12 @@ def _curve(values: Sequence[float]) -> str:
     return f"{values[0]:.3f} {bars} {values[-1]:.3f}"
 
 
-def _budget(home: Path) -> str:
-    ledger = read_ledger(home / LEDGER_FOLDER, home / LEDGER_WITNESS)
+def _budget(home: Path, folder: Path) -> str:
+    ledger = read_ledger(folder / LEDGER_FOLDER, folder / LEDGER_WITNESS)
+    title = "Privacy budget" + f" of the dataset {folder.name}" * (folder != home)
     if ledger is None or not ledger.entries:
-        return "Privacy budget: the ledger holds no charge."
+        return f"{title}: the ledger holds no charge."
     policy = load_terms(home)
     cap = f" of {policy.epsilon_cap:g}" if policy.epsilon_cap else ""
     spent = epsilon(ledger.releases(), delta := policy.delta_cap)
-    return f"Privacy budget: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."
+    return f"{title}: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."

@@ -3,6 +3,7 @@
 import http.client
 import ssl
 import time
+from collections.abc import Callable
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
 
@@ -22,7 +23,14 @@ from secure_fl.site.turned_away import Restraint, TunnelFailed
 def dial(
     destination: Destination, site: str, identity: Identity, clock: Clock = time.monotonic
 ) -> Client:
-    """Return a client, which has not connected yet. The environment is read once, here."""
+    """Return a client, which has not connected yet."""
+    return Client(destination, site, identity, sessions(destination, clock))
+
+
+def sessions(
+    destination: Destination, clock: Clock = time.monotonic
+) -> Callable[[], requests.Session]:
+    """Return a function that opens a session. The environment is read once, here."""
     # Plain HTTP must not leave this machine.
     proxies = requests.utils.get_environ_proxies(destination.url) if destination.is_tls else {}
     proxy = requests.utils.select_proxy(destination.url, proxies)
@@ -40,7 +48,7 @@ def dial(
             session.mount(scheme, _Adapter(context, restraint))
         return session
 
-    return Client(destination, site, identity, open_session)
+    return open_session
 
 
 class _SessionWithoutRedirects(requests.Session):

@@ -33,11 +33,11 @@ from secure_fl.network.bodies import Offer
 from secure_fl.network.keys import study_keys
 from secure_fl.network.served import Served
 from secure_fl.protocol.position import START
-from secure_fl.site.opening import place_of, read_home
-from secure_fl.site.terms import require_own_data
+from secure_fl.site.opening import read_home
+from secure_fl.site.own_reading import with_own_reading
+from secure_fl.site.terms import begun_runs, place_of, require_own_data
 from secure_fl.site.upgrade import check_old_runs
 from secure_fl.storage.approvals import read_approvals
-from secure_fl.storage.home import RUNS
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.place import RunId
 from secure_fl.storage.policy import POLICY, Policy, PolicyError
@@ -128,6 +128,12 @@ class Enrolment:
     def folder(self, run: str) -> Path:
         return place_of(self.home, self.config, run).folder
 
+    @property
+    def ledger_folder(self) -> Path:
+        """Where the study's ledger, split and log are: the home, unless its data is separate."""
+        run = max(self._runs(), default="")
+        return self.home if self.config.rehearsal else place_of(self.home, self.config, run).home
+
     def state(self, run: str) -> State | None:
         with contextlib.suppress(StorageError):
             return read_run_record(self.folder(run)).state
@@ -147,6 +153,7 @@ class Enrolment:
             policy = admit(self.config, identity, policy, earlier, False)
             if folder:
                 require_own_data(self.home, self.config, folder, policy)
+            self.as_read(policy)
         if policy.require_dp and policy.epsilon_cap is None:
             raise ConfigError(
                 f"{self.home / POLICY}: `require_dp` needs an `epsilon_cap` here, or any epsilon "
@@ -154,13 +161,17 @@ class Enrolment:
             )
         return identity, policy
 
+    def as_read(self, policy: Policy) -> StudyConfig:
+        """The study, with this site's data read as its dataset says."""
+        return with_own_reading(self.config, policy, self.home, self.run_folder(), own_copy=True)
+
     def spending(self, policy: Policy) -> str | None:
         """Say what a run that is yet to begin will spend. Raises if the cap cannot pay for it."""
         run = max(self._runs(), default="")
         with self._explained():
             if not self.config.rehearsal:
-                check_old_runs(self.home)
-            share = check_budget(self.config, policy, self.home, run)
+                check_old_runs(self.ledger_folder)
+            share = check_budget(self.config, policy, self.ledger_folder, run)
         return share.sentence if share else None
 
     def check(self, offer: Offer) -> None:
@@ -294,8 +305,8 @@ class Enrolment:
         if not self.driven:
             return joined
         listed, others = {each.run for each in joined.studies.values()}, {}
-        for folder in sorted((self.home / RUNS).glob("*")):
-            if folder.name not in listed and (begun := begun_in(folder)):
+        for folder, begun in begun_runs(self.home).items():
+            if folder.name not in listed:
                 state = self.state(begun.run)
                 stage: Stage = "finished" if state and state.finished else "joined"
                 others[begun.config.digest().hex()] = JoinedRun(run=begun.run, stage=stage)

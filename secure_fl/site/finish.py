@@ -8,6 +8,7 @@ from secure_fl.federation.codes import Refusal
 from secure_fl.federation.events import EndedByOperator
 from secure_fl.federation.meanings import MEANINGS
 from secure_fl.federation.recorder import Recorder
+from secure_fl.files.ledger_folders import home_around
 from secure_fl.gate.record import RecordFile, read_run_record
 from secure_fl.gate.site import Gate
 from secure_fl.site.opening import child_job, read_home
@@ -39,7 +40,7 @@ def finish_run(folder: Path) -> int:
     folder = folder.resolve()
     begun = read_site_state(folder)
     config, place = begun.config, RunPlace((folder / begun.home).resolve(), folder, begun.run)
-    home = folder if (folder / IDENTITY).exists() else folder.parents[1]
+    home = folder if (folder / IDENTITY).exists() else home_around(folder.parents[1])
     try:
         with contextlib.ExitStack() as stack:
             identity, policy = read_home(begun.site, home, config, folder)

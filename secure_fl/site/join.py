@@ -22,6 +22,7 @@ from secure_fl.network.limits import Timing
 from secure_fl.network.live import publishing
 from secure_fl.network.signing import UNKNOWN
 from secure_fl.site.activity import Activity, ReportedJob
+from secure_fl.site.device_queue import QueuedJob
 from secure_fl.site.dialling import dial
 from secure_fl.site.enrolment import JOIN_FOLDER, EnrolledSite, Enrolment
 from secure_fl.site.link import Link
@@ -79,7 +80,9 @@ def serve_site(
         )
         activity = Activity(site, tell)
         sites = Sites(
-            lambda _: ReportedJob(start_job(), activity), lambda _: home, deployment="join"
+            lambda _: QueuedJob(ReportedJob(start_job(), activity), home / JOIN_FOLDER, activity),
+            lambda _: home,
+            deployment="join",
         )
         host = stack.enter_context(contextlib.closing(make_host(EnrolledSite(enrolment, sites))))
         service = Service(enrolment, link, host, activity)

@@ -24,14 +24,15 @@ from secure_fl.gate.admission import admit
 from secure_fl.gate.job import JobProcess, child
 from secure_fl.gate.opening import open_gate
 from secure_fl.gate.site import Gate
+from secure_fl.site.own_reading import with_own_reading
 from secure_fl.site.running import require_room
 from secure_fl.site.stored_settings import Settings
-from secure_fl.site.terms import policy_for, require_own_data
+from secure_fl.site.terms import place_of, policy_for, require_own_data
 from secure_fl.site.upgrade import check_old_runs, upgrade_run
-from secure_fl.storage.home import REHEARSALS, RUNS, load_identity, site_home
+from secure_fl.storage.home import load_identity, site_home
 from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy, PolicyError
-from secure_fl.storage.site_state import read_site_state
+from secure_fl.storage.site_state import read_site_state, run_hashes
 
 
 def child_job(config: StudyConfig) -> work.Job:
@@ -62,10 +63,12 @@ class Sites:
                 require_own_data(home, config, place.folder, policy)
             upgrade_run(place)
             check_old_runs(place.home)
-            stored = Settings(config, place, self.simulated, self.deployment)
             if not self.simulated:
-                admit(config, identity, policy, stored.hashes(), simulated=False)
+                admit(config, identity, policy, run_hashes(place.folder, config), simulated=False)
+                own_copy = self.deployment == "join"
+                config = with_own_reading(config, policy, home, place.folder, own_copy=own_copy)
                 require_room(config, policy, place)
+            stored = Settings(config, place, self.simulated, self.deployment)
             start_job = partial(self.job, config)
             gate = open_gate(config, identity, policy, place, stored, start_job, self.simulated)
             # An audit has only the journal, and not the model that the study started from.
@@ -89,12 +92,6 @@ def read_home(
     if policy.site != name:
         raise Refusal("policy_file", f"{home}: the policy is {policy.site}'s, not {name}'s.")
     return identity, policy
-
-
-def place_of(home: Path, config: StudyConfig, run: str) -> RunPlace:
-    """Like a simulation, a rehearsal keeps a split and a ledger of its own."""
-    folder = home / (REHEARSALS if config.rehearsal else RUNS) / run
-    return RunPlace(folder if config.rehearsal else home, folder, run)
 
 
 @contextlib.contextmanager

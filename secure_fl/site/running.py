@@ -6,6 +6,7 @@ from pathlib import Path
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.federation.codes import Refusal
+from secure_fl.files.ledger_folders import home_around
 from secure_fl.gate.budget import intact_ledger
 from secure_fl.gate.record import read_run_record
 from secure_fl.privacy.accounting import Release, epsilon
@@ -39,7 +40,7 @@ def require_room(config: StudyConfig, policy: Policy, place: RunPlace) -> None:
     limits = [_limit(config, policy)]
     for folder, other in others:
         try:
-            record, terms = read_run_record(folder), policy_for(home, other, folder)
+            record, terms = read_run_record(folder), policy_for(home_around(home), other, folder)
         except SecureFLError:  # That run says so itself when it next opens.
             continue
         after = record.extension.after if record.extension else 0

@@ -24,6 +24,7 @@ from secure_fl.site.activity import Activity
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.heartbeats import Heartbeats
 from secure_fl.site.link import Link, Unreachable
+from secure_fl.site.terms import hashes_of, is_dismissed
 from secure_fl.site.words import explain
 
 _BEFORE_EXPORT_SECONDS = 30.0
@@ -54,6 +55,7 @@ class Service:
         self._reminder, self._waiting = Reminder(link.tell, link.timing.clock), ""
         joined = enrolment.current() or enrolment.exported_before_amendment()
         self._reported = joined is not None and joined.stage != "joined"
+        self._hashes = hashes_of(enrolment.config, enrolment.run_folder())
 
     def snapshot(self) -> SiteLive:
         problem = self._link.problem or self._heartbeats.problem
@@ -92,6 +94,7 @@ class Service:
     def _poll(self) -> PollResponse | None:
         """Poll once, and answer what comes. Returns the response if the run has finished."""
         link, timing = self._link, self._link.timing
+        self._stop_if_revoked()
         self._export_if_due()
         began, is_open = timing.clock(), link.is_open()
         with contextlib.suppress(RequestRefused):  # The call is gone, and another will follow.
@@ -128,7 +131,9 @@ class Service:
     def _answer(self, call: NumberedCall) -> bool:
         """Act on a new call, and deliver its answer. Returns whether the call was new."""
         self._code = "ok"
+        self._stop_if_revoked()
         is_new = self._courier.perform(call)
+        self._stop_if_revoked()
         try:
             self._courier.deliver(call, _BEFORE_EXPORT_SECONDS)
         except Unreachable:
@@ -201,6 +206,13 @@ class Service:
             self._crashes += reply.code in _CRASHES
             self._tell(self._explanation())
 
+    def _stop_if_revoked(self) -> None:
+        if is_dismissed(self._enrolment.home, self._hashes):
+            raise InputError(
+                "this study was revoked, so nothing more of it leaves the site. Its stored rounds "
+                "are kept, and it can go on if you approve it again."
+            )
+
     def _stop_if_stuck(self) -> None:
         """Once the coordinator has the code, end for whatever only the operator can fix."""
         if self._code in ("ok", "mismatch"):  # A mismatch may be another site's.
@@ -212,4 +224,4 @@ class Service:
 
     def _explanation(self) -> str:
         enrolment = self._enrolment
-        return explain(enrolment.config, enrolment.site, enrolment.home, self._code)
+        return explain(enrolment.config, enrolment.site, enrolment.ledger_folder, self._code)

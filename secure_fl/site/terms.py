@@ -12,6 +12,10 @@ from secure_fl.federation.codes import Refusal
 from secure_fl.files.records import StorageError
 from secure_fl.gate.record import read_run_record
 from secure_fl.storage.approvals import APPROVALS, Approval, approval_path, data_of, read_approvals
+from secure_fl.storage.datasets import ledger_folders, read_dataset
+from secure_fl.storage.dismissals import dismissal_path
+from secure_fl.storage.home import REHEARSALS, RUNS
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import POLICY, Policy, Terms
 from secure_fl.storage.policy_file import load_policy, load_terms, read_policy_draft
 from secure_fl.storage.site_state import SiteState, begun_in, run_hashes
@@ -21,9 +25,40 @@ def approval_of(
     approvals: Mapping[str, Approval], config: StudyConfig, folder: Path | None = None
 ) -> Approval | None:
     """`folder` holds the study's run, which may have been approved under an earlier hash."""
+    return next((approvals[each] for each in hashes_of(config, folder) if each in approvals), None)
+
+
+def hashes_of(config: StudyConfig, folder: Path | None = None) -> tuple[str, ...]:
+    """The hashes by which the operator may have decided on this study, its own first."""
     earlier = run_hashes(folder, config) if folder else ()
-    hashes = (config.digest().hex(), *approved_as(config), *sorted(earlier))
-    return next((approvals[each] for each in hashes if each in approvals), None)
+    return config.digest().hex(), *approved_as(config), *sorted(earlier)
+
+
+def is_dismissed(home: Path, hashes: Iterable[str]) -> bool:
+    """Whether the first of these hashes on which the operator has decided was turned down."""
+    for each in hashes:
+        if approval_path(home, each).exists():
+            return False
+        if dismissal_path(home, each).exists():
+            return True
+    return False
+
+
+def begun_runs(home: Path) -> dict[Path, SiteState]:
+    """Every run of a site but its rehearsals, by its folder."""
+    folders = (run for each in ledger_folders(home) for run in sorted((each / RUNS).glob("*")))
+    return {folder: begun for folder in folders if (begun := begun_in(folder))}
+
+
+def place_of(home: Path, config: StudyConfig, run: str) -> RunPlace:
+    """A rehearsal keeps a split and a ledger of its own, and so does a separate dataset."""
+    if config.rehearsal:
+        return RunPlace(home / REHEARSALS / run, home / REHEARSALS / run, run)
+    found = (each for each in ledger_folders(home) if run and (each / RUNS / run).exists())
+    if (own := next(found, None)) is None:
+        approval = approval_of(read_approvals(home), config)
+        own = read_dataset(home, approval.dataset).folder(home) if approval else home
+    return RunPlace(own, own / RUNS / run, run)
 
 
 def policy_for(home: Path, config: StudyConfig, folder: Path | None = None) -> Policy:
@@ -32,6 +67,11 @@ def policy_for(home: Path, config: StudyConfig, folder: Path | None = None) -> P
     A study without an approval has policy.yaml alone. Raises `PolicyError` for a wrong file, and
     `Refusal` if that file says nothing of this study.
     """
+    if is_dismissed(home, hashes_of(config, folder)):
+        raise Refusal(
+            "policy_configurations",
+            "This site has declined or revoked the study. `secure-fl approve` undoes that.",
+        )
     approvals = read_approvals(home)
     if approval := approval_of(approvals, config, folder):
         return under(approval, load_terms(home), home, approvals.values())
@@ -96,6 +136,13 @@ def require_own_data(home: Path, config: StudyConfig, folder: Path, policy: Poli
             "changed",
             f"This study was approved on other data than run {begun.run} began on. If the run is "
             "to go on with that data, approve the study again with --replace-data.",
+        )
+    ledger = read_dataset(home, approval.dataset).folder(home) if approval else None
+    if ledger and not config.rehearsal and folder.resolve().parents[1] != ledger.resolve():
+        raise Refusal(
+            "changed",
+            f"Run {begun.run} is charged to another ledger than this study's dataset has. Approve "
+            "the study on the dataset that the run began on.",
         )
     if not approval and may_be_switched(begun, policy):
         raise Refusal(

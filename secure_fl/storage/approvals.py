@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import AwareDatetime, Field
 
+from secure_fl.config.agreed import SiteName
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.hashed import hash_of
+from secure_fl.config.reading import Reading
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
 from secure_fl.storage.pins import PIN
@@ -35,6 +37,14 @@ class Approval(Versioned):
     """All that the hash covers, as plain data."""
     time: AwareDatetime
     data: Annotated[str, Field(min_length=1)]
+    dataset: SiteName
+    """It has this `data`, and says how that is read."""
+    stated: Reading = Reading()
+    """How the study's file read this site's data, by which a correction there is noticed."""
+    weights: str | None = None
+    """This site's copy of a local `model.weights`."""
+    coordinator: str | None = None
+    """The address from which `serve` runs the study."""
     roster: dict[str, str]
     cohorts: Cohorts
     exceptions: dict[str, Exemption] = Field(default_factory=dict)

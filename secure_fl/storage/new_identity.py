@@ -5,7 +5,8 @@ from pathlib import Path
 from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError
 from secure_fl.files.atomic import write_atomically
-from secure_fl.storage.home import IDENTITY
+from secure_fl.storage.home import IDENTITY, load_identity
+from secure_fl.storage.policy_file import write_policy_template
 
 
 def create_identity(folder: Path) -> str:
@@ -20,3 +21,12 @@ def create_identity(folder: Path) -> str:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_atomically(path, identity.to_pem(), mode=0o600)
     return str(identity.public)
+
+
+def set_up_home(home: Path, site: str) -> str:
+    """Give a site a key and a starter policy, unless it has them. Returns the public key."""
+    if not (home / IDENTITY).exists():
+        create_identity(home)
+    public = str(load_identity(home).public)
+    write_policy_template(home, site, public)
+    return public

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from secure_fl.config.reading import Reading
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.federation.resumed import from_agreed
 
@@ -51,7 +52,8 @@ def test_the_hash_covers_every_setting_except_where_and_how_fast_a_study_runs():
     agreed = study().agreed()
     left_out = {"version", "engine", "deadlines", "resources", "tensorboard"}
     assert StudyConfig.model_fields.keys() - agreed.keys() == left_out
-    assert SiteConfig.model_fields.keys() - agreed["sites"][0].keys() == {"data", "resources"}
+    own = {"data", "resources", *Reading.model_fields}
+    assert SiteConfig.model_fields.keys() - agreed["sites"][0].keys() == own
     assert agreed["training"] == study().training.model_dump(mode="json")
 
 

@@ -17,3 +17,9 @@ def _own_environment_and_short_pauses(tmp_path, monkeypatch):
 def stack():
     with contextlib.ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def short_polls(monkeypatch):
+    """A `join` in a thread can be stopped only between two polls."""
+    monkeypatch.setattr("secure_fl.network.limits.POLL_SECONDS", 0.3)

@@ -102,9 +102,8 @@ class BareServer:
         self.port, self.spool = open_port("127.0.0.1:0", *tls), Spool(self.folder, quota)
         self.address, self._stack = self.port.socket.getsockname(), stack
         self.board = Switchboard(offer, tuple(self.identities), self.spool, self.time)
-        signatures = SignatureCheck(
-            {name: each.public for name, each in self.identities.items()}, self.time
-        )
+        keys = {name: each.public for name, each in self.identities.items()}
+        signatures = SignatureCheck(lambda site, path: keys.get(site), self.time)
         note = lambda reason, site: self.refused.append(reason)  # noqa: E731
         stack.enter_context(self.port.socket)
         stack.enter_context(Server(self.port, signatures, self.board, note, self.time).running())

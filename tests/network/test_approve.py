@@ -222,7 +222,7 @@ def test_a_run_that_a_driver_began_takes_more_rounds_once_they_are_approved_agai
 
 
 def test_a_file_that_could_extend_a_drivers_run_may_also_start_anew(study):
-    config = load_config(study)
+    study.write_text((config := load_config(study, ["seed=3"])).model_dump_json())
     folder = begin(study, config.site(SITE).data, stage=None)
     longer = tiny_study(
         at={i: {"key": site.key} for i, site in enumerate(config.sites)}, rounds=9, dp=config.dp
