@@ -181,7 +181,7 @@ def _noised(everyone: Rows, ours: Rows) -> Mapping[str, list[_Line]]:
         for name, all_, own in zip(names, everyone[table][row], ours[table][row], strict=True):
             yield _Line(name, f"{round(all_ / UNIT):,}", f"{own // UNIT:,}")
 
-    scans = []
+    scans: list[_Line] = []
     for row, shape in enumerate(SHAPES):
         scans += lines("scan", row, [f"{shape.capitalize()}, {tissue}" for tissue in TISSUES])
     sides = lines("side", 0, [f"About {side} pixels" for side in SIDES])
