@@ -19,11 +19,16 @@ from secure_fl.audit.words import whom
 from secure_fl.config.about import AboutConfig
 from secure_fl.config.exported import start_warnings
 from secure_fl.config.history import START_NOT_COVERED
+from secure_fl.config.planning import PLANNED
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.files.folders import output_folder
 from secure_fl.files.records import Record, Versioned, write_record
 from secure_fl.merge.table import moments_length
+from secure_fl.planning.plan import plan_from
+from secure_fl.planning.recipe import TIERS
+from secure_fl.planning.scales import is_private
+from secure_fl.planning.tally import tally
 from secure_fl.privacy.plan import make_plan
 from secure_fl.reports.pages import write_page
 from secure_fl.reports.policies import CapUse, LocalPolicies, cap_sentence
@@ -31,6 +36,11 @@ from secure_fl.storage.home import site_home
 
 PLAN_PAGE = "plan.html"
 
+_EXACT_SURVEY = (
+    "Every site sees the survey's total: exact counts of all sites' patients by image size, "
+    "spacing, values and the size of each class. A count may be of one unusual patient. To have no "
+    "survey, state `image_size`."
+)
 _CLUSTER: dict[Mode, str] = {
     "run": f"With `secure-fl run`, all sites join one Ray cluster: {trust.SHARED_CLUSTER}. Use "
     "that only within one organisation. Between hospitals, give each site's key in the study, and "
@@ -106,15 +116,26 @@ def plan(config: StudyConfig, out: Path) -> StudyPlan:
 
 def page_context(result: StudyPlan, config: StudyConfig) -> dict[str, object]:
     """Return what the template of `PLAN_PAGE` needs."""
+    settings = dict(_flattened({**result.settings, "about": None}, ""))
     return {
         "plan": result,
         "config": config,
-        "settings": dict(_flattened({**result.settings, "about": None}, "")),
+        "settings": {key: text for key, text in settings.items() if not _is_open(config, key)},
+        "hours": config.planning.hours or TIERS[config.planning.device].hours,
         "cap": cap_sentence(result.caps),
     }
 
 
+def _is_open(config: StudyConfig, key: str) -> bool:
+    """Whether the survey may yet change a setting, so that its present value would mislead."""
+    stated = any(f"{key}.".startswith(f"{each}.") for each in config.planning.stated)
+    return config.needs_survey and key.partition(".")[0] in PLANNED and not stated
+
+
 def _with_traffic(result: StudyPlan, config: StudyConfig) -> StudyPlan:
+    if config.needs_survey:
+        plan_from(tally([], config), config)  # Raises if no plan suits what the study states.
+        return result
     try:
         return result.model_copy(update={"traffic": _traffic(config)})
     except InputError as error:
@@ -161,6 +182,8 @@ def _warnings(config: StudyConfig, exposures: Sequence[Exposure], local: LocalPo
     yield "shared_cluster", _CLUSTER[_mode(config)]
     yield from privacy_cautions(exposures, dp, config.site_names)
     yield from (("starting_model", text) for text in start_warnings(config))
+    if config.surveys and not is_private(config):
+        yield "survey", _EXACT_SURVEY
     if _mode(config) == "run":
         yield from local.unpinned()
     yield from cautions(config, exposures)

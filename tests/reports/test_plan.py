@@ -8,7 +8,7 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.storage.policy_file import load_policy
 from tests.audit.kit import DP, HOSTILE, Page, audit, command, plan, private_study, verified
 from tests.federation.harness import Rig, amend_policy, entries, make_homes
-from tests.studies import tiny_study
+from tests.studies import open_study, tiny_study
 
 CLUSTER = (
     "whoever submits the job, and every holder of the cluster's token, can read every site's images"
@@ -185,3 +185,12 @@ def test_price_of_absence_and_the_smallest_sum_are_stated(tmp_path):
     planned = plan(tiny_study(absence="continue", allow_peer_visibility=True), tmp_path)
     assert [each["colluders"] for each in planned["exposures"]] == [1]
     assert "peer_visibility" in warnings(planned)
+
+
+@pytest.mark.parametrize("dp", [None, DP])
+def test_a_study_that_configures_itself_shows_its_limits_and_no_model(tmp_path, dp):
+    planned = plan(open_study(dp=dp, planning={"device": "gpu"}, training={"steps": 7}), tmp_path)
+    page = Page((tmp_path / "plan.html").read_text("utf-8")).text
+    assert "configures itself, for a GPU with 8 GB" in first_page(tmp_path)
+    assert ("survey" in warnings(planned), planned["traffic"]) == (dp is None, None)
+    assert ("training.steps" in page, "resnet18" in page) == (True, False)
