@@ -9,6 +9,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.federation import programme
 from secure_fl.federation.events import Transfer
 from secure_fl.files.records import Record
+from secure_fl.protocol.sums import STEP_SLOTS
 
 
 class MessageKind(Record):
@@ -49,6 +50,14 @@ _KINDS = (
         when="Every round.",
     ),
     MessageKind(
+        type="step",
+        title="Encrypted step",
+        content="The sum of the training patients' clipped gradients, and their number, both with "
+        "noise; and a sketch of the model that all sites share. Padded, encrypted, signed.",
+        readers="The aggregator cannot read it. Sites decrypt only the sum over its cohort.",
+        when="Under differential privacy with joint steps, `dp.steps` times a round.",
+    ),
+    MessageKind(
         type="decision",
         title="Decision",
         content="One signed bit for each cohort: accepted or rejected.",
@@ -60,7 +69,7 @@ _KINDS = (
         title="Position",
         content=f"Signed: {fields.in_words(fields.POSITION)}.",
         readers=_PUBLIC,
-        when="Before every round, and before a vote.",
+        when="Before every sum.",
     ),
     MessageKind(
         type="vote",
@@ -105,8 +114,8 @@ _KINDS = (
         type="metrics",
         title="Metrics",
         content=f"Inside a status reply: {fields.in_words(fields.METRICS)}. Test results, most "
-        f"with a confidence interval, are: {fields.in_words(fields.SCORES)}. The scores are not "
-        "covered by differential privacy.",
+        f"with a confidence interval, are: {fields.in_words(fields.SCORES)}. Under differential "
+        "privacy a site sends no loss or score, since they have no noise.",
         readers="The coordinator.",
         when="Only if the site's own policy opts in, as every simulated site's does.",
     ),
@@ -184,6 +193,8 @@ def kind_of(message: Transfer) -> str:
     """The message's type, except that an upload other than an update is named after its sum."""
     if message.type != "upload" or not message.slot:
         return message.type
+    if message.slot in STEP_SLOTS:
+        return programme.STEP.name
     names = dict(enumerate(kind.name for kind in programme.KINDS))
     return names.get(message.slot, "unknown")
 

@@ -1,6 +1,6 @@
 """The `dp` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -17,6 +17,12 @@ class DpConfig(Section):
     """What the whole study may spend at a site. The noise is derived from it."""
     delta: Annotated[float, Field(ge=1e-10, lt=1)] = 1e-5
     """The guarantee's delta. It must be below 1 / training patients."""
+    noise: Literal["local", "shared"] = "local"
+    """With `shared`, each site adds only a share of the noise, and relies on its peers'."""
+    colluders: Count = 1
+    """With shared noise, epsilon holds while at most this many sites work against another."""
+    method: Literal["joint", "separate"] = "joint"
+    """Whether each step is a secure sum over sites. `separate` where the study rules that out."""
     each_image_is_a_patient: bool = False
     """Declares that no two images share a patient, so that no patient ids are needed."""
     sample_rate: Annotated[float, Field(ge=1e-4, le=1)] = 0.5
@@ -30,4 +36,4 @@ class DpConfig(Section):
     learning_rate: Positive = 1e-2
     """Replaces `training.learning_rate`."""
     moments_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """The share of the budget for FCA's moments, at large enough sites. May also be 0."""
+    """`separate`: the share of the budget for FCA's moments, at large enough sites. May be 0."""

@@ -38,6 +38,7 @@ RANGES: dict[str, tuple[float, float]] = {
 """Least and most, by key. A site's own `dp` and `resources` have the same. 0 and null are free."""
 
 MOST_DP_STEPS = 10**7
+MOST_SUMMED_STEPS = 10**5
 MOST_IMAGES_A_ROUND = 10**7
 MOST_UNEVEN = 100
 _TYPICAL_IMAGES = 64
@@ -86,11 +87,12 @@ def _too_long(config: Study) -> Mistakes:
                 ("training", key),
                 f"times `batch_size` is over {MOST_IMAGES_A_ROUND:,} images a round. Lower either",
             )
+    most = MOST_SUMMED_STEPS if config.joint_steps else MOST_DP_STEPS
     for site in config.sites:
-        if (dp := site.dp or config.dp) and dp.steps * config.rounds > MOST_DP_STEPS:
+        if (dp := site.dp or config.dp) and dp.steps * config.rounds > most:
             yield (
                 (*_dp_key(config, site.name), "steps"),
-                f"times `rounds` is over {MOST_DP_STEPS:,} steps. Lower one of them",
+                f"times `rounds` is over {most:,} steps. Lower one of them",
             )
 
 

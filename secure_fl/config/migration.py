@@ -42,6 +42,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     ".fca": {"tailoring": 0.0},
 }
 _ADDED[".preprocessing"] |= {"dicom_units": "stored", "volume_axes": "patient"}
+_ADDED[".dp"] = _ADDED[".sites.dp"] = {"noise": "local", "colluders": 1, "method": "separate"}
 _ADDED |= {f".{key}": _ADDED[""][key] for key in ("about", "evaluation")}
 
 # With `version: 2`, the hash covered these at any value.

@@ -15,6 +15,7 @@ from secure_fl.config.data import PreprocessingConfig, check_channel_names
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.evaluation import EvaluationConfig
 from secure_fl.config.hashed import hash_of, hashed_settings
+from secure_fl.config.joint import check_dp, dependent_defaults, obstacle
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, TrainingConfig
 from secure_fl.config.model import ModelConfig
@@ -182,6 +183,7 @@ class StudyConfig(Section):
         vars(self).update(preprocessing=preprocessing, model=model, training=training, fca=fca)
         if self.needs_survey:
             vars(self).update(planning=self.planning.noting(self))
+        vars(self).update(dependent_defaults(self))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -208,6 +210,7 @@ class StudyConfig(Section):
         check_cohorts(
             key, self.cohort_members, self.site_names, self.allow_peer_visibility, self.testers
         )
+        check_dp(self)
         return self
 
     def _checked_size(self) -> tuple[int, ...]:
@@ -276,6 +279,19 @@ class StudyConfig(Section):
         return tuple(dict.fromkeys(name for name in names if ":" in name))
 
     @property
+    def joint_steps(self) -> bool:
+        """Whether every step of training is a noised secure sum of gradients."""
+        return not obstacle(self)
+
+    @property
+    def shares_noise(self) -> bool:
+        return any(dp.noise == "shared" for site in self.sites if (dp := site.dp or self.dp))
+
+    @property
+    def uploads_moments(self) -> bool:
+        return self.merge_rule.uploads_moments and not self.joint_steps
+
+    @property
     def merge_rule(self) -> MergeRule:
         return rule_named(self.merge)
 
@@ -305,8 +321,12 @@ class StudyConfig(Section):
         return self.site(name).resources or self.resources
 
     def dp_at(self, name: str) -> DpConfig | None:
-        site = self.site(name)
-        return (site.dp or self.dp) if site.trains else None
+        """How the site trains under DP; None if it trains without, or only tests."""
+        return self.dp_for(name) if self.site(name).trains else None
+
+    def dp_for(self, name: str) -> DpConfig | None:
+        """What protects the site's patients, even if it only tests."""
+        return self.site(name).dp or self.dp
 
     def agreed(self) -> dict[str, Any]:
         """Return the settings that shape results and privacy, which the hash covers."""

@@ -16,7 +16,7 @@ from secure_fl.errors import RunStopped
 from secure_fl.federation import aggregator_steps as hub
 from secure_fl.federation import steps
 from secure_fl.federation.messages import Metrics, SiteReply
-from secure_fl.federation.programme import UPDATE
+from secure_fl.federation.programme import STEP, UPDATE
 from secure_fl.federation.progress import Listener, Notice, RoundStarted, SiteProgress, SiteRound
 from secure_fl.federation.transport import Handle
 from secure_fl.protocol.position import START, Position, Readiness
@@ -42,6 +42,7 @@ class Rounds:
         self._config, self._programme = parties.state.config, parties.programme
         self._readiness: dict[str, Readiness] = {}
         self._said: set[str] = set()
+        self._started = 0
 
     def start(self) -> None:
         """Open every party. A new run needs all its sites, and a handshake among them."""
@@ -80,8 +81,10 @@ class Rounds:
         if not (kind.settles or self._can_be_played(turn)):
             return self._pass_over(turn)
         self._retries.go_on()
-        if kind is UPDATE:
-            self._listener(RoundStarted(turn.round))
+        if kind in (STEP, UPDATE) and self._started != turn.belongs_to:
+            # Without joint steps, a round that is repeated starts again.
+            self._started = turn.belongs_to if self._programme.steps else 0
+            self._listener(RoundStarted(turn.belongs_to))
         sums = self._sums(turn, signed)
         needs_sum = not kind.settles and not (kind is UPDATE and parties.sums_are_over)
         if needs_sum and not sums:
@@ -194,7 +197,9 @@ class Rounds:
             )
         reasons = [f"{s} {HELD_BACK[said[s]]}" for s in said if said[s] in _THIS_TURN_ONLY]
         self._retries.go_on()
-        self._listener(Notice(f"Round {turn.round} gives no sum, since {', and '.join(reasons)}."))
+        what = "A step of round" if self._programme.kind(turn) is STEP else "Round"
+        why = ", and ".join(reasons)
+        self._listener(Notice(f"{what} {turn.belongs_to} gives no sum, since {why}."))
         parties.ask_aggregator(hub.StartTurn(turn=turn))
         parties.ask_aggregator(hub.CloseTurn())
         return Played(turn, self._reports(*self._deliver(turn, {})))
@@ -203,7 +208,8 @@ class Rounds:
         """Relay the positions, and have each upload added as it comes."""
         parties, seconds, additions = self._parties, self._config.deadlines.round, []
         parties.ask_aggregator(hub.StartTurn(turn=turn))
-        sites = parties.training if self._programme.kind(turn) is UPDATE else parties.playing
+        learns = self._programme.kind(turn) in (STEP, UPDATE)
+        sites = parties.training if learns else parties.playing
         relayed = parties.ask_aggregator(hub.Relay(to=sites), positions).take()
         for ticket in parties.ask_sites(steps.Contribute(), sites, [relayed], seconds):
             site, self._readiness[ticket.party] = ticket.party, ticket.reply.readiness

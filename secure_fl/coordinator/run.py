@@ -23,7 +23,7 @@ from secure_fl.federation.aggregator_steps import EndRun
 from secure_fl.federation.amendment import Amendment, roster_change
 from secure_fl.federation.lines import duration
 from secure_fl.federation.messages import Metrics, SiteReply
-from secure_fl.federation.programme import UPDATE
+from secure_fl.federation.programme import STEP, UPDATE
 from secure_fl.federation.progress import (
     Listener,
     Notice,
@@ -120,6 +120,7 @@ class _Study:
         self._parties, self._out, self._listener, self._elapsed = parties, out, listener, elapsed
         self._config, self._retries = parties.state.config, Retries(parties, listener)
         self._rounds = Rounds(parties, self._retries, listener)
+        self._began: float | None = None
 
     @property
     def _state(self) -> RunState:
@@ -162,7 +163,8 @@ class _Study:
 
     def _play(self) -> bool:
         """Play a turn, and store it. Returns False if the sites had none left to play."""
-        parties, began = self._parties, self._elapsed()
+        parties = self._parties
+        self._began = began = self._elapsed() if self._began is None else self._began
         played, programme = self._rounds.play(), parties.programme
         replies = {site: parties.latest[site] for site in parties.playing or parties.present}
         positions = {site: reply.position for site, reply in replies.items()}
@@ -180,6 +182,8 @@ class _Study:
             missed=self._missed(played),
         )
         parties.turn = Turn(turn.round + 1, 0)
+        # A round's time includes its joint steps.
+        self._began = began if programme.kind(turn) is STEP else None
         if played and programme.kind(turn) is UPDATE:
             cohorts = range(len(self._config.summed_cohorts) * self._config.merge_rule.uploads)
             skipped = tuple(cohort for cohort in cohorts if cohort not in played.summed)

@@ -14,6 +14,7 @@ from secure_fl.federation.steps import SITE_REQUESTS, OpenSite, SiteStep, descri
 from secure_fl.federation.transport import AGGREGATOR, Answer, CallId, Handle
 from secure_fl.liveness import Clock
 from secure_fl.protocol.position import START
+from secure_fl.protocol.sums import STEP_SLOTS
 
 _TICK_SECONDS = 0.5
 
@@ -80,7 +81,9 @@ class HttpTransport:
         """No step names its round, so this takes the one that the aggregator is adding."""
         if not (step.step == "contribute" or (step.step == "merge" and step.cohorts)):
             return describe_step(step)
-        return "voting" if self._turn.slot else f"{describe_step(step)} round {self._turn.round}"
+        if self._turn.slot and self._turn.slot not in STEP_SLOTS:
+            return "voting"
+        return f"{describe_step(step)} round {self._turn.belongs_to}"
 
     def _first_ended(self, calls: Sequence[CallId]) -> CallId | None:
         for call in calls:

@@ -88,6 +88,12 @@ def check_extension(old: Study, new: Study) -> None:
             part["dp"] = part["dp"] and part["dp"] | {"epsilon": None}
         return fields
 
+    if old.shares_noise:
+        # Each site would work out the further noise from its own ledger, and they might differ.
+        raise ConfigError(
+            "dp.noise: a run with shared noise cannot be given more rounds. Start a new run with "
+            "this one's model as `model.weights`."
+        )
     before, after = without_length(old), without_length(new)
     if keys := [key for key in {**before, **after} if before.get(key) != after.get(key)]:
         raise ConfigError(

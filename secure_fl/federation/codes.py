@@ -39,6 +39,7 @@ Code = Literal[
     "policy_delta_cap",
     "policy_patients",
     "policy_allow_absence",
+    "policy_shared_noise",
     "policy_configurations",
     "policy_model_code",
     "policy_model_weights",

@@ -78,6 +78,7 @@ MEANINGS: dict[Code, Meaning] = {
     "policy_budget": _policy("what is left of its cap cannot pay for every round", "epsilon_cap"),
     "policy_delta_cap": _policy("`dp.delta` is above its cap", "delta_cap"),
     "policy_patients": _policy("it needs patient ids for DP", "each_image_is_a_patient"),
+    "policy_shared_noise": _policy("it does not allow `dp.noise: shared`", "shared_noise"),
     "policy_allow_absence": _policy("it does not allow `absence: continue`", "allow_absence"),
     "policy_configurations": _policy(
         "it has not approved this configuration, as it must if its policy lists any, or if the "

@@ -33,6 +33,7 @@ class PolicyTerms(BaseModel):
     model_weights: tuple[str, ...]
     share_metrics: bool
     allow_absence: bool = False
+    shared_noise: bool = False
     member_changes: int = 0
 
 

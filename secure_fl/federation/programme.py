@@ -12,11 +12,13 @@ import numpy as np
 from pydantic import NonNegativeInt
 
 from secure_fl.config.agreed import Study
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.schedule import rate_share
 from secure_fl.files.records import Record
 from secure_fl.merge.table import local_units, moments_length
+from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.protocol.position import START, Hash, Position
-from secure_fl.protocol.sums import Quantity, Turn, Values
+from secure_fl.protocol.sums import STEP_SLOTS, Quantity, Turn, Values, widest
 
 MOST_ALONE = 3
 """The rounds that a site trains without a sum, and so the most that it can be ahead of the rest."""
@@ -45,14 +47,27 @@ class SumKind:
     settles: Callable[[Study, Values], bytes] | None = None
     """Gives the outcome of the totals. The turns of such a kind are left out once all sites hold
     one outcome, and whenever a site is missing."""
+    release: ReleaseKind | None = None
+    """Under DP, what the gate charges before it adds noise to the quantities with a sensitivity."""
 
 
 def _update(config: Study, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
     kept = sum(size for size, is_local in zip(shape.unit_sizes, local, strict=False) if is_local)
-    moments = moments_length(shape.units) if config.merge_rule.uploads_moments and not local else 0
+    moments = moments_length(shape.units) if config.uploads_moments and not local else 0
     return (
         Quantity("weights", shape.weights - kept, config.quantisation.weights),
         Quantity("moments", moments, config.quantisation.moments),
+    )
+
+
+def step_quantities(config: Study, weights: int) -> tuple[Quantity, ...]:
+    """The clipped gradients with their count. The rest follows from earlier sums: a sketch of the
+    site's model, and how many gradients have never reached it."""
+    bound = widest(max(map(len, config.summed_cohorts)))
+    return (
+        Quantity("gradient", weights + 1, bound, exact=True, sensitivity=2**18),
+        Quantity("sketch", 64, bound, exact=True),
+        Quantity("missed", 1, bound, exact=True),
     )
 
 
@@ -69,6 +84,13 @@ VOTE = SumKind(
     everyone=True,
     settles=_elect,
 )
+STEP = SumKind(
+    "step",
+    lambda config: range(config.rounds * config.joint_steps),
+    lambda config, shape, local: step_quantities(config, shape.weights),
+    release="gradients",
+)
+"""It has `dp.steps` turns before each round's update, in `STEP_SLOTS`."""
 KINDS = [UPDATE, VOTE]
 """A kind's place in this list is its slot in a round. Runs store slots, so add only at the end."""
 
@@ -78,12 +100,20 @@ class Programme:
         self.config, self.most_alone, self._kinds = config, most_alone, tuple(KINDS)
         self.sites = config.site_names
         self.trainers = [site.name for site in config.sites if site.trains]
-        kinds = enumerate(self._kinds)
+        dp = config.dp_at(self.trainers[0]) if config.joint_steps else None
+        self.steps = dp.steps if dp else 0
+        """The joint steps in each round."""
+        kinds = [*enumerate(self._kinds), *((slot, STEP) for slot in STEP_SLOTS[: self.steps])]
         self.turns = sorted(Turn(r, slot) for slot, kind in kinds for r in kind.rounds(config))
         self._known = {START, *self.turns}
 
     def kind(self, turn: Turn) -> SumKind:
-        return self._kinds[turn.slot]
+        return STEP if turn.slot in STEP_SLOTS else self._kinds[turn.slot]
+
+    def step(self, turn: Turn) -> int:
+        """The place of a joint step in the whole study, from 0. It is 0 for any other turn."""
+        is_step = turn.slot in STEP_SLOTS
+        return turn.round * self.steps + STEP_SLOTS.index(turn.slot) if is_step else 0
 
     def weight(self, *rounds: int) -> float:
         """How far these rounds move a model, in rounds at the full learning rate."""
@@ -97,7 +127,7 @@ class Programme:
         if "holding" in phases or phases == {"begun"}:
             return front
         stopped = {s for s, each in positions.items() if each.onward in ("capped", "finished")}
-        if stopped.issuperset(self.trainers):
+        if stopped.issuperset(self.trainers) or (self.steps and self._no_sum_without(stopped)):
             return None
         there = {s for s, p in positions.items() if p.turn == front and p.onward != "finished"}
         level = there.issuperset(self.sites)
@@ -105,6 +135,16 @@ class Programme:
             if not self.kind(turn).settles or (level and not self.outcome(positions)):
                 return turn
         return None
+
+    def _no_sum_without(self, gone: set[str]) -> bool:
+        """Joint steps end then, since no site can take one alone."""
+        config = self.config
+        fewest = 1 if config.allow_peer_visibility else SMALLEST_HIDING_COHORT
+        return all(
+            len(set(cohort) - gone) < (len(cohort) if config.absence == "wait" else fewest)
+            and not gone.isdisjoint(cohort)
+            for cohort in config.summed_cohorts
+        )
 
     def front(self, positions: Mapping[str, Position]) -> Turn:
         """The latest turn that a training site has begun, if two have had a sum shortly before."""

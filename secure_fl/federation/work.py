@@ -93,6 +93,8 @@ class Make(Work):
 
     kind: str
     round: int
+    step: NonNegativeInt = 0
+    """Of a joint step, its place in the whole study."""
     names: tuple[str, ...]
     outcome: str
     """The outcome that is in force, in hexadecimal."""
@@ -107,6 +109,7 @@ class Take(Work):
 
     kind: str
     round: int
+    step: NonNegativeInt = 0
     sites: dict[str, int]
     """By cohort, or `all`: how many sites are behind its values."""
     rejected: dict[int, str] = Field(default={})

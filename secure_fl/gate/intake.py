@@ -10,7 +10,8 @@ from secure_fl.network.bodies import PartList
 from secure_fl.protocol.codec import Codec
 from secure_fl.protocol.handshake import handshake_bytes
 from secure_fl.protocol.parts import LARGEST_PART
-from secure_fl.protocol.sums import Quantity
+from secure_fl.protocol.position import START
+from secure_fl.protocol.sums import STEP_SLOTS, Quantity
 
 _BYTES_A_SLOT = 16
 """A sum holds two coefficients of at most 60 bits for each slot."""
@@ -25,14 +26,16 @@ class Intake:
         self._sites, self._cohorts = len(config.sites), config.cohort_members
         self._calls = limits.Allowance(limits.CALLS_A_SECOND, limits.CALLS_AT_ONCE, clock)
         self._parameters = self._round = 0
+        self._step = START
         self.is_open = False
         """Whether the site has ever opened in this process, and so knows its model's size."""
 
     def note(self, reply: SiteReply) -> None:
         self.is_open |= reply.code == "ok"
         self._parameters = max(self._parameters, reply.shared_parameters)
-        if reply.round > self._round:
-            self._round = reply.round
+        step = reply.position.turn if reply.position.turn.slot in STEP_SLOTS else START
+        if reply.round > self._round or step > self._step:
+            self._round, self._step = max(self._round, reply.round), max(self._step, step)
             self._calls.renew()
 
     def may_take_call(self) -> bool:

@@ -1,26 +1,27 @@
 """The gate's side of its job: each request, and the checks on all that the job hands over."""
 
-import hashlib
+import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from secure_fl.config.agreed import Study
 from secure_fl.federation import work
 from secure_fl.federation.codes import JobFailed, Refusal
-from secure_fl.federation.events import DataWarning
+from secure_fl.federation.events import DataWarning, DpPlan, Spent
 from secure_fl.federation.messages import Scores
 from secure_fl.federation.recorder import Recorder
+from secure_fl.gate.noise import noised
 from secure_fl.gate.record import RecordFile
+from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.spending import Budget
 from secure_fl.protocol.errors import LocalError
-from secure_fl.protocol.sums import Quantity, Values, check_values
+from secure_fl.protocol.sums import Quantity, Turn, Values, check_values
 
 _Answer = TypeVar("_Answer", bound=work.Work)
-_BudgetFor = Callable[[int], Budget]
+_BudgetFor = Callable[[int | None], Budget]
 
 
 class Outlet:
@@ -33,7 +34,7 @@ class Outlet:
         self.budget: Budget | None = None
         self._wanted: set[str] = set()
         self._values: dict[str, NDArray[Any]] = {}
-        self._paid_round = 0
+        self._paid_round, self._has_planned = 0, False
 
     def ask(self, request: work.Work, kind: type[_Answer]) -> _Answer:
         answer = self._job.call(request, self._serve)
@@ -44,7 +45,8 @@ class Outlet:
         return answer
 
     def charge(self, round_: int) -> None:
-        self._file.update(owes_noise=round_)
+        if self.budget and not self.budget.plan.joint:
+            self._file.update(owes_noise=round_)
         if not (self.budget and self.budget.charge("gradients", round_)):
             raise Refusal("ledger", f"Round {round_} cannot be charged.")
         self._paid_round = round_
@@ -65,6 +67,31 @@ class Outlet:
         finally:
             self._wanted, self._values, self._paid_round = set(), {}, 0
 
+    def noised(
+        self, kind: ReleaseKind, turn: Turn, quantities: Sequence[Quantity], values: Values
+    ) -> Values:
+        """What may leave in place of `values`. See `gate.noise`. Without DP they are unchanged."""
+        if not (self._budget_for and quantities):
+            return values
+        if not self.budget:
+            self.budget = self._budget_for(None)
+            self.record_plan()
+        result = noised(self.budget, self._file, kind, turn, quantities, values)
+        if kind != "gradients":
+            self.record_spending(None)
+        return result
+
+    def record_plan(self) -> None:
+        if self.budget:
+            self._journal.record(DpPlan(**dataclasses.asdict(self.budget.plan)))
+
+    def record_spending(self, round_: int | None) -> None:
+        if budget := self.budget:
+            mark, delta = budget.ledger.record.mark(), budget.plan.delta
+            self._file.update(ledger=mark)
+            line = Spent(round=round_, epsilon=budget.epsilon(), delta=delta, mark=mark)
+            self._journal.record(line)
+
     def close(self) -> None:
         self._job.close()
         if self.budget:
@@ -76,8 +103,8 @@ class Outlet:
             case work.SecureSum(name=name) if name in self._wanted and vector is not None:
                 self._wanted.remove(name)
                 self._values[name] = vector
-            case work.Plans() if self._budget_for and not budget:
-                self.budget = self._budget_for(ask.patients)
+            case work.Plans() if self._budget_for and not self._has_planned:
+                self.budget, self._has_planned = self._budget_for(ask.patients), True
                 return work.Planned(plan=self.budget.plan)
             case work.Noise(kind=kind) if budget and vector is not None:
                 noised = budget.noised(kind, vector)
@@ -95,14 +122,6 @@ class Outlet:
             case _:
                 raise _misbehaved(f"asked for a {type(ask).__name__} that is not allowed now")
         return work.Work()
-
-
-def digest_of(values: Values) -> str:
-    digest = hashlib.sha256()
-    for name, vector in sorted(values.items()):
-        digest.update(f"{name} {vector.dtype.str} {vector.size} ".encode())
-        digest.update(np.ascontiguousarray(vector).data)
-    return digest.hexdigest()
 
 
 def checked(scores: Scores, config: Study) -> Scores:

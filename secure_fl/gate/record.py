@@ -8,7 +8,9 @@ from secure_fl.federation.messages import Metrics
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
 from secure_fl.gate.state import State
+from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.ledger import Mark
+from secure_fl.protocol.sums import Turn
 from secure_fl.storage.place import Endorsed
 
 RECORD = "record.json"
@@ -18,6 +20,17 @@ class Extension(Record):
     after: int
     """The last round that the site had begun when its operator allowed more."""
     rounds_before: int
+
+
+class Draw(Record):
+    """The noise of one contribution. It serves these values, and no others."""
+
+    turn: Turn
+    values: str
+    """Their hash, before the noise."""
+    secret: str
+    noise: float
+    paid: bool
 
 
 class RunRecord(Versioned):
@@ -42,6 +55,8 @@ class RunRecord(Versioned):
     """The furthest progress that each site has signed, or shown in a sum with this one."""
     owes_noise: int = 0
     """The charged round whose noise the job has not all drawn. Its update must never be sent."""
+    draws: dict[ReleaseKind, Draw] = Field(default={})
+    """The latest of each kind, so that a sum that is repeated gets the very same noise."""
     struck: bool = False
     """Whether the site has rejected a sum, so that a loss of its strikes is noticed."""
     cleared: str = ""

@@ -7,7 +7,7 @@ docs/protocol.md gives the reason for each rule.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from secure_fl.federation.programme import UPDATE
+from secure_fl.federation.programme import STEP, UPDATE
 from secure_fl.gate import state as st
 from secure_fl.gate.state import Action, Event, Members, Role, Situation, State
 from secure_fl.protocol.position import Phase, Position, Readiness, split_round
@@ -94,6 +94,11 @@ class Case:
         return self.role.programme.kind(self.turn) is UPDATE
 
     @property
+    def learns(self) -> bool:
+        """Whether the turn is a part of a round's training, which the ledger must pay for."""
+        return self.trains or self.role.programme.kind(self.turn) is STEP
+
+    @property
     def everyone(self) -> bool:
         return self.role.programme.kind(self.turn).everyone
 
@@ -150,7 +155,7 @@ def _regrouped(case: Case) -> bool:
 
 
 def _unmatched(case: Case) -> bool:
-    ready = sum(mate.is_ready(case.turn, case.trains) for mate in case.mates)
+    ready = sum(mate.is_ready(case.turn, case.learns) for mate in case.mates)
     return ready < len(case.members) - 1
 
 
@@ -164,7 +169,7 @@ STOPS_WORK: Rules = {
         lambda c: c.again and c.state.phase == "closed" and not c.state.contribution,
     ),
     "few lost rounds": ("waiting", _keeps_losing),
-    "within the budget": ("capped", lambda c: c.trains and c.now.capped and _needs_charge(c)),
+    "within the budget": ("capped", lambda c: c.now.capped and _needs_charge(c)),
 }
 STOPS_SENDING: Rules = {
     "no sum with a struck-off cohort": ("stopped", lambda c: c.now.banned and not c.everyone),
@@ -219,13 +224,15 @@ def _witnesses(role: Role) -> int:
 
 
 def _needs_charge(case: Case) -> bool:
-    return case.trains and case.role.private and case.turn.round > case.now.charged
+    return case.learns and case.role.private and case.turn.belongs_to > case.now.charged
 
 
 def _restarted(role: Role, state: State, event: st.Restarted) -> State:
     if state.cohort != role.cohort:
         # An amendment is the operator's own doing, so it is not counted as a change.
         state = replace(state, cohort=role.cohort, last_members=role.cohort)
+    if role.programme.steps:
+        return state  # A joint step shows nothing until it is sent, so it can be worked out again.
     if (round_ := event.charged) > max(event.stored, state.restored) and round_ not in state.lost:
         # Training it again would need a second charge, and could show what made it fail.
         state = replace(state, lost=(*state.lost, round_), lead=_before(state.lead, round_))
@@ -246,7 +253,7 @@ def _caught_up(role: Role, state: State, others: Mapping[str, Position]) -> Stat
         return state
     if (told := seen[-_witnesses(role)]) <= max(own, 2 * state.restored + bool(state.restored)):
         return state
-    last = max(told // 2, min(programme.front(others).round, told // 2 + programme.most_alone))
+    last = max(told // 2, min(programme.front(others).belongs_to, told // 2 + programme.most_alone))
     turn = max(state.turn, Turn(min(last, programme.config.rounds), 0))
     return replace(_moved(state, turn, "closed"), restored=turn.round)
 
@@ -288,7 +295,7 @@ def _play(case: Case, why: Readiness | None, settles: bool) -> Outcome:
             state = replace(state, basis=max(state.basis, state.merged))
         if case.trains and role.expects_sums:
             state = replace(state, alone=(*state.alone, turn.round), lead=(*state.lead, turn.round))
-    actions += [st.Charge(turn.round)] * _needs_charge(case) + [st.Make(turn)]
+    actions += [st.Charge(turn.belongs_to)] * _needs_charge(case) + [st.Make(turn)]
     if why or not role.contributes(turn):
         state = state if state.contribution else replace(state, members=())
         return state, [*actions, st.HoldBack(turn, why)] if why else actions

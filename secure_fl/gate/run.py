@@ -11,13 +11,14 @@ from secure_fl.federation import events, work
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.global_model import accepted_by_most, newest_global
 from secure_fl.federation.messages import Metrics
-from secure_fl.federation.programme import UPDATE, Shape
+from secure_fl.federation.programme import STEP, UPDATE, Shape
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.federation.steps import Parcel
 from secure_fl.gate import rules
 from secure_fl.gate import state as st
-from secure_fl.gate.outlet import Outlet, checked, digest_of
+from secure_fl.gate.noise import digest_of
+from secure_fl.gate.outlet import Outlet, checked
 from secure_fl.gate.record import RecordFile
 from secure_fl.gate.sums import SumReader
 from secure_fl.protocol.decisions import Decision
@@ -117,7 +118,7 @@ class Run:
                     self._take(turn, {}, {})
                 case st.Charge(round_):
                     self._outlet.charge(round_)
-                    self.record_spending(None)
+                    self._outlet.record_spending(None)
                 case st.Make(turn):
                     values, withheld = self._make(turn)
                     if withheld:
@@ -143,7 +144,7 @@ class Run:
         if not self.state.contribution:
             return None
         opened, rejected = {}, {}
-        whole = kind.everyone or (kind is UPDATE and self._config.global_model)
+        whole = kind.everyone or kind is STEP or (kind is UPDATE and self._config.global_model)
         for cohort, parts in sums:
             if session is None or (cohort is None) != kind.everyone:
                 raise Refusal("protocol", "The sums are not those of this turn.")
@@ -158,12 +159,13 @@ class Run:
         own_cohort = session.cohort if session else None
         own_sum = opened.get(own_cohort) if not kind.everyone else None
         own_hash = own_sum.digest.hex() if own_sum and own_sum.members > 1 else ""
-        self._see(dict.fromkeys(self.state.members, 2 * turn.round) if own_hash else {})
+        self._see(dict.fromkeys(self.state.members, 2 * turn.belongs_to) if own_hash else {})
         self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort})))
         if kind is not UPDATE and self.state.phase == "closed" and not opened:
             return None  # The job may hold this turn's totals, and must not hear that it has none.
         self._means = opened if kind is UPDATE and whole else {}
         # A turn with a global model stays open until the sites' decisions have come.
+        own_cohort = None if kind is STEP else own_cohort
         return self._take(turn, opened, rejected, own_cohort, closes=not self._means)
 
     def endorse(self, decisions: Mapping[str, Decision]) -> None:
@@ -194,13 +196,6 @@ class Run:
         self._journal.sync()
         self._file.update(results=results)
 
-    def record_spending(self, round_: int | None) -> None:
-        if budget := self._outlet.budget:
-            mark, delta = budget.ledger.record.mark(), budget.plan.delta
-            self._file.update(ledger=mark)
-            line = events.Spent(round=round_, epsilon=budget.epsilon(), delta=delta, mark=mark)
-            self._journal.record(line)
-
     @property
     def _outcome(self) -> str:
         return self.state.outcome if self.state.settled else ""
@@ -212,7 +207,7 @@ class Run:
 
     def _catch_up(self, before: st.State, round_: int) -> None:
         if self._outlet.budget and self._outlet.budget.charge_up_to(round_):
-            self.record_spending(None)
+            self._outlet.record_spending(None)
         if round_ > before.restored:
             self._journal.record(events.Rejoined(round=round_, recorded=before.turn.round))
             note(
@@ -223,7 +218,7 @@ class Run:
 
     def _capped(self) -> bool:
         budget = self._outlet.budget
-        if not budget or self.state.turn.round >= self._config.rounds:
+        if not (budget and self.role.private) or self.state.turn.belongs_to >= self._config.rounds:
             return False
         capped = not budget.can_afford(budget.plan.gradients)
         if capped and self._journal.record_new(events.Capped(round=budget.last_charged())):
@@ -259,8 +254,13 @@ class Run:
         kind, fresh = self.role.programme.kind(turn), not self.state.contribution
         quantities = self.quantities(turn) if self.role.contributes(turn) else ()
         names = tuple(quantity.name for quantity in quantities)
-        request = work.Make(kind=kind.name, round=turn.round, names=names, outcome=self._outcome)
+        step = self.role.programme.step(turn)
+        request = work.Make(
+            kind=kind.name, round=turn.round, step=step, names=names, outcome=self._outcome
+        )
         values, made = self._outlet.contribution(request, quantities)
+        if kind.release:
+            values = self._outlet.noised(kind.release, turn, quantities, values)
         actions = self.apply(st.Made(digest_of(values), bool(made.rollback)))
         if any(isinstance(each, st.Refuse) for each in actions):
             raise Refusal("damaged", f"The job no longer holds what it sent in round {turn.round}.")
@@ -269,7 +269,7 @@ class Run:
                 events.UpdateStored(round=turn.round, members=self.state.members)
             )
         if fresh and kind is UPDATE:
-            self.record_spending(turn.round)
+            self._outlet.record_spending(turn.round)
         if fresh and made.rollback:
             self._journal.record(events.Rollback(round=turn.round, reason=made.rollback))
         return values, bool(actions)
@@ -282,7 +282,7 @@ class Run:
         own: int | None = None,
         closes: bool = False,
     ) -> work.Taken:
-        """Of its own cohort the job gets the mean of the other members."""
+        """Of the cohort `own`, the job gets the mean of the other members."""
         kind = self.role.programme.kind(turn)
         given = {c: (each.members, each.whole or {}) for c, each in opened.items()}
         if own is not None and own in opened:
@@ -291,6 +291,7 @@ class Run:
         request = work.Take(
             kind=kind.name,
             round=turn.round,
+            step=self.role.programme.step(turn),
             rejected=rejected,
             epsilon=self.epsilon(),
             cpu_seconds=self._cpu_seconds,

@@ -58,6 +58,7 @@ class Gate:
         self._config, self._identity, self._policy, self._place = config, identity, policy, place
         self._file, self.journal, self.close = file, journal, stack.close
         role = Role.of(Programme(config), policy)
+        self._has_dp = config.dp_for(role.site) is not None
         self._handshake: Handshake | None = None
         self._session: Session | None = None
         ledger, witness = place.home / LEDGER_FOLDER, place.home / LEDGER_WITNESS
@@ -73,7 +74,7 @@ class Gate:
             witness=witness,
             extended_after=more.after if more and more.after < config.rounds else 0,
         )
-        self._outlet = outlet = Outlet(job, file, journal, budget_for if role.private else None)
+        self._outlet = outlet = Outlet(job, file, journal, budget_for if self._has_dp else None)
         stack.callback(outlet.close)
         # The shape, and so the length of every sum, is fixed before the job is told of any data.
         describe = work.Describe(config=without_paths(config), site=role.site, home=str(place.home))
@@ -103,8 +104,8 @@ class Gate:
         if budget:
             if mark := self._file.record.ledger:
                 budget.ledger.require(mark)
-            self.journal.record(events.DpPlan(**dataclasses.asdict(budget.plan)))
-            run.record_spending(None)
+            self._outlet.record_plan()
+            self._outlet.record_spending(None)
         run.apply(
             Restarted(max(loaded.stored, state.merged), budget.last_charged() if budget else 0)
         )
@@ -181,8 +182,6 @@ class Gate:
         if taken is None:
             return self._reply(), ()
         figures = {"epsilon": self.run.epsilon(), "test": None, "test_global": None}
-        # The training loss has no noise, so DP does not cover it.
-        figures |= {"loss": None} if self.run.role.private else {}
         reply = self._reply(taken.metrics and taken.metrics.model_copy(update=figures))
         # A round that was merged before may have had other sums than it has now.
         if not (session and taken.accepted and taken.accepted.keys() <= set(cohorts)):
@@ -228,6 +227,9 @@ class Gate:
 
     def _reply(self, metrics: Metrics | None = None, **fields: Any) -> SiteReply:
         run, session, attendance = self.run, self._session, None
+        if metrics and self._has_dp:
+            # Losses and scores have no noise. Those two follow from the noised sums alone.
+            metrics = Metrics(epsilon=metrics.epsilon, rollback=metrics.rollback)
         if self._roster.allows_absence and run.role.uploads:
             left = max(0, run.role.limit(run.state) - run.state.changes)
             attendance = Attendance(

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from secure_fl.jobs.data_record import recorded, require_split
 from secure_fl.jobs.device import choose_device
 from secure_fl.jobs.finish import finish
 from secure_fl.jobs.gate_link import GateLink
+from secure_fl.jobs.joint_training import JointTraining
 from secure_fl.jobs.output import diverted
 from secure_fl.jobs.stored_update import require_room
 from secure_fl.jobs.training import Training
@@ -32,6 +33,7 @@ from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
 from secure_fl.models.hub import without_downloads
 from secure_fl.storage.checkpoints import Checkpoints
+from secure_fl.training.joint import JointLearner
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
 from secure_fl.training.private import open_privacy
@@ -62,7 +64,22 @@ def _vote(training: Training, gate: GateLink, request: work.Make) -> work.Made:
     return work.Made()
 
 
-WORK = {"update": SumWork(_make_update, Training.merge), "vote": SumWork(_vote)}
+def _make_step(training: Training, gate: GateLink, request: work.Make) -> work.Made:
+    for name, vector in cast(JointTraining, training).gradient(request).items():
+        gate.secure_sum(name, vector)
+    return work.Made()
+
+
+def _take_step(training: Training, request: work.Take) -> work.Taken:
+    cast(JointTraining, training).step(request)
+    return work.Taken()
+
+
+WORK = {
+    "update": SumWork(_make_update, Training.merge),
+    "vote": SumWork(_vote),
+    "step": SumWork(_make_step, _take_step),
+}
 
 
 class SiteJob:
@@ -92,8 +109,8 @@ class SiteJob:
     def read(self, config: StudyConfig, site: SiteConfig, home: Path, run: Path | None) -> SiteData:
         return read_site(config, site, home, run)
 
-    def learner(self, *arguments: Any, **settings: Any) -> Learner:
-        return Learner(*arguments, **settings)
+    def learner(self, config: StudyConfig, *arguments: Any, **settings: Any) -> Learner:
+        return (JointLearner if config.joint_steps else Learner)(config, *arguments, **settings)
 
     def export(self, learner: Learner, folder: Path) -> Evaluation:
         return finish(learner, folder)
@@ -143,7 +160,8 @@ class SiteJob:
         learner = self.learner(
             config, site, data, device=device, privacy=privacy, salt=request.salt
         )
-        self._training = training = Training(learner, home, folder)
+        training = (JointTraining if config.joint_steps else Training)(learner, home, folder)
+        self._training = training
         self._stack.callback(training.close)
         merged = training.resume()
         for text in privacy.plan.notes if privacy and merged is None else ():

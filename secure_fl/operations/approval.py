@@ -310,6 +310,7 @@ def _loosened(
         "policy_epsilon_cap": {"epsilon_cap": dp and dp.epsilon},
         "policy_delta_cap": {"delta_cap": dp and dp.delta},
         "policy_patients": {"each_image_is_a_patient": True},
+        "policy_shared_noise": {"shared_noise": True},
         "policy_allow_absence": {"allow_absence": True},
         "policy_model_code": {"model_code": (*policy.model_code, *map(pin, code))},
         "policy_model_weights": {"model_weights": (*policy.model_weights, config.model.weights)},

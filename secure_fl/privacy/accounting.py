@@ -9,11 +9,11 @@ from pydantic import Field
 
 from secure_fl.config.base import Count, Section
 
-ReleaseKind = Literal["gradients", "moments"]
+ReleaseKind = Literal["gradients", "moments", "survey", "names", "results"]
 
 
 class Release(Section):
-    """`count` noised sums, each over a fresh Poisson sample of the training patients."""
+    """`count` noised sums, each over a fresh Poisson sample of the patients that it concerns."""
 
     kind: ReleaseKind
     # No plan comes near these limits. They keep another site's ledger from overflowing an audit.
@@ -21,18 +21,27 @@ class Release(Section):
     """The noise's standard deviation, over the most that one patient can move the sum."""
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     count: Annotated[Count, Field(le=10**9)]
+    patients: Literal["training", "test", "all"] = "training"
+    """A site's split never moves a patient. A site that only tests has none, and charges `all`."""
+    shares: Annotated[Count, Field(le=1024)] = 1
+    """How many sites' equal shares make up that noise. This site added one of them."""
 
 
-def epsilon(releases: Iterable[Release], delta: float, *, loose: bool = False) -> float:
-    """Return an upper bound on the epsilon of `releases`, for adding or removing one patient.
+def epsilon(
+    releases: Iterable[Release], delta: float, *, loose: bool = False, alone: bool = False
+) -> float:
+    """Return an upper bound on the epsilon of `releases`, for adding or removing any one patient.
 
+    With `alone`, only this site's own share of the noise counts, as if all others were against it.
     The `loose` bound is the Renyi one, which no version of the accountant has exceeded.
     """
-    counts: Counter[tuple[float, float]] = Counter()
+    groups: dict[str, Counter[tuple[float, float]]] = {"training": Counter(), "test": Counter()}
     for release in releases:
-        counts[release.noise_multiplier, release.sample_rate] += release.count
-    history = tuple(sorted((noise, rate, count) for (noise, rate), count in counts.items()))
-    return _epsilon(history, delta, loose) if history else 0.0
+        noise = release.noise_multiplier / (release.shares**0.5 if alone else 1)
+        for group in groups if release.patients == "all" else (release.patients,):
+            groups[group][noise, release.sample_rate] += release.count
+    histories = (tuple(sorted((*key, n) for key, n in each.items())) for each in groups.values())
+    return max((_epsilon(history, delta, loose) for history in histories if history), default=0.0)
 
 
 @lru_cache(maxsize=4096)

@@ -12,7 +12,6 @@ from typing import Annotated
 from filelock import Timeout
 from pydantic import Field
 
-from secure_fl.config.base import Count
 from secure_fl.errors import RunError
 from secure_fl.files.locks import take_lock
 from secure_fl.files.records import Record, Versioned, read_record, write_record
@@ -37,7 +36,7 @@ class Entry(Record):
     """One charge. Holds no count of patients or images."""
 
     run: str
-    round: Count
+    round: Annotated[int, Field(ge=0)]
     time: str
     delta: Annotated[float, Field(gt=0, lt=1)]
     """The delta of the study that made the charge."""

@@ -1,7 +1,7 @@
 """The one plan that drives sampling, clipping, noise and accounting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +11,8 @@ from scipy.special import log_ndtr, ndtr
 from secure_fl.config.agreed import Study
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import ConfigError
-from secure_fl.privacy.accounting import Release, epsilon
+from secure_fl.privacy.accounting import Release, ReleaseKind, epsilon
+from secure_fl.privacy.allowances import ALLOWANCES
 from secure_fl.privacy.ledger import LedgerRecord
 
 # FCA ignores a difference below three standard deviations of its noise, and that noise grows
@@ -19,6 +20,8 @@ from secure_fl.privacy.ledger import LedgerRecord
 _NOISE_MARGIN = 3
 _NOMINAL_UNITS = 256
 _LEAST_SPENT = 0.99
+# Of a budget that is shared out in closed form. The rest is for the accountant's own margins.
+_USABLE = 0.998
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,23 @@ class Plan:
     """The fewest training patients at which moments are released; None if the study has none."""
     notes: tuple[str, ...]
     """What the site's operator should be told. Free of counts and identifiers."""
+    joint: bool = False
+    """Whether the noise goes into secure sums, and never to the job."""
+    shares: int = 1
+    """How many sites' shares make up each noise multiplier."""
+    others: tuple[Release, ...] = ()
+    """The noised sums in `ALLOWANCES`."""
 
     @property
     def gradients(self) -> Release:
         """One round's training."""
-        return _gradients(self.noise_multiplier, self.sample_rate, self.steps)
+        release = _gradients(self.noise_multiplier, self.sample_rate, self.steps)
+        return release.model_copy(update={"shares": self.shares})
+
+    def release(self, kind: ReleaseKind, round_: int) -> Release | None:
+        """What one charge of this kind pays for; None if the plan has no such release."""
+        planned = (*self.releases(round_), *self.others) if self.rounds else self.others
+        return next((release for release in planned if release.kind == kind), None)
 
     def moments(self, round_: int) -> Release | None:
         return _moments(self.moment_noise_multiplier, 1) if round_ <= self.moment_rounds else None
@@ -56,9 +71,10 @@ class Plan:
         return (self.gradients, moments) if moments else (self.gradients,)
 
     def releases_from(self, first_round: int) -> list[Release]:
-        """Return all that is released from that round to the last."""
+        """Return all that is released from that round on. Round 1 includes what precedes it."""
         rounds = range(first_round, self.rounds + 1)
-        return [release for round_ in rounds for release in self.releases(round_)]
+        others = [each for each in self.others if first_round <= 1 or each.patients != "training"]
+        return [*(release for round_ in rounds for release in self.releases(round_)), *others]
 
     @property
     def planned_epsilon(self) -> float:
@@ -95,24 +111,36 @@ def make_plan(
     delta is small enough and whether moments are released. Without it, the plan is that of a
     site below `moments_from_patients`.
     """
-    dp = config.dp_at(site)
+    return site_plan(config, site, patients, earlier) if config.dp_at(site) else None
+
+
+def site_plan(
+    config: Study, site: str, patients: int | None = None, earlier: Earlier = NOTHING_EARLIER
+) -> Plan | None:
+    """The same for any site. One that only tests plans no rounds."""
+    dp = config.dp_for(site)
     if dp is None:
         return None
+    rounds = config.rounds if config.site(site).trains else 0
     if patients is not None:
         _check_size(dp, site, patients)
-    moment_rounds = _rounds_with_moments(config) if dp.moments_share else 0
+    moment_rounds = _rounds_with_moments(config) if dp.moments_share and rounds else 0
     moment_noise, threshold = _moment_noise(dp, moment_rounds) if moment_rounds else (0.0, None)
     if threshold is None or patients is None or patients < threshold:
         moment_rounds, moment_noise = 0, 0.0
     moments_left = moment_rounds - earlier.rounds
-    others = list(earlier.releases)
+    trainers = sum(each.trains for each in config.sites)
+    shares = trainers - dp.colluders if dp.noise == "shared" else 1
+    allowed = tuple(_allowed(config, site, dp, shares, earlier))
+    every = [*earlier.releases, *(each for each in allowed if each not in earlier.releases)]
+    others = [each for each in every if each.patients == "training"]
     if moments_left > 0:
         others.append(_moments(moment_noise, moments_left))
-    steps = dp.steps * (config.rounds - earlier.rounds)
+    steps = dp.steps * max(rounds - earlier.rounds, 1)
     return Plan(
         epsilon=dp.epsilon,
         delta=dp.delta,
-        rounds=config.rounds,
+        rounds=rounds,
         sample_rate=dp.sample_rate,
         steps=dp.steps,
         images_per_patient=dp.images_per_patient,
@@ -122,7 +150,33 @@ def make_plan(
         moment_noise_multiplier=moment_noise,
         moments_from_patients=threshold,
         notes=_notes(config, dp, None if moment_rounds else threshold),
+        joint=config.joint_steps,
+        shares=shares,
+        others=allowed,
     )
+
+
+def _allowed(
+    config: Study, site: str, dp: DpConfig, shares: int, earlier: Earlier
+) -> Iterator[Release]:
+    """Yield the release of each allowance. After an extension, test patients have what is left."""
+    trains, whole = config.site(site).trains, _USABLE * _gaussian_mu(dp) ** 2
+    tested = (each for each in earlier.releases if each.patients != "training" and earlier.rounds)
+    left = whole - sum(each.noise_multiplier**-2 for each in tested)
+    for kind, allowance in ALLOWANCES.items():
+        on_training = allowance.patients == "training"
+        budget = allowance.share(config) * (whole * trains if on_training else left)
+        if on_training and (made := [each for each in earlier.releases if each.kind == kind]):
+            yield made[0]
+        elif budget > 1e-3 * allowance.share(config) * whole:
+            yield Release(
+                kind=kind,
+                noise_multiplier=_round_up(budget**-0.5),
+                sample_rate=1.0,
+                count=1,
+                patients=allowance.patients if trains else "all",
+                shares=shares,
+            )
 
 
 def possible_plans(config: Study, site: str, earlier: Earlier = NOTHING_EARLIER) -> list[Plan]:
@@ -155,7 +209,7 @@ def _check_size(dp: DpConfig, site: str, patients: int) -> None:
 
 
 def _rounds_with_moments(config: Study) -> int:
-    if len(config.sites) == 1:
+    if len(config.sites) == 1 or not config.uploads_moments:
         return 0
     return config.merge_rule.rounds_with_moments(config.rounds, config.fca.warmup_rounds)
 

@@ -12,7 +12,7 @@ from secure_fl.config.limits import require_limits
 from secure_fl.errors import RunError
 from secure_fl.privacy.accounting import Release, ReleaseKind, epsilon
 from secure_fl.privacy.ledger import Ledger, read_ledger
-from secure_fl.privacy.plan import Earlier, Plan, make_plan
+from secure_fl.privacy.plan import Earlier, Plan, site_plan
 from secure_fl.privacy.randomness import add_noise
 
 MOMENTS_SENSITIVITY = 2**0.5
@@ -30,7 +30,7 @@ class Budget:
         self.plan, self.ledger, self._run = plan, ledger, run
         self._cap, self._cap_delta = cap, cap_delta
         self.paid: Counter[ReleaseKind] = Counter()
-        """The noised sums that are paid for, and not yet drawn."""
+        """The noised sums that are paid for, and that training has yet to ask for."""
 
     def epsilon(self) -> float:
         """Return what all runs together have spent, at this study's delta."""
@@ -41,6 +41,11 @@ class Budget:
         own = (entry for entry in self.ledger.record.entries if entry.run == self._run)
         return max((entry.round for entry in own if entry.release.kind == kind), default=0)
 
+    def charged(self, kind: ReleaseKind, round_: int) -> Release | None:
+        """What this run has paid for in that round, if anything of this kind."""
+        own = (e for e in self.ledger.record.entries if (e.run, e.round) == (self._run, round_))
+        return next((entry.release for entry in own if entry.release.kind == kind), None)
+
     def can_afford(self, release: Release) -> bool:
         record = self.ledger.latest()
         return (
@@ -50,14 +55,14 @@ class Budget:
 
     def charge(self, kind: ReleaseKind, round_: int) -> bool:
         """Pay for a round's releases of this kind, if the plan has any and the budget allows it."""
-        release = self.plan.gradients if kind == "gradients" else self.plan.moments(round_)
-        if release is None:
+        if (release := self.plan.release(kind, round_)) is None:
             return False
         # Charged before training: a crash may waste budget, but can never refund it.
         affordable = partial(self.can_afford, release)
         if not self.ledger.charge(self._run, round_, self.plan.delta, release, affordable):
             return False
-        self.paid[kind] = release.count
+        if kind in ("gradients", "moments") and not self.plan.joint:
+            self.paid[kind] = release.count
         return True
 
     def charge_up_to(self, last: int) -> bool:
@@ -85,7 +90,7 @@ class Budget:
 def open_budget(
     config: Study,
     site: str,
-    patients: int,
+    patients: int | None,
     folder: Path,
     *,
     cap: float | None = None,
@@ -102,7 +107,7 @@ def open_budget(
     require_limits(config)
     run = run or config.digest().hex()
     earlier = Earlier.of(read_ledger(folder, witness), run, extended_after)
-    if (plan := make_plan(config, site, patients, earlier)) is None:
+    if (plan := site_plan(config, site, patients, earlier)) is None:
         raise BudgetSpent(f"the study has no `dp` at {site}")
     limit, delta = plan.epsilon if cap is None else cap, min(plan.delta, cap_delta or plan.delta)
     return Budget(plan, Ledger(folder, site, witness), run, limit, delta)

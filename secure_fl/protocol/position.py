@@ -68,6 +68,8 @@ class Position:
     @property
     def progress(self) -> int:
         """Twice the round, and one more once the site has closed that round with its update."""
+        if self.turn.belongs_to > self.turn.round:
+            return 2 * self.turn.belongs_to
         closed = self.turn > START and self.phase == "closed" and self.again != "lost"
         return 2 * self.turn.round + (closed or self.turn.slot > 0)
 

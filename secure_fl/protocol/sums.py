@@ -14,6 +14,9 @@ from secure_fl.protocol.errors import LocalError
 Values = Mapping[str, NDArray[Any]]
 """A vector for each quantity of a sum, by name."""
 
+STEP_SLOTS = range(16, 2**15)
+"""A round's turns in these slots are the joint steps of the next round."""
+
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -22,6 +25,11 @@ class Turn(NamedTuple):
 
     round: int
     slot: int
+
+    @property
+    def belongs_to(self) -> int:
+        """The round that this turn is a part of."""
+        return self.round + (self.slot in STEP_SLOTS)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Quantity:
     bound: float
     exact: bool = False
     """Whether the values are whole numbers, summed without rounding. Others go to a grid."""
+    sensitivity: float = 0.0
+    """The furthest that adding or removing a patient moves exact values. 0 if none can."""
 
     def __post_init__(self) -> None:
         least = 0 if self.exact else float(_FLOAT32.tiny)
@@ -63,6 +73,11 @@ class Sum:
             for q in self.quantities
         )
         return digest("layout/v2", self.context, *entries)
+
+
+def widest(members: int) -> int:
+    """The largest bound that an exact sum of so many sites can have."""
+    return (2**39 - 1) // members
 
 
 def check_values(quantities: Sequence[Quantity], values: Values) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from secure_fl.config.study import StudyConfig
 from secure_fl.jobs.output import diverted_descriptors
 from secure_fl.jobs.site_job import SiteJob
+from secure_fl.simulation.faulty_joint import FaultyJointLearner
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.training.learner import Learner
 
@@ -18,8 +20,9 @@ class SimulatedJob(SiteJob):
         super().__init__()
         self._own_process = own_process
 
-    def learner(self, *arguments: Any, **settings: Any) -> Learner:
-        return FaultyLearner(*arguments, **settings)
+    def learner(self, config: StudyConfig, *arguments: Any, **settings: Any) -> Learner:
+        kind = FaultyJointLearner if config.joint_steps else FaultyLearner
+        return kind(config, *arguments, **settings)
 
     @contextlib.contextmanager
     def quietly(self, home: Path) -> Iterator[None]:

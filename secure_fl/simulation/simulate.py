@@ -11,6 +11,7 @@ from secure_fl.coordinator.run import Engine, conduct
 from secure_fl.errors import ConfigError
 from secure_fl.federation.progress import Listener, ignore
 from secure_fl.federation.transport import Transport
+from secure_fl.gate.record import read_run_record
 from secure_fl.liveness import Clock
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
@@ -20,7 +21,7 @@ from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import write_policy
 from secure_fl.storage.run_state import SITES
-from secure_fl.storage.summary import Summary
+from secure_fl.storage.summary import Summary, write_summary
 
 
 def simulate(
@@ -40,9 +41,21 @@ def simulate(
         _furnish(config, out / SITES)
         return engine() if engine else InProcess(simulated_host(out), clock)
 
-    return conduct(
+    summary = conduct(
         config, out, simulated=True, resume=resume, engine=start, listener=listener, clock=clock
     )
+    return _with_withheld_scores(summary, config, out)
+
+
+def _with_withheld_scores(summary: Summary, config: StudyConfig, out: Path) -> Summary:
+    """Under DP no site sends its scores. A simulation holds all their folders, and reads them."""
+    sites = dict(summary.sites)
+    for name in filter(config.dp_for, config.site_names):
+        if results := read_run_record(out / SITES / name).results:
+            sites[name] = sites[name].model_copy(update={"metrics": results.scores()})
+    if sites != summary.sites:
+        write_summary(out, summary := summary.model_copy(update={"sites": sites}))
+    return summary
 
 
 def _require_data(config: StudyConfig) -> None:
@@ -90,4 +103,5 @@ def permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, s
         model_weights=(model.weights,) if model.weights else (),
         share_metrics=True,
         allow_absence=absence,
+        shared_noise=config.shares_noise,
     )

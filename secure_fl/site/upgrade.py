@@ -23,7 +23,7 @@ from secure_fl.federation.programme import KINDS, MOST_ALONE, VOTE
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError, write_record
 from secure_fl.gate.budget import intact_ledger, require_mark
-from secure_fl.gate.outlet import digest_of
+from secure_fl.gate.noise import digest_of
 from secure_fl.gate.record import RECORD, Extension, RunRecord, read_run_record
 from secure_fl.gate.state import State
 from secure_fl.privacy.ledger import Mark

@@ -41,6 +41,8 @@ class Terms(Versioned):
     epsilon_cap: Positive | None = None
     """The most that all studies together may spend. If unset, the current study's epsilon."""
     delta_cap: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    shared_noise: bool = False
+    """Whether epsilon, and so the cap, may rest on the noise that other sites add."""
     each_image_is_a_patient: bool = False
     configurations: tuple[Annotated[str, AfterValidator(_is_a_hash)], ...] = ()
     model_code: tuple[str, ...] = ()

@@ -43,6 +43,9 @@ allow_absence: false
 member_changes: 4
 
 require_dp: true
+# Whether a study may share its noise (`dp.noise: shared`). Its epsilon, and so the cap below, then
+# holds only while few enough of the other sites work against this one.
+shared_noise: false
 # The most that all studies together may ever spend, measured at a delta of at most delta_cap.
 # One study at this epsilon spends all of it. Try a study with --rehearse, which spends nothing.
 epsilon_cap: {cap:g}

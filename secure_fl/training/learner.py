@@ -28,10 +28,11 @@ from secure_fl.training.following import follow
 from secure_fl.training.leakage_inputs import keep_for_leakage
 from secure_fl.training.merging import Merger, Own
 from secure_fl.training.moments import measure_moments, withholds_moments
+from secure_fl.training.pace import PaceScreen
 from secure_fl.training.parameters import Parameters
 from secure_fl.training.peers_view import PeersView, step_seen
 from secure_fl.training.picture import write_units
-from secure_fl.training.records import LearnerState, Merged, Trained
+from secure_fl.training.records import LearnerState, Merged, Screened, Trained
 from secure_fl.training.trainer import Snapshot, Trainer
 from secure_fl.training.validate import Panel, observe
 from secure_fl.training.views import Views
@@ -77,7 +78,8 @@ class Learner:
             self.task, site, self.network, self._parameters, self._train, privacy, salt
         )
         self._val = self._views(data.val, 0)
-        self._panel = Panel.of(data.val)
+        # Under DP no validation patient may shape a model, a decision or a score.
+        self._panel = Panel.of(Split((), ()) if privacy else data.val)
         observe_with = self._observe if self._panel.indices else None
         self._merger = Merger(config, self._units, observe_with, partial=self.task.partial)
         self._ending = Ending(config, self.trainer, self._units, self._fit, observe_with)
@@ -88,6 +90,7 @@ class Learner:
         self._behaviour: Behaviour | None = None
         self._upload = np.zeros(self.shared_parameters, np.float32)
         self._history = History()
+        self._pace = PaceScreen(config) if privacy else None
         self._saturations = 0
         if privacy:
             privacy.bind(self.network, self.task.losses)
@@ -157,7 +160,12 @@ class Learner:
         reach = history.reach(weights, self._parameters.sizes)
         own = Own(Update(weights, self._moments), self._current(), reach, history.shared_loss or 0)
         filled = [self._with_local_units(source, weights) for source in sources]
-        outcome = self._merger.merge(round_, own, filled)
+        start, pace = weights if history.start is None else history.start, self._pace
+        sound = [each for each in filled if not pace or pace.passes(round_, start, each)]
+        outcome = self._merger.merge(round_, own, sound)
+        judged = dict(zip(sound, outcome.decisions, strict=True))
+        decisions = (judged.get(each, Screened(each.cohort, False, "too_far")) for each in filled)
+        outcome = replace(outcome, decisions=tuple(decisions))
         self._parameters.write(outcome.weights)
         self._behaviour, self._locality = outcome.behaviour, outcome.locality
         if outcome.specificity is not None:
@@ -213,6 +221,7 @@ class Learner:
         optional = {"mask": self._local, "start": self._history.start}
         arrays |= {name: array for name, array in optional.items() if array is not None}
         state = LearnerState(arrays, {"saturations": self._saturations, **self._history.values()})
+        state = self._pace.added_to(state) if self._pace else state
         return self._ending.best.added_to(state) if self._ending.best else state
 
     def restore(self, state: LearnerState) -> None:
@@ -224,6 +233,8 @@ class Learner:
         self._moments = np.zeros(self._moment_count, np.float32)
         self._saturations = state.values["saturations"]
         self._history = History.stored(arrays.get("start"), state.values)
+        if self._pace:
+            self._pace.restore(state)
         self._ending.best, self._ending.tailored = Best.stored_in(state), False
 
     def use_memory_mapped(self, state: Mapping[str, NDArray[Any]], upload: Vector | None) -> None:
@@ -238,7 +249,7 @@ class Learner:
 
     def write_records(self, folder: Path) -> None:
         """Write the picture of local units, and what a later measurement of leakage needs."""
-        if self.config.merge_rule.uploads_moments and self.site.trains:
+        if self.config.uploads_moments and self.site.trains:
             local = self._locality if self._local is None else self._local.astype(np.float64)
             write_units(self._units, local, self.site.name, folder)
         keep_for_leakage(folder, self._parameters.changing, self.data)

@@ -33,8 +33,8 @@ class Parameters:
     """Reads and writes the shared parameters as their difference from the initial ones."""
 
     def __init__(self, network: Network) -> None:
-        self._shared = network.shared()
-        self.sizes = [p.numel() for p in self._shared.values() if p.numel()]
+        self.shared = network.shared()
+        self.sizes = [p.numel() for p in self.shared.values() if p.numel()]
         self.changing: dict[str, Tensor] = {**network.trainable(), **_changing_buffers(network)}
         """All that training can change."""
         frozen = {k: v for k, v in network.state_dict().items() if k not in self.changing}
@@ -44,30 +44,30 @@ class Parameters:
             described = json.dumps(architecture, sort_keys=True).encode()
             self.frozen_digest = hashlib.sha256(self.frozen_digest + described).digest()
         self.initial_digest = hashlib.sha256(self.frozen_digest + digest_of(self.changing)).digest()
-        initial = flatten(self._shared.values())
+        initial = flatten(self.shared.values())
         initial.flags.writeable = False
-        self.initial = _initials.setdefault((self.initial_digest, *self._shared), initial)
+        self.initial = _initials.setdefault((self.initial_digest, *self.shared), initial)
 
     def read(self) -> Vector:
-        update = flatten(self._shared.values())
+        update = flatten(self.shared.values())
         update -= self.initial
         return update
 
     @torch.no_grad()
     def write(self, update: Vector) -> None:
-        for parameter, values in zip(self._shared.values(), self.unflatten(update), strict=True):
+        for parameter, values in zip(self.shared.values(), self.unflatten(update), strict=True):
             parameter.copy_(values)
 
     def unflatten(self, update: Vector) -> Iterator[Tensor]:
         """The shared parameters that `update` stands for, one at a time, on their device."""
-        ends = np.cumsum([p.numel() for p in self._shared.values()])[:-1]
+        ends = np.cumsum([p.numel() for p in self.shared.values()])[:-1]
         pieces = zip(np.split(self.initial, ends), np.split(update, ends), strict=True)
-        for parameter, (initial, change) in zip(self._shared.values(), pieces, strict=True):
+        for parameter, (initial, change) in zip(self.shared.values(), pieces, strict=True):
             yield torch.from_numpy(initial + change).view(parameter.shape).to(parameter.device)
 
     def positions_of(self, module: torch.nn.Module) -> np.typing.NDArray[np.bool_]:
         inside = {id(p) for p in module.parameters()}
-        return np.concatenate([np.full(p.numel(), id(p) in inside) for p in self._shared.values()])
+        return np.concatenate([np.full(p.numel(), id(p) in inside) for p in self.shared.values()])
 
     def copy(self) -> dict[str, Tensor]:
         """A copy of all that training can change, for `load`."""

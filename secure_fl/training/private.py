@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,7 +44,7 @@ class SitePrivacy:
 
     def __init__(self, config: StudyConfig, patients: Patients, budget: NoiseSource) -> None:
         self._config, self._patients, self.budget, self.plan = config, patients, budget, budget.plan
-        self._step: PrivateStep | None = None
+        self.step: PrivateStep | None = None
 
     def epsilon(self) -> float:
         return self.budget.epsilon()
@@ -53,7 +54,7 @@ class SitePrivacy:
 
         Raises `ConfigError`, naming what would break the guarantee.
         """
-        self._step = PrivateStep(self._config, self.plan, self._patients, network, loss)
+        self.step = PrivateStep(self._config, self.plan, self._patients, network, loss)
 
     def train_round(self, round_: int, optimiser: torch.optim.Optimizer, fetch: Fetch) -> None:
         """Charge the ledger, then take the plan's steps.
@@ -61,9 +62,9 @@ class SitePrivacy:
         `fetch` must give each image randomness that is independent of the other images, and that
         does not come from the study's seed.
         """
-        if self._step is None:
+        if self.step is None:
             raise RunError("DP has no model to train. Call `bind` first")
-        bound = set(self._step.parameters)
+        bound = set(self.step.parameters)
         if any(
             p.requires_grad and p not in bound
             for group in optimiser.param_groups
@@ -73,7 +74,7 @@ class SitePrivacy:
         if not self.budget.charge("gradients", round_):
             raise BudgetSpent("The site has spent its privacy budget, and trains no further")
         for _ in range(self.plan.steps):
-            self._step.set_gradients(fetch, partial(self.budget.noised, "gradients"))
+            self.step.set_gradients(fetch, partial(self.budget.noised, "gradients"))
             optimiser.step()
             note_progress()
         optimiser.zero_grad()
@@ -121,6 +122,9 @@ def trial_privacy(
 
     def budget_for(patients: int) -> NoiseSource:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        return stack.enter_context(closing(open_budget(config, site.name, patients, folder)))
+        budget = stack.enter_context(closing(open_budget(config, site.name, patients, folder)))
+        # With no sum to carry the noise, the site takes its steps alone and adds all of it.
+        budget.plan = replace(budget.plan, joint=False, shares=1)
+        return budget
 
     return open_privacy(config, site, data, budget_for)

@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.models.devices import without_tf32
 from secure_fl.models.network import Features, Network
 from secure_fl.privacy.plan import Plan
-from secure_fl.privacy.step import AddNoise, Patients, noised_gradient, unseeded_torch
+from secure_fl.privacy.step import AddNoise, Patients, clipped_sum, noised_gradient, unseeded_torch
 from secure_fl.tasks.base import Loss
 from secure_fl.tasks.table import task_of
 
@@ -58,12 +60,22 @@ class PrivateStep:
             # In the parameter's own layout: a fused optimiser pairs the two by memory address.
             weight.grad = torch.empty_like(weight).copy_(part.view_as(weight))
 
-    def _noised(self, plan: Plan, patients: Patients, fetch: Fetch, add_noise: AddNoise) -> Tensor:
-        def of(positions: Sequence[int]) -> Tensor:
-            features, targets = fetch(positions)
-            return self._gradients(lambda: self._loss(self._network.decode(features), targets))
+    def clipped_sum(self, drawn: Patients, fetch: Fetch) -> NDArray[np.float64]:
+        """The sum of these patients' clipped gradients. It has no noise, and is for the gate."""
+        self._network.train()
+        of, zero = partial(self._gradients_of, fetch), self._gradients.zeros()
+        with unseeded_torch(self._device), _full_precision(self._device):
+            total = clipped_sum(
+                drawn, of, self._plan.clip_norm, zero, self._chunk, alone=self._alone
+            )
+        return total.cpu().numpy()
 
-        zero = self._gradients.zeros()
+    def _gradients_of(self, fetch: Fetch, positions: Sequence[int]) -> Tensor:
+        features, targets = fetch(positions)
+        return self._gradients(lambda: self._loss(self._network.decode(features), targets))
+
+    def _noised(self, plan: Plan, patients: Patients, fetch: Fetch, add_noise: AddNoise) -> Tensor:
+        of, zero = partial(self._gradients_of, fetch), self._gradients.zeros()
         with unseeded_torch(self._device), _full_precision(self._device):
             return noised_gradient(
                 plan, patients, of, zero, self._chunk, add_noise, alone=self._alone

@@ -28,7 +28,8 @@ class Screened:
     accepted: bool
     reason: str
     """Accepted: `accepted`, `in_step` or `unscreened`. Sound, but no help at this site:
-    `different` or `merge_worse`. Probably broken: `non_finite`, `disagrees` or `raises_loss`."""
+    `different` or `merge_worse`. Probably broken: `non_finite`, `disagrees` or `raises_loss`.
+    Under DP, accepted: `caught_up`. Rejected: `other_model`, `too_large` or `too_far`."""
     agreement: float | None = None
     loss_change: float | None = None
 

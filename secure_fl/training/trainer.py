@@ -51,7 +51,9 @@ class Trainer:
         self._device = next(network.parameters()).device
         self.parameters = parameters
         settings = self._config.training
-        if dp := self._config.dp_at(site.name):
+        # A site that only tests follows the joint steps of those that train.
+        follows = not site.trains and self._config.joint_steps
+        if dp := self._config.dp_at(self._config.summed_cohorts[0][0] if follows else site.name):
             settings = settings.model_copy(update={"learning_rate": dp.learning_rate})
         else:
             require_round_length(settings, len(views.split.samples))

@@ -9,7 +9,7 @@ from secure_fl.storage.summary import read_summary
 from tests.federation.harness import QuickLearner, Rig, once
 from tests.studies import tiny_study
 
-DP = {"epsilon": 8, "steps": 1}
+DP = {"epsilon": 8, "steps": 1, "method": "separate"}
 
 
 def charged(rig, site):

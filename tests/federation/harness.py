@@ -17,6 +17,7 @@ from secure_fl.federation.progress import Notice, RoundFinished
 from secure_fl.federation.transport import Answer
 from secure_fl.jobs.finish import finish
 from secure_fl.protocol.wire import describe
+from secure_fl.simulation.faulty_joint import FaultyJointLearner
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
@@ -29,6 +30,7 @@ from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import write_policy
 from secure_fl.storage.run_state import read_run_state
+from secure_fl.training.joint import JointLearner
 
 
 class QuickLearner(FaultyLearner):
@@ -48,8 +50,12 @@ class LocalJob(SimulatedJob):
         super().__init__(own_process)
         self._learners = learners or FaultyLearner
 
-    def learner(self, *arguments, **settings):
-        return self._learners(*arguments, **settings)
+    def learner(self, config, *arguments, **settings):
+        kind = self._learners
+        if config.joint_steps and not issubclass(kind, JointLearner):
+            bases = (kind,) * (not issubclass(FaultyJointLearner, kind)) + (FaultyJointLearner,)
+            kind = type(kind.__name__, bases, {})
+        return kind(config, *arguments, **settings)
 
     def export(self, learner, folder):
         return learner.finish(folder) if hasattr(learner, "finish") else finish(learner, folder)

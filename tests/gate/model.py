@@ -41,6 +41,7 @@ class Setting:
     most_alone: int = 3
     schedule: str = "constant"
     dp: bool = False
+    dp_method: str = "separate"
     vote: bool = False
     forgeries: tuple[str, ...] = ()
     """The sums of its own cohort that a colluder's keys can make a site accept."""
@@ -89,7 +90,7 @@ class Model:
         self.setting = s = setting
         study = {"rounds": ROUNDS, "training": {"schedule": s.schedule}}
         if s.dp:
-            study["dp"] = {"epsilon": 8, "steps": 1}
+            study["dp"] = {"epsilon": 8, "steps": 1, "method": s.dp_method}
         if not s.sums:
             study["merge"] = "none"
         if s.vote:

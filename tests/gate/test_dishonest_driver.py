@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation import steps
-from secure_fl.gate.outlet import digest_of
+from secure_fl.gate.noise import digest_of
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.protocol.epoch import run_digest
 from secure_fl.protocol.session import Session
@@ -26,7 +26,7 @@ EXAMPLES = int(os.environ.get("DISHONEST_DRIVERS", "3"))
 ROUNDS, ACCOMPLICE = 30, "c"
 STUDY = tiny_study(
     4, rounds=ROUNDS, absence="continue", screening="none", merge="average",
-    dp={"epsilon": 4, "steps": 1},
+    dp={"epsilon": 4, "steps": 1, "method": "separate"},
 )  # fmt: skip
 RUN_OF = {run_digest(run): run for run in RUNS}
 STEPS = [

@@ -17,7 +17,7 @@ from tests.federation.harness import LocalJob, QuickLearner, entries
 from tests.gate.driver import charged
 from tests.protocol.kit import forge_sum
 
-DP = {"epsilon": 8, "steps": 2}
+DP = {"epsilon": 8, "steps": 2, "method": "separate"}
 SECRET = "Erika-Mustermann"
 
 

@@ -16,7 +16,7 @@ from tests.gate.driver import RUNS, Driver, charged, restated
 from tests.protocol.kit import forge_sum
 from tests.studies import tiny_study
 
-DP = {"epsilon": 8, "steps": 1}
+DP = {"epsilon": 8, "steps": 1, "method": "separate"}
 
 
 def spent(site):

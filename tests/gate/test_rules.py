@@ -23,7 +23,7 @@ from tests.gate.driver import RUNS, charged, restated
 from tests.protocol.kit import forge_sum, shift_sum
 from tests.studies import tiny_study
 
-DP = {"epsilon": 8, "steps": 1}
+DP = {"epsilon": 8, "steps": 1, "method": "separate"}
 
 
 def test_asked_again_a_site_sends_the_same_update_without_training_or_paying(make):

@@ -167,7 +167,9 @@ GUARDS = {
     "is_over": always("is_over", True),
     "_is_deserted": always("_is_deserted", True),
     "_needs_charge": always("_needs_charge", False),
-    "charge once": rewritten(rules, "_needs_charge", "case.turn.round > case.now.charged", "True"),
+    "charge once": rewritten(
+        rules, "_needs_charge", "case.turn.belongs_to > case.now.charged", "True"
+    ),
     "two sign for a sum": rewritten(rules, "is_confirmed", "min(2,", "min(1,"),
     "a lost round": rewritten(rules, "_restarted", "> max(event.stored, state.restored)", "< 0"),
     "split receipts": always("split_round", None),

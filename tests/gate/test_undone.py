@@ -28,7 +28,8 @@ def senders(rig, round_):
 
 
 @pytest.mark.parametrize(
-    ("how", "dp"), [("nan", None), ("still", None), ("nan", {"epsilon": 8, "steps": 1})]
+    ("how", "dp"),
+    [("nan", None), ("still", None), ("nan", {"epsilon": 8, "steps": 1, "method": "separate"})],
 )
 def test_a_round_that_one_site_undid_gives_no_sum_and_the_study_goes_on(tmp_path, how, dp):
     rig = Rig(tmp_path, learners=failing_in(2, how=how))

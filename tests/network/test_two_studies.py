@@ -115,7 +115,7 @@ def test_an_audit_does_not_blame_a_run_for_what_another_spent_later_under_a_rais
     with opened(first, 1) as gate:
         budget = gate._outlet.budget
         assert budget.charge("gradients", 1)
-        gate.run.record_spending(1)
+        gate._outlet.record_spending(1)
         charge(study(dp={**DP, "epsilon": 20}), 2, [1, 2])
     with opened(first, 1) as gate:
         gate.journal.sync()

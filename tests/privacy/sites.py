@@ -27,7 +27,7 @@ def study(dp=None, **settings):
         "model": TINY_UNET,
         "sites": [{"name": name, "data": "phantom:1"} for name in "abc"],
         "rounds": 5,
-        "dp": {"epsilon": 8, "sample_rate": 0.5, "steps": 2, **(dp or {})},
+        "dp": {"epsilon": 8, "sample_rate": 0.5, "steps": 2, "method": "separate", **(dp or {})},
     }
     return StudyConfig.model_validate({**usual, **settings})
 

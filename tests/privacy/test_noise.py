@@ -74,7 +74,7 @@ def drawn(monkeypatch):
 
     def of(*words):
         left = iter(word % 2**64 for word in words)
-        monkeypatch.setattr(randomness, "_bits", lambda size: np.uint64([next(left)] * size))
+        monkeypatch.setattr(randomness, "_bits", lambda size, _: np.uint64([next(left)] * size))
         return gaussian(1)[0]
 
     return of

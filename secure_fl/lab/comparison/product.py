@@ -15,6 +15,7 @@ from secure_fl.evaluation.scores import Evaluation, Untested
 from secure_fl.federation.problem import PROBLEM
 from secure_fl.federation.progress import Event, RoundFinished, RoundStarted
 from secure_fl.lab.comparison.trial import Trial, play
+from secure_fl.simulation.faulty_joint import FaultyJointLearner
 from secure_fl.simulation.faulty_learner import FaultyLearner
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
@@ -37,6 +38,10 @@ class _Watched(FaultyLearner):
         merged = super().merge(round_, sources)
         _report(self._trial, round_, self.site.name, merged)
         return merged
+
+
+class _WatchedJoint(_Watched, FaultyJointLearner):
+    """The same under joint steps."""
 
 
 def _report(trial: Trial, round_: int, judge: str, merged: Merged) -> None:
@@ -71,7 +76,8 @@ def run_encrypted(trial: Trial) -> None:
 
         def learner(self, *arguments: Any, **settings: Any) -> Learner:
             site = arguments[1]
-            learners[site.name] = _Watched(trial, site, **settings)
+            watched = _WatchedJoint if trial.config.joint_steps else _Watched
+            learners[site.name] = watched(trial, site, **settings)
             return learners[site.name]
 
         def export(self, learner: Learner, folder: Path) -> Evaluation:

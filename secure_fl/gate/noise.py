@@ -1,0 +1,78 @@
+"""The noise in a site's contribution to a sum: charged first, and drawn once."""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from secure_fl.crypto.derive import derive
+from secure_fl.federation.codes import Refusal
+from secure_fl.gate.record import Draw, RecordFile
+from secure_fl.privacy.accounting import ReleaseKind
+from secure_fl.privacy.randomness import integer_noise
+from secure_fl.privacy.spending import Budget
+from secure_fl.protocol.sums import Quantity, Turn, Values
+
+LEAST_DEVIATION = 4.0
+"""From here on, several sites' rounded shares add up to rounded Gaussian noise, to within 1e-60."""
+_FURTHEST = 14
+"""No draw lies so many deviations out."""
+
+
+def noised(
+    budget: Budget,
+    file: RecordFile,
+    kind: ReleaseKind,
+    turn: Turn,
+    quantities: Sequence[Quantity],
+    values: Values,
+) -> Values:
+    """Charge a release, and add this site's noise to each quantity that has a sensitivity.
+
+    Asked again for the same turn, it gives the very same values. If the budget cannot pay, it gives
+    the noise alone, on which peers may rely.
+    """
+    private = [quantity for quantity in quantities if quantity.sensitivity]
+    if (release := budget.plan.release(kind, turn.belongs_to)) is None:
+        return {**values, **{q.name: np.zeros(q.length, np.int64) for q in private}}
+    # After an amendment, a round that is already charged may have fewer sites to share the noise.
+    charged = budget.charged(kind, turn.belongs_to) or release
+    own = max(each.noise_multiplier / math.sqrt(each.shares) for each in (release, charged))
+    own *= math.sqrt(len(private))
+    if any(_FURTHEST * own * quantity.sensitivity > quantity.bound / 2 for quantity in private):
+        raise Refusal("config", "The noise is too large to be summed. Raise `dp.epsilon`.")
+    draw, result = _draw(budget, file, kind, turn, digest_of(values), own), dict(values)
+    for quantity in private:
+        deviation = max(draw.noise * quantity.sensitivity, LEAST_DEVIATION)
+        secret = derive(bytes.fromhex(draw.secret), "quantity/v1", quantity.name)
+        # Clipping, unlike a refusal, neither adds to the sensitivity nor shows on the outside.
+        limit = int(quantity.bound // 2) * draw.paid
+        exact = values[quantity.name].astype(np.int64).clip(-limit, limit)
+        result[quantity.name] = exact + integer_noise(secret, quantity.length, deviation)
+    return result
+
+
+def _draw(
+    budget: Budget, file: RecordFile, kind: ReleaseKind, turn: Turn, values: str, noise: float
+) -> Draw:
+    """The stored draw of this turn, or a new one. It is on disk before its noise exists."""
+    # A charge pays for a round's steps, or else for one sum.
+    turn = turn if kind == "gradients" else Turn(turn.belongs_to, 0)
+    draw = file.record.draws.get(kind)
+    if draw is None or draw.turn < turn:
+        paid = bool(budget.charged(kind, turn.belongs_to)) or budget.charge(kind, turn.belongs_to)
+        draw = Draw(turn=turn, values=values, secret=secrets.token_hex(32), noise=noise, paid=paid)
+        file.update(draws=file.record.draws | {kind: draw}, ledger=budget.ledger.record.mark())
+    if (draw.turn, draw.values) != (turn, values):
+        raise Refusal("damaged", f"The job no longer holds the {kind} that it gave before.")
+    return draw
+
+
+def digest_of(values: Values) -> str:
+    digest = hashlib.sha256()
+    for name, vector in sorted(values.items()):
+        digest.update(f"{name} {vector.dtype.str} {vector.size} ".encode())
+        digest.update(np.ascontiguousarray(vector).data)
+    return digest.hexdigest()

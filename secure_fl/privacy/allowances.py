@@ -1,0 +1,21 @@
+"""The noised sums that a study has beside its training, and what each may spend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from secure_fl.config.agreed import Study
+from secure_fl.privacy.accounting import ReleaseKind
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """One sum. Those about training patients come before round 1, and the others after the end."""
+
+    patients: Literal["training", "test"]
+    """The only patients that may shape it. Each of the two groups has the whole budget."""
+    share: Callable[[Study], float]
+    """Of that budget, measured as 1 / noise². It is 0 if the study has no such sum."""
+
+
+ALLOWANCES: dict[ReleaseKind, Allowance] = {}
