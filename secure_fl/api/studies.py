@@ -35,19 +35,32 @@ def init(
     label: str | Sequence[str] = (),
     patient: str | Sequence[str] = (),
     flips: Literal["none", "left-right", "all"] | None = None,
+    classes: Sequence[str] = (),
+    sites: Sequence[str] = (),
+    device: Literal["cpu", "gpu"] = "cpu",
+    epsilon: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Write a starting configuration with a site for each folder or manifest; return its path.
 
-    The keywords are the command's flags. Where the data leaves one open, the error names it.
+    With the names of `classes` and `sites` in place of data, it writes a study that configures
+    itself. The keywords are the command's flags. If the data leaves one open, the error names it.
     `progress` is given the notes that the command prints, which may name files and patients.
     """
-    from secure_fl.data.starter import Answers, write_starter
+    from secure_fl.data.starter import Answers, write_from_names, write_starter
 
-    if not data:
-        raise InputError("no data was named. Give a folder or a manifest for each site.")
+    if not (data or (classes and sites)):
+        raise InputError(
+            "no data was named. Give a folder or a manifest for each site, or else both --classes "
+            "and --sites."
+        )
+    if data and (classes or sites):
+        raise InputError("--classes and --sites take the place of data. Give one or the other.")
     target = as_path(out) / "study.yaml" if as_path(out).is_dir() else as_path(out)
-    answers = Answers(task, dims, as_names(image), as_names(label), as_names(patient), flips)
+    layout = as_names(image), as_names(label), as_names(patient)
+    answers = Answers(task, dims, *layout, flips, device, epsilon)
+    if not data:
+        return write_from_names(as_names(classes), as_names(sites), target, answers)
     return write_starter([as_path(each) for each in data], target, answers, progress or silent)
 
 

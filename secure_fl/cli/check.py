@@ -70,7 +70,11 @@ def run(args: argparse.Namespace) -> int:
         data_only=args.data_only,
         progress=_show_site,
     )
+    config = check.config
     print("study")
+    if check.planned:
+        _show("survey", ["The checked data alone would plan this. All sites' may plan otherwise."])
+        _show("planned", (f"{key}: {value}\n{reason}" for key, value, reason in check.planned))
     _show("cohorts", ["; ".join(", ".join(cohort) for cohort in config.cohort_members)])
     _show("model", [config.model.backbone + " (not tried)" * args.data_only])
     _show("code", map(pinned, config.code))

@@ -1,5 +1,6 @@
 """Look at each site's data and write a commented configuration, with a .rayignore beside it that
-keeps scans and keys out of a Ray job's upload.
+keeps scans and keys out of a Ray job's upload. Without data, write a study that configures itself,
+from --classes and --sites.
 """
 
 import argparse
@@ -13,11 +14,12 @@ import secure_fl
 from secure_fl.config.text import visible
 
 _FLIPS = {"": "none", "n": "none", "l": "left-right", "a": "all"}
+_PASSED_ON = ("task", "dims", "image", "label", "patient", "classes", "sites", "device", "epsilon")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", nargs="+", type=Path, metavar="DATA", help="a folder or manifest for each site"
+        "data", nargs="*", type=Path, metavar="DATA", help="a folder or manifest for each site"
     )
     parser.add_argument(
         "--out",
@@ -55,6 +57,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=("none", "left-right", "all"),
         help="which mirror images are still valid for training (default: ask, or none)",
     )
+    names = partial(parser.add_argument, nargs="+", default=[], metavar="NAME")
+    names("--classes", help="in place of DATA: the classes; `background` is added if need be")
+    names("--sites", help="in place of DATA: the hospitals")
+    parser.add_argument(
+        "--device",
+        choices=("cpu", "gpu"),
+        default="cpu",
+        help="what every site can train on, to plan for (default: cpu)",
+    )
+    parser.add_argument(
+        "--epsilon", type=float, help="use differential privacy, with this budget for each site"
+    )
 
 
 def _ask(prompt: str, answers: Mapping[str, str]) -> str | None:
@@ -74,7 +88,7 @@ def _tell(text: str) -> None:
 def _write(args: argparse.Namespace) -> Path:
     from secure_fl.data.layouts.evidence import Question
 
-    options = {name: getattr(args, name) for name in ("task", "dims", "image", "label", "patient")}
+    options = {name: getattr(args, name) for name in _PASSED_ON}
     while True:
         try:
             return secure_fl.init(
@@ -88,15 +102,19 @@ def _write(args: argparse.Namespace) -> Path:
 
 
 def run(args: argparse.Namespace) -> int:
-    from secure_fl.data.starter import FLIPS_QUESTION
+    from secure_fl.data.starter_text import FLIPS_QUESTION
 
     choices = "[n]o / [l]eft-right / [a]ny axis, as in microscopy"
-    args.flips = args.flips or _ask(f"{FLIPS_QUESTION} {choices}", _FLIPS)
+    knows_axes = args.data or args.dims
+    if knows_axes and not args.flips:
+        args.flips = _ask(f"{FLIPS_QUESTION} {choices}", _FLIPS)
     target = _write(args)
-    print(f"Wrote {target}. Read it over: the classes and sizes in it are guesses.")
-    if args.flips is None:
+    guessed = ": the classes and sizes in it are guesses" * bool(args.data)
+    print(f"Wrote {target}. Read it over{guessed}.")
+    if knows_axes and args.flips is None:
         print(f"{FLIPS_QUESTION} If so, turn on its flips, as --flips does.")
-    if len(args.data) == 2:
+    if len(args.data or args.sites) == 2:
         print("Two sites see each other's updates: decide on `allow_peer_visibility` in it.")
-    print(f"Next: secure-fl check {shlex.quote(str(target))}")
+    quoted = shlex.quote(str(target))
+    print("Next: secure-fl", f"check {quoted}" if args.data else f"plan {quoted} --out plan")
     return 0

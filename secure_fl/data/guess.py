@@ -26,7 +26,7 @@ from secure_fl.data.prepare.slices import read_flat_or_volume
 from secure_fl.data.prepare.views import Turn, View, view_of
 from secure_fl.errors import DataError
 
-_LOOKED_AT = {2: 200, 3: 12}
+LOOKED_AT = {2: 200, 3: 12}
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,10 +34,7 @@ class ImageSummary:
     """What one image and its masks say about the settings."""
 
     case: Case
-    shape: tuple[int, ...]
-    spacing: tuple[float, ...] | None
-    ct: tuple[bool, ...]
-    """For each channel, whether it is CT."""
+    channels: int
     values: frozenset[int]
     """The mask values, other than 0, that the files give no name."""
     names: tuple[str, ...]
@@ -134,8 +131,6 @@ def _unnamed_values(mask: Scan) -> set[int]:
 def _summary(case: Case, dims: int) -> ImageSummary:
     scan = read_flat_or_volume(case.images, dims, bool(case.masks), case.channels)
     seen = Turn.of(scan, PreprocessingConfig()).scan(scan)
-    # A volume in a 2D study is cut into slices.
-    shape = seen.shape if len(seen.shape) == dims else seen.shape[1::-1]
     values: set[int] = set()
     names = []
     for file in case.masks:
@@ -153,13 +148,11 @@ def _summary(case: Case, dims: int) -> ImageSummary:
                 mask.array[segment.layer] == segment.value
             ):
                 names.append(segment.name)
-    return ImageSummary(
-        case, shape, seen.spacing, scan.ct, frozenset(values), tuple(names), view_of(seen)
-    )
+    return ImageSummary(case, len(scan.array), frozenset(values), tuple(names), view_of(seen))
 
 
 def _look(listing: Listing, dims: int, causes: list[str]) -> Iterator[ImageSummary]:
-    for case in listing.cases[:: -(-len(listing.cases) // _LOOKED_AT[dims]) or 1]:
+    for case in listing.cases[:: -(-len(listing.cases) // LOOKED_AT[dims]) or 1]:
         try:
             yield _summary(case, dims)
         except Unusable as error:

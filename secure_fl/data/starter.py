@@ -1,62 +1,39 @@
 """Writing a commented starting configuration for given folders."""
 
 import json
-import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from pydantic import ValidationError
 
+from secure_fl.config.base import spell
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
-from secure_fl.config.text import visible
+from secure_fl.config.study import StudyConfig
 from secure_fl.data.cases import some
 from secure_fl.data.formats.channel_names import are_names
-from secure_fl.data.guess import Guess, as_multilabel, guess, lists_findings
-from secure_fl.data.labels.mask_values import show
+from secure_fl.data.guess import LOOKED_AT, Guess, as_multilabel, guess, lists_findings
 from secure_fl.data.layouts.evidence import require_classes, require_patient_column, require_sites
 from secure_fl.data.layouts.manifest import manifest_text
 from secure_fl.data.layouts.words import are_class_names
+from secure_fl.data.measure import preview_of
 from secure_fl.data.prepare.views import usual_view
 from secure_fl.data.starter_classes import Classes, SiteSettings, label_classes, mask_classes
+from secure_fl.data.starter_text import Flips, Outline, Setting, compose, flip_setting
 from secure_fl.errors import DataError, InputError
 from secure_fl.files.folders import output_folder
+from secure_fl.planning.plan import explained, plan_from
 
-Flips = Literal["none", "left-right", "all"]
-FLIPS_QUESTION = "Would a mirrored image still be valid, with the same labels?"
-_SIDE = 128
-_PATCH = 96
-_CT_WINDOW = "[-1000, 1000]"
-
-_SETTINGS = """\
-rounds: 20
-seed: 0
-
-# Updates are summed under encryption in cohorts. With 3 or more sites in one, no site sees
-# another's update. A faulty or absent site costs the others its whole cohort.
-{cohorts}
-
-# Patient-level differential privacy. It needs patient ids.
-# dp: {{epsilon: 8, delta: 1.0e-5}}
-"""
-_TWO_SITES = """\
-cohort_size: all
-# With two sites, each can work out the other's update from the sum. The study is refused until
-# you add a third site, or both accept that and you change this to true.
-allow_peer_visibility: false"""
-_ABOUT_CLASSES: dict[TaskName, str] = {
-    "segmentation": "The first is the background. To rename one that the masks name, give the\n"
-    "# sites a `label_map` from the old name to the new.",
-    "classification": "As the labels spell them. To rename one, give the sites a `label_map`.",
-    "multilabel": "An image may show several. To rename one, give the sites a `label_map`.",
-}
+_GPU_ROUNDS = 200
+_BACKGROUND = ("background", "bg")
+_FLAGS = {"classes": "--classes", "sites": "--sites", "dp": "--epsilon", "planning": "--device"}
 
 
 @dataclass(frozen=True)
@@ -69,15 +46,12 @@ class Answers:
     label: Sequence[str] = ()
     patient: Sequence[str] = ()
     flips: Flips | None = None
+    device: Literal["cpu", "gpu"] = "cpu"
+    epsilon: float | None = None
 
-
-def _text(value: str) -> str:
-    plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", value) and value.lower() != "null"
-    return value if plain else json.dumps(value, ensure_ascii=visible(value) != value)
-
-
-def _list(values: Iterable[object]) -> str:
-    return "[" + ", ".join(map(str, values)) + "]"
+    @property
+    def rounds(self) -> int:
+        return _GPU_ROUNDS if self.device == "gpu" and self.epsilon is None else 20
 
 
 def _site_names(paths: Sequence[Path]) -> list[str]:
@@ -90,107 +64,6 @@ def _site_names(paths: Sequence[Path]) -> list[str]:
         options = (base, *(f"{base}-{number}" for number in range(2, len(paths) + 2)))
         names.append(next(name for name in options if name not in names))
     return names
-
-
-def _channel_names(guesses: Sequence[Guess]) -> tuple[str, ...]:
-    return next((found.channels for found in guesses if found.channels), ())
-
-
-def _window_line(ct: Sequence[bool]) -> str:
-    """`ct` says of each channel whether it is CT."""
-    if not any(ct):
-        return "  # window: [-160, 240]   # for CT, in Hounsfield units"
-    window = _CT_WINDOW if all(ct) else _list(_CT_WINDOW if is_ct else "null" for is_ct in ct)
-    return f"  window: {window}   # CT: narrow it to the tissue, as [-160, 240] for abdomen"
-
-
-def _input_lines(guesses: Sequence[Guess]) -> Iterator[str]:
-    first, images = guesses[0], [image for g in guesses for image in g.images]
-    usual = np.median([image.shape for image in images], axis=0)
-    patches = first.task == "segmentation" and first.dims == 3 and math.prod(usual) > 2 * _PATCH**3
-    largest = _SIDE if first.dims == 2 else _PATCH
-    scaled = np.minimum(usual, _PATCH) if patches else usual * min(1, largest / usual.max())
-    yield "# What the network sees. Larger is more exact, and slower."
-    yield f"image_size: {_list(max(16, 16 * round(size / 16)) for size in scaled)}"
-    channels = max(len(image.ct) for image in images)
-    usual_channels = channels in ((1, 3) if first.dims == 2 else (1,))
-    if not usual_channels:
-        yield f"channels: {channels}"
-    names = _channel_names(guesses)
-    names = names if len(names) == channels else ()
-    # Sites may hold their channels in different orders.
-    alike = [image.ct for g in guesses if g.channels == names or not names for image in g.images]
-    ct = [all(own[c : c + 1] == (True,) for own in alike) for c in range(channels)]
-    if are_names(names):
-        listed = json.dumps(list(names), ensure_ascii=False)
-        yield f"channel_names: {listed}   # every site's channels are checked against these"
-    elif channels not in (1, 3):
-        yield "# channel_names: [...]   # name the channels, so that every site's are checked"
-    yield "preprocessing:"
-    if patches:
-        yield "  fit: patches         # train on crops, predict with a sliding window"
-        if spacings := [image.spacing for image in images if image.spacing]:
-            mark = "" if len(spacings) == len(images) else "# "
-            yield f"  {mark}spacing: {_list(np.median(spacings, axis=0).round(4))}   # millimetres"
-    else:
-        yield "  fit: resize          # patches (segmentation) keeps each image's own size"
-    yield _window_line(ct)
-    yield ""
-    yield "# resnet18 is pretrained (2D; downloads 45 MB once); unet is not (2D or 3D)."
-    yield f"model: {{backbone: {'resnet18' if first.dims == 2 and usual_channels else 'unet'}}}"
-
-
-def _flip_lines(flips: Flips | None, guesses: Sequence[Guess]) -> Iterator[str]:
-    dims, view = guesses[0].dims, usual_view([image.view for g in guesses for image in g.images])
-    across = int(np.abs(view[::3]).argmax()) if view else 0
-    sideways, every = [1] if dims == 2 else [across], list(range(dims))
-    setting = f"training: {{augmentation: {{flip_axes: {every if flips == 'all' else sideways}}}}}"
-    if flips is None:
-        yield f"\n# {FLIPS_QUESTION} Not if left and right matter."
-        yield f"# If so, flips help: this line mirrors left and right, and {every} every axis."
-        yield f"# {setting}"
-    elif flips != "none":
-        yield f"\n# Training mirrors images at random.\n{setting}"
-
-
-def _site_lines(name: str, data: str, found: Guess, site: SiteSettings) -> Iterator[str]:
-    yield f"  - name: {_text(name)}"
-    yield f"    data: {_text(data)}   # {len(found.listing.cases)} images"
-    if site.label_map:
-        keys = (show(key) if isinstance(key, int) else _text(key) for key in site.label_map)
-        pairs = (f"{k}: {_text(v)}" for k, v in zip(keys, site.label_map.values(), strict=True))
-        yield f"    label_map: {{{', '.join(pairs)}}}"
-    if site.ignore_values:
-        yield f"    ignore_values: {_list(map(show, site.ignore_values))}   # not annotated"
-    if site.annotates:
-        yield f"    annotates: {_list(map(_text, site.annotates))}"
-
-
-def _compose(
-    data: dict[str, str], guesses: Sequence[Guess], classes: Classes, flips: Flips | None
-) -> str:
-    task = guesses[0].task
-    regions = [f"  {_text(n)}: {_list(map(_text, own))}" for n, own in classes.regions.items()]
-    sites = zip(data, data.values(), guesses, classes.sites, strict=True)
-    lines = [
-        "# A secure-fl study, guessed from some of the images. Next: secure-fl check THIS_FILE",
-        f"task: {task}",
-        f"# {_ABOUT_CLASSES[task]}",
-        f"classes: {_list(map(_text, classes.names))}",
-        *(
-            ["# What the network finds: unions of classes.", "regions:", *regions]
-            if regions
-            else []
-        ),
-        "",
-        *_input_lines(guesses),
-        *_flip_lines(flips, guesses),
-        "\n# Paths are relative to this file.\nsites:",
-        *(line for site in sites for line in _site_lines(*site)),
-        "",
-        _SETTINGS.format(cohorts=_TWO_SITES if len(data) == 2 else "cohort_size: 3"),
-    ]
-    return "\n".join(lines)
 
 
 def _layout(answers: Answers) -> LayoutConfig:
@@ -271,6 +144,102 @@ def _notes(name: str, found: Guess, manifest: Path | None) -> Iterator[str]:
         )
 
 
+def _study(
+    task: TaskName, classes: Classes, data: Mapping[str, str], answers: Answers, **settings: Any
+) -> StudyConfig:
+    """Return what is known so far, as a study without `image_size`."""
+    sites = [
+        {"name": name, "data": path, **site.as_settings()}
+        for (name, path), site in zip(data.items(), classes.sites, strict=True)
+    ]
+    known = {
+        "task": task,
+        "classes": classes.names,
+        "regions": classes.regions or None,
+        "sites": sites,
+        "rounds": answers.rounds,
+        "allow_peer_visibility": True,
+        "planning": {"device": answers.device, "dims": answers.dims},
+        "dp": None if answers.epsilon is None else {"epsilon": answers.epsilon},
+    }
+    try:
+        return StudyConfig.model_validate(known | settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = _FLAGS.get(str(first["loc"][0]), spell(first["loc"])) if first["loc"] else ""
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "string_pattern_mismatch":
+            cause = f"{first['input']!r} is not a name. Use up to 63 letters, digits, `-` and `_`"
+        raise InputError(f"{place}: {cause}".removeprefix(": ")) from None
+
+
+def _channel_settings(guesses: Sequence[Guess]) -> tuple[dict[str, Any], list[Setting]]:
+    count = max(image.channels for found in guesses for image in found.images)
+    names = next((found.channels for found in guesses if found.channels), ())
+    if len(names) == count and are_names(names):
+        listed = json.dumps(list(names), ensure_ascii=False)
+        comment = "Every site's channels are checked against these."
+        return {"channel_names": names}, [Setting("channel_names", listed, comment)]
+    if count in ((1, 3) if guesses[0].dims == 2 else (1,)):
+        return {}, []
+    comment = "Name the channels in `channel_names` instead, so that every site's are checked."
+    return {"channels": count}, [Setting("channels", str(count), comment)]
+
+
+def _survey_settings(answers: Answers, dims: int | None) -> Iterator[Setting]:
+    comment = (
+        "This study has no `image_size`, so it begins with an encrypted survey of all sites, and "
+        "plans its size, spacing, scaling and network itself. What you state here always wins. "
+        "Write `gpu` only if every site has one. `gigabytes` and `hours` limit the training."
+    )
+    yield Setting("planning.device", answers.device, comment)
+    if dims:
+        yield Setting("planning.dims", str(dims), "A 2D or a 3D network.")
+
+
+def _common_settings(answers: Answers) -> Iterator[Setting]:
+    private = answers.epsilon is not None
+    yield Setting("rounds", str(answers.rounds), "Rounds of training and merging.")
+    dp = f"{{epsilon: {answers.epsilon or 8:g}, delta: 1.0e-5}}"
+    comment = "Patient-level differential privacy. It needs patient ids."
+    comment += " For settings that suit it, run `init` with --epsilon." * (not private)
+    yield Setting("dp", dp, comment, private)
+
+
+def _settings_for(
+    guesses: Sequence[Guess], classes: Classes, data: Mapping[str, str], answers: Answers
+) -> Iterator[Setting]:
+    """Plan from the data. Under DP only the noised survey may do that."""
+    first, (channels, settings) = guesses[0], _channel_settings(guesses)
+    planning = {"device": answers.device, "dims": answers.dims or (2 if first.dims == 2 else None)}
+    study = _study(first.task, classes, data, answers, planning=planning, **channels)
+    yield from settings
+    if answers.epsilon is None:
+        # A 2D study may cut up volumes, of which as few are read as for a 3D one.
+        is_flat = not any(image.view for found in guesses for image in found.images)
+        most = dict.fromkeys((2, 3), LOOKED_AT[first.dims if is_flat else 3])
+        total = np.sum([preview_of(study, site, most) for site in study.sites], axis=0)
+        dims = len(plan_from(total, study).image_size)
+        yield from (Setting(*each) for each in explained(total, study))
+    else:
+        dims = answers.dims or (2 if study.outputs.per_pixel else first.dims)
+        yield from _survey_settings(answers, dims)
+    view = usual_view([image.view for found in guesses for image in found.images])
+    yield from flip_setting(answers.flips, dims, int(np.abs(view[::3]).argmax()) if view else None)
+    yield from _common_settings(answers)
+
+
+def _refuse_existing(target: Path) -> None:
+    if os.path.lexists(target):
+        raise InputError(f"{target}: exists. Move it away, or choose another file with --out")
+
+
+def _write_study(target: Path, outline: Outline) -> None:
+    _write_new(target, compose(outline), 0o666)
+    if not os.path.lexists(rules := target.with_name(".rayignore")):
+        rules.write_bytes((resources.files("secure_fl.config") / "rayignore.txt").read_bytes())
+
+
 def write_starter(
     data: Sequence[Path], target: Path, answers: Answers, tell: Callable[[str], None]
 ) -> Path:
@@ -279,11 +248,11 @@ def write_starter(
     A site whose layout was worked out or stated also gets a manifest, in a folder beside
     `target`. No file that exists is replaced. `tell` is given what the user should look over.
     """
-    if os.path.lexists(target):
-        raise InputError(f"{target}: exists. Move it away, or choose another file with --out")
+    _refuse_existing(target)
     paths = list(map(_absolute, data))
     guesses = _guesses(paths, answers)
-    classes = (mask_classes if guesses[0].task == "segmentation" else label_classes)(guesses)
+    task = guesses[0].task
+    classes = (mask_classes if task == "segmentation" else label_classes)(guesses)
     folder, sites = target.parent.resolve(), dict(zip(_site_names(paths), guesses, strict=True))
     lists = folder / f"{target.stem}-manifests"
     manifests = {name: lists / f"{name}.csv" for name in sites if _needs_manifest(sites[name])}
@@ -291,19 +260,55 @@ def write_starter(
     if taken := [path for path in texts if os.path.lexists(path)]:
         raise InputError(f"{taken[0]}: exists. Move it away, or choose another study with --out")
     sources = {
-        name: Path(os.path.relpath(manifests.get(name, path), folder)).as_posix()
-        for name, path in zip(sites, paths, strict=True)
+        name: str(manifests.get(name, path)) for name, path in zip(sites, paths, strict=True)
     }
-    study = _compose(sources, guesses, classes, answers.flips)
+    _study(task, classes, sources, answers)  # A bad flag is refused before anything is written.
     with output_folder(folder):
         for path, text in texts.items():
             _write_new(path, text, 0o600)
-        _write_new(target, study, 0o666)
-        if not os.path.lexists(rules := target.with_name(".rayignore")):
-            rules.write_bytes((resources.files("secure_fl.config") / "rayignore.txt").read_bytes())
+        outline = Outline(
+            "A secure-fl study, guessed from some of the images. Next: secure-fl check THIS_FILE",
+            task,
+            classes,
+            {name: Path(os.path.relpath(own, folder)).as_posix() for name, own in sources.items()},
+            list(_settings_for(guesses, classes, sources, answers)),
+            {name: f"{len(found.listing.cases)} images" for name, found in sites.items()},
+        )
+        _write_study(target, outline)
     for name, found in sites.items():
         for note in _notes(name, found, manifests.get(name)):
             tell(note)
     for note in classes.notes:
         tell(note)
+    return target
+
+
+def write_from_names(
+    names: Sequence[str], sites: Sequence[str], target: Path, answers: Answers
+) -> Path:
+    """Write a study that configures itself, from the names of its classes and sites alone."""
+    _refuse_existing(target)
+    if _layout(answers) != LayoutConfig() or answers.patient:
+        raise InputError("--image, --label and --patient describe data. Leave them out")
+    if answers.flips not in (None, "none") and not answers.dims:
+        raise InputError("--flips: the axes depend on the network. Give --dims as well")
+    task = answers.task or "segmentation"
+    if task == "segmentation" and names[0].casefold() not in _BACKGROUND:
+        names = ["background", *names]
+    data = {name: f"data/{name}" for name in sites}
+    if len(data) < len(sites):
+        raise InputError("--sites: a name is listed twice. Give each site its own")
+    classes = Classes(list(names), [SiteSettings() for _ in sites])
+    _study(task, classes, data, answers)
+    comment = "If a scan has several channels, name them. Under DP they must be named."
+    settings = [
+        Setting("channel_names", "[T1, T2]", comment, active=False),
+        *_survey_settings(answers, answers.dims),
+        *(flip_setting(answers.flips, answers.dims, None) if answers.dims else ()),
+        *_common_settings(answers),
+    ]
+    heading = "A secure-fl study that configures itself. Next: secure-fl plan THIS_FILE --out plan"
+    remarks = dict.fromkeys(sites, "only for a simulation: a hospital names its own data")
+    with output_folder(target.parent.resolve()):
+        _write_study(target, Outline(heading, task, classes, data, settings, remarks))
     return target

@@ -11,7 +11,7 @@ from secure_fl.config.text import fold_id
 from secure_fl.data.cases import Legend, some
 from secure_fl.data.guess import Guess
 from secure_fl.data.labels.classes import findings_in, is_no_finding, plain
-from secure_fl.data.labels.mask_values import is_colour, is_paint
+from secure_fl.data.labels.mask_values import is_colour, is_paint, show
 from secure_fl.errors import DataError
 
 _MOST_CLASSES = 255
@@ -27,6 +27,18 @@ class SiteSettings:
     label_map: dict[int | str, str] = field(default_factory=dict)
     ignore_values: list[int] = field(default_factory=list)
     annotates: list[str] = field(default_factory=list)
+
+    def as_settings(self) -> dict[str, object]:
+        """Return them as a study holds them, where a colour is text."""
+
+        def spelt(value: int | str) -> int | str:
+            return show(value).strip("'") if isinstance(value, int) and is_colour(value) else value
+
+        return {
+            "label_map": {spelt(value): name for value, name in self.label_map.items()} or None,
+            "ignore_values": list(map(spelt, self.ignore_values)),
+            "annotates": self.annotates or None,
+        }
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Finding, in one pass, everything that would stop a study."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
@@ -8,16 +9,21 @@ from statistics import mode
 
 from secure_fl.config.exported import start_warnings
 from secure_fl.config.job_limits import require_round_length
-from secure_fl.config.study import StudyConfig
+from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import Concerns
 from secure_fl.data.formats.channel_names import order_clashes
 from secure_fl.data.labels.label_clashes import between_sites
+from secure_fl.data.measure import preview_of
 from secure_fl.data.prepare.units import compare_units
 from secure_fl.data.prepare.views import compare_views, usual_view
 from secure_fl.data.report import SHEET, SiteCheck, check_site
 from secure_fl.data.survey import Survey
 from secure_fl.errors import InputError
 from secure_fl.jobs.estimate import Estimate, estimate
+from secure_fl.planning.apart import stands_apart
+from secure_fl.planning.complete import completed
+from secure_fl.planning.plan import explained, plan_from
+from secure_fl.planning.tally import tally
 
 __all__ = ["Check", "SiteCheck", "check_study"]
 
@@ -30,8 +36,12 @@ class Check:
     study_problems: tuple[str, ...]
     """Problems with the model or its settings."""
     study_warnings: tuple[str, ...]
+    config: StudyConfig
+    """The study that was checked. If it has no `image_size`, the checked data alone planned it."""
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
     """For each site that trains, if its data could be read and its step taken."""
+    planned: tuple[tuple[str, str, str], ...] = ()
+    """Each setting that was so planned, with its value and its reason."""
 
     @property
     def problems(self) -> tuple[str, ...]:
@@ -82,6 +92,19 @@ def _shared_images(digests: dict[str, set[str]]) -> Iterator[str]:
             )
 
 
+def _preview(
+    config: StudyConfig, sites: Sequence[SiteConfig]
+) -> tuple[StudyConfig, tuple[tuple[str, str, str], ...], dict[str, list[str]]]:
+    """Plan as the survey would if these were the only sites, and say which of them stand apart."""
+    own = {}
+    for site in [site for site in sites if site.trains] or sites:
+        with suppress(InputError):  # `check_site` reports it.
+            own[site.name] = preview_of(config, site)
+    total = sum(own.values(), tally([], config))
+    apart = {name: stands_apart(total, vector, config) for name, vector in own.items()}
+    return completed(config, plan_from(total, config)), tuple(explained(total, config)), apart
+
+
 def check_study(
     config: StudyConfig,
     home: Callable[[str], Path],
@@ -100,6 +123,7 @@ def check_study(
             f"{unknown[0]!r} is not a site. Use one of: {', '.join(config.site_names)}"
         )
     chosen = [site for site in config.sites if not sites or site.name in sites]
+    config, planned, apart = _preview(config, chosen) if config.needs_survey else (config, (), {})
     reports, surveys = [], {}
     orders: dict[tuple[str, ...], str] = {}
     for site in chosen:
@@ -108,6 +132,7 @@ def check_study(
         surveys[site.name] = survey
         if survey.entries and not config.channel_names:
             orders.setdefault(survey.entries[0].origin.channels, site.name)
+        report = replace(report, warnings=(*report.warnings, *apart.get(site.name, ())))
         reports.append(_with_size_checks(config, report))
         listener(reports[-1])
     digests = {name: {e.digest for e in own.entries if e.digest} for name, own in surveys.items()}
@@ -122,7 +147,8 @@ def check_study(
     compare_views(views, "sites", len(config.image_size), study)
     between_sites(uses, config.classes, study)
     estimates = _try_training(config, surveys, study) if model else {}
-    return Check(tuple(reports), tuple(study.problems), tuple(study.warnings), estimates)
+    problems, warnings = tuple(study.problems), tuple(study.warnings)
+    return Check(tuple(reports), problems, warnings, config, estimates, planned)
 
 
 def _never_learnt(config: StudyConfig) -> Iterator[str]:

@@ -110,7 +110,7 @@ def _check_data_and_model(enrolment: Enrolment, config: StudyConfig) -> Iterator
     warnings = [f"warning: {text}" for text in report.warnings]
     yield _listing("data", report.problems, "\n".join([f"patients: {patients}", *warnings]))
     needs = [f"estimate: {each}" for each in found.estimates.values()]
-    built = "\n".join([f"{config.model.backbone} builds", *needs])
+    built = "\n".join([f"{found.config.model.backbone} builds", *needs])
     yield _listing("weights", found.study_problems, built)
 
 

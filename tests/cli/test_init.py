@@ -1,3 +1,4 @@
+import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -43,21 +44,21 @@ def test_class_folders_give_the_classes(tmp_path):
     assert (config.task, config.classes) == ("classification", ("no", "yes, severe"))
 
 
-def test_ct_series_give_a_3d_study_with_a_window_and_a_label_map(tmp_path):
+def test_thick_ct_series_give_a_2d_study_with_a_window_and_a_label_map(tmp_path):
     for number in range(3):
         image, mask = scene(number, (30, 34, 4))
         mask[0, 0, 0] = 2
         series(tmp_path / f"a/images/{number}", image, Modality="CT")
         save(tmp_path / f"a/labels/{number}.nii", mask * np.uint8(100))
     config = init(tmp_path / "study.yaml", tmp_path / "a")
-    assert (config.image_size, config.model.backbone) == ((32, 32, 16), "unet")
-    assert config.preprocessing.window == (-1000, 1000)
+    assert (config.image_size, config.model.backbone) == ((48, 32), "resnet18")
+    assert config.preprocessing.window == (160, 260)
     assert config.sites[0].label_map == {0: "background", 100: "class-1", 200: "class-2"}
 
 
 def test_large_volumes_are_trained_in_patches(tmp_path):
     paired(tmp_path / "a", 3, (200, 200, 48), ".nii")
-    preprocessing = init(tmp_path / "study.yaml", tmp_path / "a").preprocessing
+    preprocessing = init(tmp_path / "study.yaml", tmp_path / "a", "--dims=3").preprocessing
     assert (preprocessing.fit, preprocessing.spacing) == ("patches", (0.7, 0.9, 3.0))
 
 
@@ -176,16 +177,21 @@ def test_on_a_terminal_the_questions_are_asked(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("flips", "axes"), [(None, ()), ("left-right", (0,)), ("all", (0, 1, 2))])
 def test_flips_are_off_unless_asked_for(tmp_path, flips, axes):
-    config = started(tmp_path, paired(tmp_path / "a", 3, (6, 8, 4), ".nii"), flips=flips)[0]
-    assert config.training.augmentation.flip_axes == axes
+    data = paired(tmp_path / "a", 3, (6, 8, 4), ".nii")
+    assert started(tmp_path, data, flips=flips, dims=3)[0].training.augmentation.flip_axes == axes
+
+
+def test_left_and_right_follow_the_slices_when_the_plan_is_2d(tmp_path):
+    config = started(tmp_path, paired(tmp_path / "a", 3, (6, 8, 4), ".nii"), flips="left-right")[0]
+    assert (len(config.image_size), config.training.augmentation.flip_axes) == (2, (1,))
 
 
 def test_sizes_and_flips_follow_the_acquired_slices(tmp_path):
     for number in range(3):
         for name, array in zip(("images", "labels"), scene(number, (32, 48, 6)), strict=True):
             save(tmp_path / "a" / name / f"c{number}.nii", array, affine_of(SAGITTAL))
-    config = started(tmp_path, tmp_path / "a", flips="left-right")[0]
-    assert (config.image_size, config.training.augmentation.flip_axes) == ((32, 48, 16), (2,))
+    config = started(tmp_path, tmp_path / "a", flips="left-right", dims=3)[0]
+    assert (config.image_size, config.training.augmentation.flip_axes) == ((32, 48, 6), (2,))
 
 
 def test_a_column_that_may_hold_ids_is_asked_about(tmp_path):
@@ -286,7 +292,7 @@ def test_classes_that_are_also_the_names_of_files_are_not_masks(tmp_path):
     assert started(tmp_path, tmp_path / "a")[0].classes == ("0", "1")
 
 
-@pytest.mark.parametrize(("dims", "images"), [(None, 3), (2, 27)])
+@pytest.mark.parametrize(("dims", "images"), [(3, 3), (2, 27)])
 def test_a_planning_export_gives_its_organs_as_classes(tmp_path, dims, images):
     for n in range(3):
         made = scanned(
@@ -321,3 +327,59 @@ def test_images_without_labels_and_an_unwritable_target_are_bad_input(tmp_path):
         secure_fl.init(data / "images", out=tmp_path)
     with pytest.raises(InputError, match="cannot be written"):
         secure_fl.init(data, out=data / "images/c0.png/study.yaml")
+
+
+def test_a_study_can_be_written_from_names_alone(tmp_path, capsys):
+    names = ["--classes", "liver", "no", "--sites", "north", "south", "007"]
+    target = tmp_path / "study.yaml"
+    assert main(["init", *names, "--device", "gpu", "--epsilon", "3", "--out", str(target)]) == 0
+    config = load_config(target)
+    assert (config.classes, config.site_names[2]) == (("background", "liver", "no"), "007")
+    assert (config.needs_survey, config.planning.device, config.dp.epsilon) == (True, "gpu", 3)
+    assert "Next: secure-fl plan" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sites": ()}, "both --classes and --sites"),
+        ({"sites": ["St. Mary"]}, "--sites: 'St. Mary' is not a name"),
+        ({"sites": ["a", "a"]}, "listed twice"),
+        ({"classes": ["a", "A"]}, "listed twice"),
+        ({"task": "classification"}, "--classes"),
+        ({"epsilon": 0}, "--epsilon"),
+        ({"flips": "all"}, "--dims"),
+    ],
+)
+def test_bad_names_are_refused_and_nothing_is_written(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        secure_fl.init(out=tmp_path, **{"classes": ["liver"], "sites": ["a"]} | options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_under_dp_nothing_is_planned_from_the_patients_without_noise(tmp_path):
+    config = load_config(secure_fl.init(paired(tmp_path / "a"), out=tmp_path, epsilon=8))
+    assert (config.needs_survey, config.planning.dims) == (True, 2)
+
+
+def test_every_suggested_line_can_be_turned_on(tmp_path):
+    for name, size in ("flat", (12, 16)), ("thick", (12, 16, 4)):
+        data = paired(tmp_path / name, 3, size, ".nii" if size[2:] else ".png")
+        path = secure_fl.init(data, out=tmp_path / f"{name}.yaml")
+        path.write_text(re.sub(r"(?m)^# (?=training:|  augmentation:|dp:)", "", path.read_text()))
+        config = load_config(path)
+        assert (config.training.augmentation.flip_axes, config.dp.epsilon) == ((1,), 8)
+
+
+def test_check_shows_what_the_data_at_hand_would_plan(tmp_path, capsys):
+    for first, name in enumerate("abc"):
+        paired(tmp_path / "data" / name, 12, first=12 * first)
+    for mask in tmp_path.glob("data/c/labels/*"):
+        save(mask, np.zeros((12, 16), np.uint8))
+    study = str(secure_fl.init(classes="organ", sites=list("abc"), out=tmp_path))
+    assert main(["check", study, "--data-only", "--out", str(tmp_path / "sheets")]) == 0
+    shown = capsys.readouterr().out
+    assert "image_size: [16, 16]" in shown
+    assert shown.count("None of this site's 12 patients shows 'organ'") == 1
+    (tmp_path / "data/a/images/c0.png").write_bytes(b"junk")
+    assert len(secure_fl.check(study, sites="a", data_only=True, out=tmp_path).problems) == 1

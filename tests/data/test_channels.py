@@ -199,7 +199,7 @@ def test_init_names_the_channels_and_gives_only_the_ct_a_window(tmp_path):
     text = yaml.safe_load(secure_fl.init(data, out=tmp_path / "study.yaml").read_text())
     assert text["channel_names"] == ["PET", "CT"]
     config = load_config(tmp_path / "study.yaml")
-    assert config.preprocessing.windows == (None, (-1000, 1000))
+    assert config.preprocessing.windows == (None, (-50, 50))
 
 
 @pytest.mark.parametrize(
