@@ -114,8 +114,10 @@ def _network(draft: Draft) -> None:
     is_picture = study.input_channels in _PICTURE_CHANNELS
     if (is_picture and draft.dims == 2) or _OF_RESNET & set(stated(draft.config)["model"]):
         reason = "An encoder that was pretrained on photographs learns from few images."
-        draft.choose("backbone", "resnet18", reason)
-    else:
+        # Under DP the default model is the one that suits it.
+        if not draft.private:
+            draft.choose("backbone", "resnet18", reason)
+    elif study.model.backbone == "resnet18":
         kind = "volumes" if draft.dims == 3 else f"{study.input_channels} channels"
         reason = f"No pretrained encoder takes {kind}, so a U-Net is trained from the start."
         draft.choose("backbone", "dynunet" if study.outputs.per_pixel else "unet", reason)
@@ -127,7 +129,8 @@ def _network(draft: Draft) -> None:
 def _scaling(draft: Draft) -> None:
     data, study = draft.data, draft.study
     count = len(study.channel_names or ()) or study.channels or data.channels
-    is_grey = data.channels == 1 and draft.dims == 2 and not (study.channel_names or ())[1:]
+    # Grey is repeated for a 2D network. Under DP only the study says how many channels there are.
+    is_grey = draft.dims == 2 and (count if draft.private else data.channels) == 1
     # A channel that was not surveyed gets no window.
     windows = (*data.windows, *[None] * count)[: 1 if is_grey else count]
     if any(windows) and len(windows) <= CHANNELS and draft.is_open("intensity"):

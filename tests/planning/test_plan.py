@@ -192,7 +192,8 @@ def test_a_noised_survey_finds_ct_among_enough_patients_and_never_invents_it():
 def test_under_dp_masks_are_learnt_in_2d_and_the_training_is_left_alone():
     study = planned(THIN, dp=DP)
     assert (study.image_size, study.preprocessing.fit) == ((112, 112), "resize")
-    assert study.training == open_study(dp=DP, image_size=[112, 112]).training
+    written = open_study(dp=DP, image_size=[112, 112])
+    assert (study.model, study.training, study.dp) == (written.model, written.training, written.dp)
 
 
 def test_a_bin_stands_for_a_value_that_lies_in_it():
@@ -208,3 +209,9 @@ def test_plans_are_the_same_on_every_processor():
         plans += [plan_from(total_of(cohort(name), study), study) for name in COHORTS]
     text = "".join(plan.model_dump_json() for plan in plans)
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "b49115d65afd0e03", text
+
+
+@pytest.mark.parametrize("channels", [{"channels": 2}, {"channel_names": ["CT", "PET"]}])
+def test_under_dp_only_the_surveyed_channel_gets_a_window(channels):
+    study = planned(image(THIN.sides, THIN.spacing, (ct(), MRI)), dp=DP, **channels)
+    assert study.preprocessing.windows == ((-200, 300), None)
