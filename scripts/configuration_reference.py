@@ -82,6 +82,8 @@ _EXAMPLES: dict[str, dict[str, Any]] = {
     "any study without DP": {"task": "classification"},
     "segmentation without DP": {"model": {"backbone": "unet"}},
     "segmentation on `resnet18` without DP": {},
+    "`dynunet` without DP. It has the augmentation above in 2D or from 100 `steps` on, "
+    "and beyond a `width` of 8 its rate is 0.08 / `width`": {"model": {"backbone": "dynunet"}},
 }
 _NAMES = {int: "integer", float: "number", bool: "boolean", str: "text"}
 _SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

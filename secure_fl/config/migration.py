@@ -29,7 +29,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "transforms": [],
         "metrics": [],
     },
-    ".training.augmentation": {"gamma": 0.0},
+    ".training.augmentation": {"gamma": 0.0, "follow_spacing": False},
     **{f".training.{key}": {"arguments": {}} for key in ("loss", "transforms", "metrics")},
     ".sites": {
         "key": None,
@@ -41,7 +41,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     ".sites.layout": {"image": [], "label": [], "patient": None, "split": None},
     ".fca": {"tailoring": 0.0},
 }
-_ADDED[".preprocessing"] |= {"dicom_units": "stored", "volume_axes": "patient"}
+_ADDED[".preprocessing"] |= {"dicom_units": "stored", "volume_axes": "patient", "neighbours": False}
 _ADDED[".dp"] = _ADDED[".sites.dp"] = {"noise": "local", "colluders": 1, "method": "separate"}
 _ADDED |= {f".{key}": _ADDED[""][key] for key in ("about", "evaluation")}
 

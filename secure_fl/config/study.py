@@ -174,10 +174,17 @@ class StudyConfig(Section):
             training = training.with_defaults(foreground_share=0.5)
             if model.backbone == "resnet18" and self.image_size:
                 model = model.with_defaults(encoder="adapted", decoder="detailed")
+                training = training.with_defaults(batch_size=2, fewest_steps=16)
+            if model.backbone == "dynunet" and self.image_size:
+                # A wider layer adds up more steps. The decay keeps weights in an update's range.
+                rate = 0.08 / max(model.width or 8, 8)
+                training = training.with_defaults(learning_rate=rate, weight_decay=0.05)
+            # In 3D, strong changes cost accuracy unless training is long.
+            learns_them = len(self.image_size) == 2 or (training.steps or 0) >= 100
+            if model.backbone in ("resnet18", "dynunet") and self.image_size and learns_them:
                 stronger = training.augmentation.with_defaults(
                     rotation=25.0, zoom=0.25, translation=0.125, gamma=0.5, views=None
                 )
-                training = training.with_defaults(batch_size=2, fewest_steps=16)
                 vars(training).update(augmentation=stronger)
         # Not assigned, which would count them as stated.
         vars(self).update(preprocessing=preprocessing, model=model, training=training, fca=fca)

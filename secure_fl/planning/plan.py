@@ -13,11 +13,12 @@ from secure_fl.planning.recipe import (
     LEAST_BATCH,
     LONGEST_SIDES,
     MOST_OF_THE_DATA,
+    PASSES,
     PRIVATE_SIDES,
     SLICES_A_STEP,
 )
 from secure_fl.planning.scales import THICK, Counts, is_private
-from secure_fl.planning.sizes import Spacing, at_spacing, coarsened, patch, resized
+from secure_fl.planning.sizes import Spacing, at_spacing, coarsened, patch, resized, unpadded
 
 _FLAT_ONLY = ("resnet18", "dinov2", "sam")
 _OF_RESNET = {"weights", "encoder", "adapter", "adapter_width", "decoder"}
@@ -92,11 +93,11 @@ def _dims(data: Fingerprint, config: StudyConfig) -> tuple[int, str]:
         return 2, "The network is 2D, since the images are flat."
     if masks and data.some_flat:
         return 2, "The network is 2D, since some patients have flat images."
-    pretrained = "backbone" not in stated(config)["model"] and data.channels in _PICTURE_CHANNELS
-    if masks and data.thick and pretrained and config.planning.device == "cpu":
+    any_network = "backbone" not in stated(config)["model"]
+    if masks and data.thick and any_network and config.planning.device == "cpu":
         return 2, (
             f"The network is 2D: the slices are at least {THICK} times as thick as a pixel is "
-            "wide, and on a CPU a pretrained 2D network then learns more than a 3D one."
+            "wide, and on a CPU a 2D network then learns far more than a 3D one."
         )
     return 3, "The network is 3D, since the images are volumes."
 
@@ -111,8 +112,9 @@ def _channels(draft: Draft) -> None:
 
 def _network(draft: Draft) -> None:
     study = draft.study
-    is_picture = study.input_channels in _PICTURE_CHANNELS
-    if (is_picture and draft.dims == 2) or _OF_RESNET & set(stated(draft.config)["model"]):
+    is_flat = study.input_channels in _PICTURE_CHANNELS and draft.dims == 2
+    is_sliced = draft.slices > 1 and not draft.private
+    if (is_flat and not is_sliced) or _OF_RESNET & set(stated(draft.config)["model"]):
         reason = "An encoder that was pretrained on photographs learns from few images."
         # Under DP the default model is the one that suits it.
         if not draft.private:
@@ -120,6 +122,8 @@ def _network(draft: Draft) -> None:
     elif study.model.backbone == "resnet18":
         kind = "volumes" if draft.dims == 3 else f"{study.input_channels} channels"
         reason = f"No pretrained encoder takes {kind}, so a U-Net is trained from the start."
+        if is_flat:
+            reason = "Volumes have enough slices to train a U-Net, which draws finer outlines."
         draft.choose("backbone", "dynunet" if study.outputs.per_pixel else "unet", reason)
     if draft.study.model.backbone == "dynunet" and study.model.weights is None:
         device = "a CPU" if draft.on_cpu else "a GPU, as in nnU-Net"
@@ -141,7 +145,7 @@ def _scaling(draft: Draft) -> None:
             + ("labelled tissue" if study.outputs.per_pixel else "bodies")
         )
         draft.choose("window", windows, f"CT has the same units everywhere. The window {source}.")
-    if data.volumes and not (
+    if draft.dims == 3 and not (
         draft.private or data.colour or all(draft.study.preprocessing.windows)
     ):
         reason = "Values without a unit differ between scanners, so each volume is standardised."
@@ -203,9 +207,10 @@ def _patches(draft: Draft, shape: Size, longest: int) -> None:
                 reason += ", but between few and thick slices their 10th percentile"
             draft.choose("spacing", spacing, f"{reason}.")
         shape = at_spacing(extent, spacing) if spacing else shape
-    size = patch(tuple(min(n, longest) for n in shape), spacing, limits)
+    wanted = tuple(min(n, longest) for n in shape)
+    size = patch(unpadded(wanted, spacing, limits) if draft.on_cpu else wanted, spacing, limits)
     covers = all(own >= n for own, n in zip(size, shape, strict=True))
-    reason = "covers it" if covers else "is as much of it as the limits allow"
+    reason = "covers it" if covers else "is as much of it as is worth the time and memory"
     draft.choose(
         "image_size", size, f"The typical image has {_by(shape)} pixels. A patch {reason}."
     )
@@ -228,8 +233,11 @@ def _length(draft: Draft) -> None:
     longest_pass = max(least, -(-draft.data.images * draft.slices // batch))
     if draft.on_cpu and not draft.study.preprocessing.patches and longest_pass <= affordable:
         return
-    steps = min(max(-(-draft.inputs_a_site // batch), least), most)
-    reason = f"A round is one pass over an average site's images, within {least} to {most} steps."
+    steps = min(max(-(-PASSES * draft.inputs_a_site // batch), least), most)
+    reason = (
+        f"A round is {PASSES} passes over an average site's images, within {least} to {most} "
+        "steps. Every site takes as many, so that a large site's update dwarfs no other."
+    )
     if affordable < steps:
         reason = "No more steps fit in `planning.hours`."
     elif least == most:

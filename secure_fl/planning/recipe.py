@@ -31,7 +31,7 @@ TIERS = {
         operations=30e9,
         width=8,
         fewest_steps=24,
-        steps=(24, 100),
+        steps=(16, 120),
         side=96,
         classified_side=96,
         thickness=2,
@@ -54,6 +54,8 @@ PRIVATE_SIDES = (112, 224)
 """Under DP, on any device. The second is for pictures that have that many pixels."""
 LEAST_BATCH = 2
 SLICES_A_STEP = 4
+PASSES = 2
+"""Over the images of an average site, in a round whose steps are planned."""
 LONGEST_SIDES = {"dinov2": 448, "sam": 512, None: 2048}
 """By backbone. Attention costs the square of the pixels, which `costs` does not follow further."""
 LEAST_COVERED = 1 / 8

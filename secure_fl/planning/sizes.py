@@ -89,6 +89,12 @@ def patch(shape: Size, spacing: Spacing, limits: Limits) -> Size:
     return size
 
 
+def unpadded(shape: Size, spacing: Spacing, limits: Limits) -> Size:
+    """Cut each side to the multiple below it, unless the one above is nearer."""
+    sides = zip(shape, limits.network.multiple(shape, spacing), strict=True)
+    return tuple(n - n % each if 2 * (n % each) <= each < n else n for n, each in sides)
+
+
 def coarsened(
     extent: Sequence[float], spacing: Spacing, coarsest: float, limits: Limits
 ) -> Spacing:

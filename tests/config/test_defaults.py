@@ -50,6 +50,18 @@ def test_dp_at_any_site_keeps_the_frozen_model_and_trains_nothing_alone(dp):
         study(**dp, fca={"tailoring": 0.1})
 
 
+def test_dynunet_is_augmented_strongly_where_it_has_the_steps_and_slower_when_wide():
+    def training(size, width=None, **settings):
+        model = {"backbone": "dynunet", "width": width}
+        return study(image_size=size, model=model, **settings).training
+
+    strong, mild = study().training.augmentation, TrainingConfig().augmentation
+    assert training([16, 16]).augmentation == strong
+    assert training([16, 16, 16], training={"steps": 250}).augmentation == strong
+    assert training([16, 16, 16]).augmentation == mild
+    assert [training([16, 16], n).learning_rate for n in (2, None, 32)] == [0.01, 0.01, 0.0025]
+
+
 def test_only_the_pixels_of_large_images_are_rounded():
     volumes = {"image_size": [16, 16, 16], "model": {"backbone": "unet"}}
     studies = study(**volumes), study(preprocessing={"fit": "patches"}), study()

@@ -42,8 +42,8 @@ def test_a_thin_structure_keeps_its_pixels_in_a_larger_image_or_else_in_patches(
 
 def test_thick_slices_are_2d_on_a_cpu_and_3d_on_a_gpu():
     cpu, gpu = planned(THICK), planned(THICK, planning=GPU)
-    assert (cpu.model.backbone, cpu.preprocessing.spacing) == ("resnet18", (1.5, 1.5))
-    assert cpu.image_size == (224, 208)
+    assert (cpu.model.backbone, cpu.preprocessing.spacing) == ("dynunet", (1.5, 1.5))
+    assert (cpu.image_size, cpu.preprocessing.intensity) == ((224, 192), "auto")
     assert (gpu.model.backbone, gpu.preprocessing.spacing) == ("dynunet", (1.5, 1.5, 8))
 
 
@@ -69,7 +69,7 @@ def test_ct_gets_the_window_of_the_pooled_foreground_and_other_channels_a_z_scor
     assert study.preprocessing.windows == (None, (-100, 300))
 
 
-def test_ct_slices_get_one_window_for_the_three_channels_of_the_encoder():
+def test_ct_slices_get_one_window_for_the_three_channels_of_the_network():
     study = planned(image(THICK.sides, THICK.spacing, (ct(),)))
     assert (study.input_channels, study.preprocessing.windows) == (3, ((-50, 200),))
 
@@ -109,7 +109,7 @@ def test_the_rest_adapts_to_what_the_study_states():
     assert planned(THIN, preprocessing={"fit": "resize"}).preprocessing.spacing is None
     assert planned(THIN, preprocessing={"slices": "coronal"}).preprocessing.spacing == (1.2, 1)
     coarse = planned(THIN, preprocessing={"fit": "patches", "spacing": [4, 4, 4]})
-    assert coarse.image_size == (40, 40, 40)
+    assert coarse.image_size == (40, 40, 32)
     assert planned(THIN, training={"epochs": 2}).training.steps is None
     scan = image(THIN.sides, THIN.spacing, (ct(),))
     assert planned(scan, preprocessing={"intensity": "auto"}).preprocessing.window is None
@@ -208,7 +208,7 @@ def test_plans_are_the_same_on_every_processor():
         study = open_study(planning=planning)
         plans += [plan_from(total_of(cohort(name), study), study) for name in COHORTS]
     text = "".join(plan.model_dump_json() for plan in plans)
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "b49115d65afd0e03", text
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "42b5e28834abf14e", text
 
 
 @pytest.mark.parametrize("channels", [{"channels": 2}, {"channel_names": ["CT", "PET"]}])

@@ -36,4 +36,5 @@ def test_a_run_and_its_plan_keep_every_value_whatever_the_defaults_are_now(study
     assert_holds(run.model_dump(mode="json", exclude_unset=True), stored)
     assert run.preprocessing.dicom_units == "stored"
     assert run.preprocessing.volume_axes == "patient"
+    assert not run.training.augmentation.follow_spacing
     assert from_agreed(in_full(study["hashed"])).digest() == run.digest()
