@@ -64,7 +64,8 @@ class Plan:
         return next((release for release in planned if release.kind == kind), None)
 
     def moments(self, round_: int) -> Release | None:
-        return _moments(self.moment_noise_multiplier, 1) if round_ <= self.moment_rounds else None
+        released = 1 <= round_ <= self.moment_rounds
+        return _moments(self.moment_noise_multiplier, 1) if released else None
 
     def releases(self, round_: int) -> tuple[Release, ...]:
         moments = self.moments(round_)
