@@ -79,6 +79,14 @@ _KINDS = (
         when="After the warm-up, and again each round until all sites hold its result.",
     ),
     MessageKind(
+        type="survey",
+        title="Encrypted survey",
+        content="Histograms of the patients' image sizes, spacing, intensities and structures, on "
+        "fixed bins. Padded, encrypted, signed. Under DP they are few, and noised.",
+        readers="The aggregator cannot read it. Sites decrypt only the totals over all sites.",
+        when="Once, before training, in a study without `image_size`.",
+    ),
+    MessageKind(
         type="hello",
         title="Public keys",
         content="Fresh public keys (X25519 and ML-KEM-768); hashes of the run, the roster, the "

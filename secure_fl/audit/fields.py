@@ -32,6 +32,8 @@ REPLY: Fields = {
     "and its policy's limits on absence",
     "failed_tag.cohort failed_tag.banned needs_keys": "which sum failed its tag, whether it has "
     "stopped trusting that cohort, and whether it needs new keys",
+    "plan": "in a study without `image_size`, the settings that follow from the survey's total, "
+    "which are the same at every site",
     "ending": "once it has finished, a signed statement of that, with its last round and the "
     "global model that it holds",
     "metrics": "metrics, if its policy shares them",

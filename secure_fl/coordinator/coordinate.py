@@ -40,6 +40,7 @@ from secure_fl.network.keys import study_keys
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.network.live import CoordinatorLive, publishing
 from secure_fl.network.waits import CAUSES, Reminder, describe_waits
+from secure_fl.planning.complete import unplanned
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.run_state import RUN, RunState, read_run_state
 from secure_fl.storage.summary import Summary
@@ -84,13 +85,13 @@ def serve_study(
         lobby = Lobby(config, out, watch.tell, clock)
 
         def offer() -> Offer:
-            study, run = config.digest().hex(), read_run_state(out).run
+            study, run = unplanned(config).digest().hex(), read_run_state(out).run
             return Offer(release=__version__, study=study, run=run, asks=asks)
 
         @functools.cache
         def listen() -> tuple[Switchboard, Spool]:
             spool, first = Spool(out / SPOOL, quota << 20), offer()
-            lobby.propose(config)
+            lobby.propose(unplanned(config))
             watch.board = board = Switchboard(first, config.site_names, spool, clock)
             stack.enter_context(_server(port, lobby, board, watch, clock).running())
             if notice := spending_notice(config):
@@ -105,7 +106,7 @@ def serve_study(
         def start() -> HttpTransport:
             host, (board, spool) = stack.enter_context(aggregator), listen()
             board.offer = offer()
-            lobby.propose(config)
+            lobby.propose(unplanned(config))
             for site in board.sites:
                 board.ring(site)
             return HttpTransport(board, spool, host, config.deadlines.silence, clock)

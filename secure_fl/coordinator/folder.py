@@ -42,6 +42,10 @@ def claim(
     A driver that `waits_for_sites` is restarted by a supervisor, so it may be told to resume an
     empty folder. Sites are bound to the first run that they open, so a start keeps its id.
     """
+    if config.planning.plan and not (resume and (out / RUN).exists()):
+        raise ConfigError(
+            "planning.plan: belongs to the run whose survey made it. Remove `planning`."
+        )
     if resume and not waits_for_sites and not (out / RUN).exists():
         raise InputError(f"{out}: there is no run to resume. Check --out, or leave out --resume.")
     with contextlib.ExitStack() as stack:

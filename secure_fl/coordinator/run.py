@@ -18,6 +18,7 @@ from secure_fl.coordinator.folder import claim, reporting_a_full_disk, settings_
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.retries import ATTEMPTS, Retries
 from secure_fl.coordinator.rounds import Played, Rounds
+from secure_fl.coordinator.survey import survey
 from secure_fl.errors import ConfigError, RunError, RunStopped
 from secure_fl.federation.aggregator_steps import EndRun
 from secure_fl.federation.amendment import Amendment, roster_change
@@ -111,7 +112,14 @@ def conduct(
             transport = engine()
         # Entered afresh, since an engine may have installed a handler of its own.
         with contextlib.closing(transport), _interruptible():
-            parties = Parties(state, out, Dispatcher(transport, clock), listener, waits_for_sites)
+            dispatcher = Dispatcher(transport, clock)
+            parties = Parties(state, out, dispatcher, listener, waits_for_sites)
+            if config.needs_survey:
+                planned = {"config": survey(parties, out, listener), "status": "running"}
+                state = state.model_copy(update=planned)
+                write_run_state(out, state)
+                # Every party is opened again, with the complete settings.
+                parties = Parties(state, out, dispatcher, listener, waits_for_sites)
             return _Study(parties, out, listener, lambda: stored.seconds + clock() - began).run()
 
 

@@ -11,6 +11,7 @@ from secure_fl.federation.progress import Listener, Notice, Paused, Resumed
 from secure_fl.federation.resumed import from_agreed, resumed
 from secure_fl.liveness import Clock
 from secure_fl.network.served import Served
+from secure_fl.planning.complete import unplanned
 from secure_fl.storage.run_state import RunState
 
 _QUIET_SECONDS = 30.0
@@ -74,4 +75,4 @@ def _settings(stated: StudyConfig, served: Served) -> StudyConfig | None:
             config = resumed(from_agreed(stated.agreed() | served.kept), stated)
         except (ValidationError, TypeError):
             return None
-    return config if config.digest().hex() == served.study else None
+    return config if unplanned(config).digest().hex() == served.study else None

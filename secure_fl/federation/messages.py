@@ -6,6 +6,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from secure_fl.caveats import Caveat
 from secure_fl.config.agreed import SiteName
+from secure_fl.config.plan import Plan
 from secure_fl.federation.codes import Code
 from secure_fl.files.records import Record, Versioned
 from secure_fl.protocol.position import Position, Readiness
@@ -115,6 +116,8 @@ class SiteReply(Reply):
     """The sum that failed its tag in this step."""
     needs_keys: bool = False
     """After a failed tag the site decrypts nothing until a new epoch."""
+    plan: Plan | None = None
+    """Until the run has its complete settings: what follows from the total of the survey."""
     ending: Ending | None = None
     metrics: Metrics | None = None
 

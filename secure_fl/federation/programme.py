@@ -16,6 +16,7 @@ from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.schedule import rate_share
 from secure_fl.files.records import Record
 from secure_fl.merge.table import local_units, moments_length
+from secure_fl.planning.bins import SENSITIVITY, survey_length
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.protocol.position import START, Hash, Position
 from secure_fl.protocol.sums import STEP_SLOTS, Quantity, Turn, Values, widest
@@ -71,6 +72,12 @@ def step_quantities(config: Study, weights: int) -> tuple[Quantity, ...]:
     )
 
 
+def _survey(config: Study, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
+    private = any(map(config.dp_at, config.site_names))
+    length, bound = survey_length(len(config.classes), private), widest(len(config.sites))
+    return (Quantity("histograms", length, bound, exact=True, sensitivity=SENSITIVITY * private),)
+
+
 def _elect(config: Study, totals: Values) -> bytes:
     votes = totals["votes"].astype(np.int64)
     return local_units(votes, len(config.sites), config.fca.max_local_share).tobytes()
@@ -91,7 +98,10 @@ STEP = SumKind(
     release="gradients",
 )
 """It has `dp.steps` turns before each round's update, in `STEP_SLOTS`."""
-KINDS = [UPDATE, VOTE]
+SURVEY = SumKind(
+    "survey", lambda config: range(config.needs_survey), _survey, everyone=True, release="survey"
+)
+KINDS = [UPDATE, VOTE, SURVEY]
 """A kind's place in this list is its slot in a round. Runs store slots, so add only at the end."""
 
 
@@ -105,6 +115,7 @@ class Programme:
         """The joint steps in each round."""
         kinds = [*enumerate(self._kinds), *((slot, STEP) for slot in STEP_SLOTS[: self.steps])]
         self.turns = sorted(Turn(r, slot) for slot, kind in kinds for r in kind.rounds(config))
+        self.survey = Turn(0, self._kinds.index(SURVEY))
         self._known = {START, *self.turns}
 
     def kind(self, turn: Turn) -> SumKind:
@@ -122,6 +133,8 @@ class Programme:
 
     def next_turn(self, positions: Mapping[str, Position]) -> Turn | None:
         """The turn that sites in these positions play next, or None at the end of the study."""
+        if self.config.needs_survey:
+            return self.survey
         front = self.front(positions)
         phases = {each.phase for each in positions.values() if each.turn == front}
         if "holding" in phases or phases == {"begun"}:

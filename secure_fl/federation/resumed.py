@@ -10,6 +10,7 @@ from secure_fl.config.base import Section
 from secure_fl.config.hashed import PLACEMENT, SITE_PLACEMENT
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.amendment import roster_change
+from secure_fl.planning.complete import as_written
 
 
 def from_agreed(agreed: Mapping[str, Any]) -> StudyConfig:
@@ -24,6 +25,8 @@ def resumed(stored: StudyConfig, stated: StudyConfig) -> StudyConfig:
     Where and how fast it runs, and whether it is a rehearsal, always come from `stated`. The result
     may differ from `stored` in any way: `check_resumable` and `check_extension` judge that.
     """
+    if stored.planning.plan and "image_size" in stated.model_fields_set and stated.needs_survey:
+        stated = as_written(stated)
     fields = _overlaid(stored, stated, PLACEMENT | {"rehearsal"})
     fields["sites"] = [
         _overlaid(stored.site(site.name), site, SITE_PLACEMENT)

@@ -7,6 +7,7 @@ from secure_fl.federation.messages import SiteReply
 from secure_fl.liveness import Clock
 from secure_fl.network import limits
 from secure_fl.network.bodies import PartList
+from secure_fl.planning.bins import survey_length
 from secure_fl.protocol.codec import Codec
 from secure_fl.protocol.handshake import handshake_bytes
 from secure_fl.protocol.parts import LARGEST_PART
@@ -25,7 +26,8 @@ class Intake:
     def __init__(self, config: Study, clock: Clock) -> None:
         self._sites, self._cohorts = len(config.sites), config.cohort_members
         self._calls = limits.Allowance(limits.CALLS_A_SECOND, limits.CALLS_AT_ONCE, clock)
-        self._parameters = self._round = 0
+        self._parameters = survey_length(len(config.classes), False) * config.surveys
+        self._round = 0
         self._step = START
         self.is_open = False
         """Whether the site has ever opened in this process, and so knows its model's size."""

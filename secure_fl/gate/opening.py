@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from secure_fl.config.agreed import Study
+from secure_fl.config.plan import Plan
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation import events, work
 from secure_fl.federation.pinning import LOCK_PATIENCE
@@ -26,6 +30,7 @@ class StoredSettings(Protocol):
 
     def hashes(self) -> set[str]: ...
     def read(self) -> Study: ...
+    def plan(self, total: NDArray[np.int64]) -> Plan: ...
     def write(self, policy: Policy, journal: Recorder) -> None: ...
 
 
@@ -52,7 +57,9 @@ def open_gate(
                 length = {"rounds_before": more.rounds_before, "rounds": config.rounds}
                 journal.record_new(events.Extended.model_validate({"round": more.after, **length}))
             stored.write(policy, journal)
-            gate = Gate(config, identity, policy, place, file, journal, start_job(), stack)
+            gate = Gate(
+                config, identity, policy, place, file, journal, start_job(), stack, stored.plan
+            )
         gate.close = stack.pop_all().close
     return gate
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from secure_fl.config.plan import Plan
 from secure_fl.federation.messages import Metrics
 from secure_fl.files.records import Record, Versioned, read_record, write_record
 from secure_fl.files.versions import Format
@@ -61,6 +62,8 @@ class RunRecord(Versioned):
     """Whether the site has rejected a sum, so that a loss of its strikes is noticed."""
     cleared: str = ""
     """The time of the last `secure-fl clear` that this run has taken in."""
+    plan: Plan | None = None
+    """What it has worked out from the total of the survey."""
     endorsed: Endorsed | None = None
     """The global model that the job holds."""
     results: Metrics | None = None

@@ -3,15 +3,19 @@
 import dataclasses
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fl.config.plan import Plan
 from secure_fl.crypto.derive import digest
 from secure_fl.federation import events, work
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.global_model import accepted_by_most, newest_global
 from secure_fl.federation.messages import Metrics
-from secure_fl.federation.programme import STEP, UPDATE, Shape
+from secure_fl.federation.programme import STEP, SURVEY, UPDATE, Shape
 from secure_fl.federation.recorder import Recorder
 from secure_fl.federation.site_log import note
 from secure_fl.federation.steps import Parcel
@@ -30,6 +34,8 @@ from secure_fl.storage.strike_book import StrikeBook
 
 _Sums = dict[int | None, tuple[int, Values]]
 """By cohort, the number of sites behind a mean, and that mean."""
+Planner = Callable[[NDArray[np.int64]], Plan]
+"""A pure function of the survey's total. The job has no say in what it gives."""
 
 
 class Run:
@@ -41,7 +47,9 @@ class Run:
         file: RecordFile,
         outlet: Outlet,
         journal: Recorder,
+        planner: Planner | None = None,
     ) -> None:
+        self._planner = planner
         self.role, self._shape, self._place, self._file = role, shape, place, file
         self._outlet, self._journal, self._config = outlet, journal, role.programme.config
         self.sums = SumReader(StrikeBook(place.home), file, journal)
@@ -101,6 +109,7 @@ class Run:
         self, session: Session, others: Mapping[str, Position]
     ) -> tuple[Readiness, Parcel]:
         """Play the turn that follows from the positions. Only `Send` lets values leave the site."""
+        self._require_plan(others)
         before, parts, values = self.state, tuple[bytes, ...](), cast(Values, {})
         readiness: Readiness = "ready"
         self._positions = {**others, self.role.site: self.position(session)}
@@ -161,6 +170,8 @@ class Run:
         own_hash = own_sum.digest.hex() if own_sum and own_sum.members > 1 else ""
         self._see(dict.fromkeys(self.state.members, 2 * turn.belongs_to) if own_hash else {})
         self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort})))
+        if self.state.turn == self.role.programme.survey and not opened:
+            return None  # Closing this turn tells the peers that the site has the total.
         if kind is not UPDATE and self.state.phase == "closed" and not opened:
             return None  # The job may hold this turn's totals, and must not hear that it has none.
         self._means = opened if kind is UPDATE and whole else {}
@@ -182,6 +193,8 @@ class Run:
 
     def finish(self, endings: Mapping[str, Position], by_operator: bool = False) -> None:
         """Export the site's model if the run is over, and the global one if its peers hold it."""
+        if self._config.needs_survey:
+            return
         self.apply(st.Ending(endings, self._capped(), by_operator))
         if not self.state.finished:
             return
@@ -199,6 +212,16 @@ class Run:
     @property
     def _outcome(self) -> str:
         return self.state.outcome if self.state.settled else ""
+
+    def _require_plan(self, others: Mapping[str, Position]) -> None:
+        """A site that has missed the survey takes the plan from its peers, not the coordinator."""
+        config, survey = self._config, self.role.programme.survey
+        if config.surveys and not (config.needs_survey or self._file.record.plan):
+            done = [
+                (each.turn, each.phase == "closed") > (survey, False) for each in others.values()
+            ]
+            if self.state.turn <= survey and sum(done) < max(1, min(2, len(config.sites) - 1)):
+                raise Refusal("protocol", "Too few sites have signed for the plan of the survey.")
 
     def _see(self, progress: Mapping[str, int]) -> None:
         seen, last = self._file.record.seen, 2 * self._config.rounds + 1
@@ -298,6 +321,8 @@ class Run:
             **_as_sums(given),
         )
         taken, cohorts = self._outlet.ask(request, work.Taken), len(self._config.summed_cohorts)
+        if kind is SURVEY and given and self._planner and self._config.needs_survey:
+            self._file.update(plan=self._planner(given[None][1]["histograms"].astype(np.int64)))
         outcome = kind.settles(self._config, given[None][1]) if kind.settles and given else b""
         self.apply(st.Merged(turn.round * (kind is UPDATE), outcome.hex()), *[st.Closed()] * closes)
         if kind is not UPDATE:

@@ -21,7 +21,7 @@ from secure_fl.federation.site_log import note
 from secure_fl.federation.steps import Parcel
 from secure_fl.gate.outlet import Outlet
 from secure_fl.gate.record import RecordFile
-from secure_fl.gate.run import Run
+from secure_fl.gate.run import Planner, Run
 from secure_fl.gate.state import Restarted, Role
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.privacy.spending import open_budget
@@ -54,6 +54,7 @@ class Gate:
         journal: Recorder,
         job: work.Job,
         stack: contextlib.ExitStack,
+        planner: Planner | None = None,
     ) -> None:
         self._config, self._identity, self._policy, self._place = config, identity, policy, place
         self._file, self.journal, self.close = file, journal, stack.close
@@ -88,7 +89,7 @@ class Gate:
             exported=file.record.results is not None,
         )
         self._loaded = outlet.ask(load, work.Loaded)
-        self.run = Run(role, self._shape, place, file, outlet, journal)
+        self.run = Run(role, self._shape, place, file, outlet, journal, planner)
         self._resume()
 
     def _resume(self) -> None:
@@ -243,6 +244,7 @@ class Gate:
             attendance=attendance,
             failed_tag=run.sums.failed_tag,
             needs_keys=bool(session and session.halted),
+            plan=self._file.record.plan if self._config.needs_survey else None,
             metrics=metrics if self._policy.share_metrics else None,
             **fields,
         )

@@ -18,7 +18,7 @@ from secure_fl.evaluation.scores import Evaluation
 from secure_fl.federation import work
 from secure_fl.federation.failures import code_of
 from secure_fl.federation.problem import note_failure
-from secure_fl.federation.programme import Shape
+from secure_fl.federation.programme import SURVEY, Shape
 from secure_fl.federation.site_log import note
 from secure_fl.files.cache_claims import release
 from secure_fl.jobs.data_record import recorded, require_split
@@ -28,6 +28,7 @@ from secure_fl.jobs.gate_link import GateLink
 from secure_fl.jobs.joint_training import JointTraining
 from secure_fl.jobs.output import diverted
 from secure_fl.jobs.stored_update import require_room
+from secure_fl.jobs.survey import NO_MODEL, Surveying
 from secure_fl.jobs.training import Training
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
@@ -88,6 +89,7 @@ class SiteJob:
     def __init__(self, downloads: bool = True) -> None:
         self._downloads, self._gate, self._stack = downloads, GateLink(), contextlib.ExitStack()
         self.close = self._stack.close
+        self._survey: Surveying | None = None
 
     def call(self, request: work.Work, answer: work.Ask) -> work.Work:
         """What the job prints or raises may name a patient, so it stays in the site's log."""
@@ -118,6 +120,8 @@ class SiteJob:
     def _handle(self, request: work.Work) -> work.Work:
         if isinstance(request, work.Take | work.Export):
             self._gate.spent = request.epsilon or 0.0
+        if self._survey and not isinstance(request, work.Describe | work.Load):
+            return self._survey.handle(request, self._gate)
         match request:
             case work.Describe():
                 self._config, self._name = StudyConfig.model_validate(request.config), request.site
@@ -132,6 +136,8 @@ class SiteJob:
                     require_room(self._training.folder)
             case work.Make():
                 return WORK[request.kind].make(self._training, self._gate, request)
+            case work.Take() if request.kind == SURVEY.name:
+                pass  # The site has missed the total, and goes on with its peers' plan.
             case work.Take():
                 return WORK[request.kind].take(self._training, request)
             case work.KeepGlobal():
@@ -154,6 +160,9 @@ class SiteJob:
             note(home, f"Warning: {text}")
         if request.spent:
             require_split(home)
+        if config.needs_survey:
+            self._survey = Surveying(config, site.name, home, folder)
+            return work.Loaded(device=device, gpu_unusable=bool(warnings), merged=None, stored=0)
         data = self.read(config, site, home, None if request.exported else folder)
         data = recorded(data, home, folder, gate.warn)
         privacy = open_privacy(config, site, data, gate.budget)
@@ -183,6 +192,8 @@ def _released_unless_begun(folder: Path) -> Iterator[None]:
 
 
 def _shape(config: StudyConfig) -> Shape:
+    if config.needs_survey:
+        return NO_MODEL
     network = build_network(config)
     parameters, units = Parameters(network), find_units(network, network.shared())
     sizes: list[int] = []

@@ -46,10 +46,15 @@ def stated_settings(config: StudyConfig) -> dict[str, Any]:
     except (ValidationError, ValueError):
         # These sites and this task make no study with the defaults, so all is worth showing.
         usual = {}
+    main = set(_MAIN)
+    if config.needs_survey:
+        main |= {"planning.device", "planning.gigabytes"}
+        main -= {"model.backbone"} - set(config.planning.stated)
+        usual["planning.stated"] = agreed["planning"]["stated"]
     return {
         key: value
         for key, value in _dotted(agreed).items()
-        if key in _MAIN or value != usual.get(key) or (key in _NEEDED and value)
+        if key in main or value != usual.get(key) or (key in _NEEDED and value)
     }
 
 

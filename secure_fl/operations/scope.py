@@ -11,6 +11,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.files.records import StorageError
 from secure_fl.gate.record import read_run_record
+from secure_fl.planning.complete import unplanned
 from secure_fl.site.enrolment import Enrolment, joined_runs
 from secure_fl.site.terms import approval_of, may_be_switched
 from secure_fl.storage.approvals import Approval, data_of, read_approvals
@@ -48,7 +49,7 @@ def scope_of(
     approval = approval_of(earlier, config, folder)
     of_run = data_of(begun) if approval and not approval.fits(begun) else before
     if (data or before) not in (of_run, data_of(begun)) and not replace_data:
-        if file.digest() != begun.config.digest():
+        if file.digest() != unplanned(begun.config).digest():
             note = (
                 f"This file could continue run {begun.run}, but on other data it counts as another "
                 "study, and that run keeps its data. If the data has moved, add --replace-data."
@@ -67,7 +68,8 @@ def scope_of(
         return Scope((file, resumed.config), folder, before)
     # Under `run` it is the driver that chooses between resuming the run and starting the file anew.
     driven = all(each.run != begun.run for each in joined_runs(home).studies.values())
-    if driven and config.digest() != file.digest():
+    # And a site that has yet to hear of a survey's plan goes by the file.
+    if (driven or file.needs_survey) and config.digest() != file.digest():
         return Scope((file, config), folder, before)
     return Scope((config,), folder, before)
 

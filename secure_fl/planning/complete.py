@@ -36,6 +36,13 @@ def _as_approved(config: StudyConfig) -> dict[str, Any]:
     return settings | {key: stated[key] for key in PLANNED if key in stated}
 
 
+def as_written(config: StudyConfig) -> StudyConfig:
+    """Return a study that has yet to be planned, so that it states nothing that a plan may fill."""
+    settings = _as_approved(config)
+    del settings["planning"]["plan"]
+    return StudyConfig.model_validate(settings)
+
+
 def completed(config: StudyConfig, plan: Plan) -> StudyConfig:
     """Fill in what the study leaves out. Raises `ValueError` if the plan does not suit it."""
     if not config.surveys:

@@ -18,4 +18,6 @@ class Allowance:
     """Of that budget, measured as 1 / noise². It is 0 if the study has no such sum."""
 
 
-ALLOWANCES: dict[ReleaseKind, Allowance] = {}
+ALLOWANCES: dict[ReleaseKind, Allowance] = {
+    "survey": Allowance("training", lambda config: 0.05 * config.surveys),
+}

@@ -197,6 +197,8 @@ def _mode(config: StudyConfig) -> Mode:
 
 def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
     unsent = set() if config.merge_rule.votes else {"vote"}
+    if not config.surveys:
+        unsent.add("survey")
     if not config.merge_rule.uploads:
         unsent |= {"upload", "decision"}
     return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)

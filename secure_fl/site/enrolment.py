@@ -32,9 +32,11 @@ from secure_fl.gate.state import State
 from secure_fl.network.bodies import Offer
 from secure_fl.network.keys import study_keys
 from secure_fl.network.served import Served
+from secure_fl.planning.complete import unplanned
 from secure_fl.protocol.position import START
 from secure_fl.site.opening import read_home
 from secure_fl.site.own_reading import with_own_reading
+from secure_fl.site.stored_settings import with_plan
 from secure_fl.site.terms import begun_runs, place_of, require_own_data
 from secure_fl.site.upgrade import check_old_runs
 from secure_fl.storage.approvals import read_approvals
@@ -107,7 +109,8 @@ class Enrolment:
 
     @property
     def study(self) -> str:
-        return self.config.digest().hex()
+        """The study's hash, which a plan from its survey does not change."""
+        return unplanned(self.config).digest().hex()
 
     def current(self) -> JoinedRun | None:
         studies = self._read().studies
@@ -309,13 +312,15 @@ class Enrolment:
             if folder.name not in listed:
                 state = self.state(begun.run)
                 stage: Stage = "finished" if state and state.finished else "joined"
-                others[begun.config.digest().hex()] = JoinedRun(run=begun.run, stage=stage)
+                others[unplanned(begun.config).digest().hex()] = JoinedRun(
+                    run=begun.run, stage=stage
+                )
         return JoinedRuns(studies=others | joined.studies)
 
 
 @dataclass(frozen=True)
 class EnrolledSite:
-    """A `SiteOpener` that takes no setting from a request."""
+    """A `SiteOpener` that takes no setting from a request, but for the plan of a survey."""
 
     enrolment: Enrolment
     sites: SiteOpener
@@ -327,5 +332,6 @@ class EnrolledSite:
         joined = self.enrolment.current()
         if name != self.enrolment.site or joined is None or joined.run != request.run:
             raise Refusal("protocol", "Asked to open a run that this site has not joined.")
-        own = without_paths(self.enrolment.config)
+        folder = self.enrolment.folder(joined.run)
+        own = without_paths(with_plan(self.enrolment.config, request, folder))
         return self.sites.open(name, request.model_copy(update={"config": own}))

@@ -24,9 +24,10 @@ from secure_fl.gate.admission import admit
 from secure_fl.gate.job import JobProcess, child
 from secure_fl.gate.opening import open_gate
 from secure_fl.gate.site import Gate
+from secure_fl.planning.complete import unplanned
 from secure_fl.site.own_reading import with_own_reading
 from secure_fl.site.running import require_room
-from secure_fl.site.stored_settings import Settings
+from secure_fl.site.stored_settings import Settings, as_approved
 from secure_fl.site.terms import place_of, policy_for, require_own_data
 from secure_fl.site.upgrade import check_old_runs, upgrade_run
 from secure_fl.storage.home import load_identity, site_home
@@ -57,18 +58,20 @@ class Sites:
                 raise Refusal("config", "The study is not valid in this release.") from None
             place = RunPlace(home, home, request.run)
             if not self.simulated:
-                place = place_of(home, config, request.run)
-            identity, policy = read_home(name, home, config, place.folder)
+                place = place_of(home, unplanned(config), request.run)
+            approved = as_approved(config, place.folder)
+            identity, policy = read_home(name, home, approved, place.folder)
             if not self.simulated:
-                require_own_data(home, config, place.folder, policy)
+                require_own_data(home, approved, place.folder, policy)
             upgrade_run(place)
             check_old_runs(place.home)
             if not self.simulated:
-                admit(config, identity, policy, run_hashes(place.folder, config), simulated=False)
+                admit(config, identity, policy, run_hashes(place.folder, approved), simulated=False)
                 own_copy = self.deployment == "join"
-                config = with_own_reading(config, policy, home, place.folder, own_copy=own_copy)
+                own = with_own_reading(approved, policy, home, place.folder, own_copy=own_copy)
+                config = config.model_copy(update={"sites": own.sites})
                 require_room(config, policy, place)
-            stored = Settings(config, place, self.simulated, self.deployment)
+            stored = Settings(config, approved, place, self.simulated, self.deployment)
             start_job = partial(self.job, config)
             gate = open_gate(config, identity, policy, place, stored, start_job, self.simulated)
             # An audit has only the journal, and not the model that the study started from.

@@ -1,6 +1,7 @@
 """site.json: the settings of a run at a site, and where its files are."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from secure_fl.config.migration import in_full, old_hashes
@@ -38,8 +39,10 @@ def read_site_state(folder: Path) -> SiteState:
     return read_record(folder / SITE, SiteState)
 
 
-def write_site_state(place: RunPlace, site: str, config: StudyConfig) -> None:
-    hashes = tuple(sorted(run_hashes(place.folder, config)))
+def write_site_state(
+    place: RunPlace, site: str, config: StudyConfig, earlier: Iterable[str] = ()
+) -> None:
+    hashes = tuple(sorted({*run_hashes(place.folder, config), *earlier}))
     home = os.path.relpath(place.home, place.folder)
     state = SiteState(site=site, run=place.run, home=home, config=config, hashes=hashes)
     write_record(place.folder / SITE, state)

@@ -10,8 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from secure_fl import __version__
+from secure_fl.config.planning import PlanningConfig
 from secure_fl.config.study import StudyConfig
+from secure_fl.data.measure import survey_of
 from secure_fl.data.samples import SiteData
 from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError, DataError, InputError, RunError, SecureFLError
@@ -44,6 +48,8 @@ from secure_fl.lab.comparison.scenarios import Placement, Scenario, parse_scenar
 from secure_fl.lab.comparison.statistics import Comparison, score_of, summarise
 from secure_fl.lab.comparison.trial import Trial
 from secure_fl.models.build import build_network
+from secure_fl.planning.complete import completed
+from secure_fl.planning.plan import plan_from
 from secure_fl.storage.lock import lock_folder
 from secure_fl.training.parameters import digest_of
 
@@ -167,6 +173,7 @@ def compare(
     if not 1 <= seeds <= 1000 or config.seed + seeds > 2**32:
         raise InputError(f"--seeds {seeds}: give 1 to 1000, and keep `seed` + that below 2^32")
     _check_sites(config)
+    config = _planned(config) if config.needs_survey else config
     scenarios = parse_scenarios(config, faults, faulty, placements)
     chosen = parse_methods(methods or _usual_methods(config, scenarios), config, cohort_sizes)
     _check_fair(chosen)
@@ -193,6 +200,13 @@ def compare(
             f"The first: {failures[0]}"
         )
     return comparison
+
+
+def _planned(config: StudyConfig) -> StudyConfig:
+    """Every method gets the settings that the survey would give without noise."""
+    total = np.sum([survey_of(config, site) for site in config.sites], axis=0)
+    planned = completed(config, plan_from(total, config))
+    return planned.model_copy(update={"planning": PlanningConfig()})
 
 
 def _check_sites(config: StudyConfig) -> None:
