@@ -3,6 +3,8 @@
 A test holds these tables against the types, so that no field can leave without being listed.
 """
 
+from secure_fl.config.plan import Plan
+
 Fields = dict[str, str]
 """The names of some fields, separated by spaces, and what those fields say."""
 
@@ -32,8 +34,8 @@ REPLY: Fields = {
     "and its policy's limits on absence",
     "failed_tag.cohort failed_tag.banned needs_keys": "which sum failed its tag, whether it has "
     "stopped trusting that cohort, and whether it needs new keys",
-    "plan": "in a study without `image_size`, the settings that follow from the survey's total, "
-    "which are the same at every site",
+    " ".join(f"plan.{name}" for name in Plan.model_fields): "in a study without `image_size`, the "
+    "settings that follow from the survey's total, which are the same at every site",
     "ending": "once it has finished, a signed statement of that, with its last round and the "
     "global model that it holds",
     "metrics": "metrics, if its policy shares them",

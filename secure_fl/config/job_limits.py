@@ -37,7 +37,7 @@ def _arguments(config: StudyConfig) -> Mistakes:
         if not _modest(value):
             most = f"numbers up to {LARGEST_ARGUMENT} and lists of up to {LONGEST_ARGUMENT} items"
             yield key, f"is too large. Use {most}"
-        elif name == "strides" and _reduction(value) > max(256, *config.image_size):
+        elif name == "strides" and _reduction(value) > max((256, *config.image_size)):
             yield key, "shrink the image to far less than a pixel. Use fewer or smaller ones"
 
 

@@ -47,8 +47,10 @@ class HttpTransport:
             return _AggregatorCall(request, spooled)
         step = SITE_REQUESTS.validate_json(request)
         if isinstance(step, OpenSite):
-            # The site uses its own copy of the study, so no proxy needs to see this one.
-            request = step.model_copy(update={"config": {}}).model_dump_json().encode()
+            # The site uses its own copy of the study, so no proxy needs to see more than a plan.
+            plan = step.config.get("planning", {}).get("plan")
+            told = {"planning": {"plan": plan}} if plan else {}
+            request = step.model_copy(update={"config": told}).model_dump_json().encode()
         return self._board.post(party, request.decode(), spooled, self._task(step))
 
     def wait(self, calls: Sequence[CallId], seconds: float) -> CallId | None:

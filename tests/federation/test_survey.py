@@ -32,7 +32,7 @@ def failures(folder):
 
 def test_every_site_trains_with_the_plan_that_it_worked_out_and_the_run_audits(tmp_path):
     config, rig = study(), Rig(tmp_path, learners=None)
-    secure_fl.plan(config, tmp_path)
+    secure_fl.plan(config, out=tmp_path)
     assert rig.simulate(config).rounds_completed == 1
     planned = read_run_state(tmp_path).config
     assert (planned.image_size, planned.model) == ((64, 64), config.model)
