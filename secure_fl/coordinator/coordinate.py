@@ -175,7 +175,7 @@ class _Watch:
         self.board: Switchboard | None = None
         self._round = 0
         self._missing: tuple[str, ...] = ()
-        self._paused = Paused(())
+        self._paused, self._said_paused = Paused(()), False
         self._ready: set[str] = set()
         self._reminder = Reminder(self.tell, clock)
         self._links: dict[str, str] = {}
@@ -184,7 +184,6 @@ class _Watch:
         self._reported: set[tuple[Reason, str]] = set()
 
     def __call__(self, event: Event) -> None:
-        was_paused = bool(self._missing)
         match event:
             case RoundStarted(round_):
                 self._round = round_
@@ -200,7 +199,10 @@ class _Watch:
         if self.board:
             causes = ((s, self._paused.causes.get(s, "fault")) for s in self._paused.missing)
             self.board.pause({s: c for s, c in causes if c != "fault" or s not in self._ready})
-        if not isinstance(event, Paused | Resumed) or (event == Resumed() and was_paused):
+        if event == Resumed() and self._said_paused:
+            self._said_paused = False
+            self._listener(event)
+        elif not isinstance(event, Paused | Resumed):
             self._listener(event)
 
     def tell(self, text: str) -> None:
@@ -216,6 +218,7 @@ class _Watch:
         if loading:
             self._listener(Notice(f"Still loading data and model: {', '.join(loading)}."))
         if self._missing:
+            self._said_paused = True
             self._listener(Paused(self._missing, pause.reason))
 
     def _is_loading(self, site: str) -> bool:

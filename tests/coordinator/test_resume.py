@@ -240,13 +240,13 @@ def test_a_split_lost_beside_a_charged_ledger_is_not_dealt_again(tmp_path):
     assert not split.exists()
 
 
-def test_two_runs_cannot_spend_one_ledger_at_once(tmp_path):
+def test_a_second_run_cannot_take_the_budget_of_one_that_is_running(tmp_path):
     config, refusals = tiny_study(dp={"epsilon": 4, "steps": 1}), []
     make_homes(config)
 
     def meddle(exchange):
         if exchange.at("contribute"):
-            with pytest.raises(RunError, match="privacy ledger") as refusal:
+            with pytest.raises(ConfigError, match="cannot pay for every round") as refusal:
                 Rig(tmp_path / "second").run(config)
             refusals.append(refusal)
             return "kills_driver"

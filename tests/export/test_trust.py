@@ -227,6 +227,6 @@ def test_a_saved_transformer_passes_on_nothing_but_its_shape():
 
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
     named = {"auto_map": {"AutoModel": "net.Model"}, "attn_implementation": "eager"}
-    config = blank_trunk("dinov2", {"encoder": shape | named}).model.config
-    assert config.hidden_size == 8
-    assert config._attn_implementation != "eager" and not hasattr(config, "auto_map")
+    plain, given = (blank_trunk("dinov2", {"encoder": each}) for each in (shape, shape | named))
+    assert repr(given.model) == repr(plain.model)
+    assert given.model.layernorm.normalized_shape == (8,)
