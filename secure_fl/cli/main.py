@@ -33,6 +33,7 @@ COMMANDS = {
     "serve": "at a site: run every approved study, as a standing service",
     "join": "take part in a study as one hospital, dialling out to its coordinator",
     "status": "show where a run stands, at the coordinator or at a site",
+    "console": "decide on studies and follow them in the browser",
     "deploy_local": "try `coordinate` and every site's `join` on this machine",
     "run": "run a study on one organisation's Ray cluster, a node for each site",
     "suspend": "leave a site out of a running study's sums, or let it back",

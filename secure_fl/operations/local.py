@@ -43,9 +43,15 @@ Watcher = Callable[[Mapping[str, PartyProcess]], None]
 """Called a few times a second. The coordinator's process is under `""`, each site's by name."""
 
 
-def deploy(config: StudyConfig, out: Path, watcher: Watcher) -> Summary:
-    """Set every party up in `out`, run the study, and end the processes whatever happens."""
+def deploy(
+    config: StudyConfig, out: Path, watcher: Watcher, ready: Callable[[], None] = lambda: None
+) -> Summary:
+    """Set every party up in `out`, run the study, and end the processes whatever happens.
+
+    `ready` is called once every party has its folder, before any has started.
+    """
     config = set_up(config, out, _LOOPBACK)
+    ready()
     _fetch_weights(config)
     tls = "--tls-cert", out / CERTIFICATE, "--tls-key", out / TLS_KEY
     listen = "--out", out / COORDINATOR, "--listen", f"{_LOOPBACK}:0", *tls

@@ -1,0 +1,1 @@
+"""`secure-fl console`: a site's home, or a coordinator's folder, in the browser."""
