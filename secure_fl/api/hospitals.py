@@ -81,7 +81,7 @@ def approve(
         if config is None and confirm is None:
             raise InputError("give the study's hash, since a proposal can change at any time.")
         home = home_of_site(site)
-        name = studies.awaiting_decision(home) if config is None else str(as_hash(config))
+        name = studies.to_decide(home, None if config is None else as_hash(config))
         own = None if weights is None else os.fspath(weights)
         update = studies.review_with(home, name, choices, own)
     elif weights is not None:

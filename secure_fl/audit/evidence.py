@@ -16,6 +16,7 @@ from secure_fl.errors import InputError
 from secure_fl.federation.events import JobRefused
 from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.refusals import read_refusals
+from secure_fl.files.ledger_folders import home_around, ledger_folders
 from secure_fl.files.records import StorageError
 from secure_fl.privacy.ledger import LedgerError, LedgerRecord, read_ledger
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
@@ -54,6 +55,8 @@ class Home:
     ledger: LedgerRecord | None
     refusals: Sequence[JobRefused] = ()
     refusals_problem: str | None = None
+    separate: tuple[str, ...] = ()
+    """The datasets that have a ledger of their own, here or around this folder."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +204,8 @@ def _home(path: Path) -> Home:
     # A home that was copied to be audited may have another name than its site.
     site = next((logs[run].pinned.party for run in reversed(runs) if logs[run].sound), path.name)
     named = {run: dataclasses.replace(logs[run], name=site) for run in runs}
-    home = Home(site, named, _ledger(path)[0])
+    separate = tuple(each.name for each in ledger_folders(home_around(path))[1:])
+    home = Home(site, named, _ledger(path)[0], separate=separate)
     try:
         return dataclasses.replace(home, refusals=read_refusals(path))
     except StorageError as error:
@@ -219,8 +223,10 @@ def _whole_home(folder: Path) -> Evidence:
     if not begun and (home.refusals or home.refusals_problem):
         return Evidence(folder, "site", {}, home=home, whole_home=True)
     if not begun:
+        own = f", such as separate/{home.separate[0]}" if home.separate else ""
         raise InputError(
-            f"{folder}: holds no run. Name the --out folder of a study, or a site's own folder."
+            f"{folder}: holds no run. Name the --out folder of a study, or a site's own "
+            f"folder{own}."
         )
     *earlier, latest = (_one_site(folder / RUNS / name, home) for name in begun)
     return dataclasses.replace(latest, whole_home=True, earlier=tuple(earlier))

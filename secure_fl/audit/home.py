@@ -44,6 +44,7 @@ def home_audit(evidence: Evidence, earlier: Sequence[RunOfHome]) -> HomeAudit | 
         runs_without_dp=tuple(name for name, log in home.runs.items() if is_unbounded(log)),
         runs_without_records=tuple(run for run in charged if run not in home.runs),
         refused=tuple(_refused(home.refusals)),
+        separate_datasets=home.separate,
     )
 
 
@@ -93,6 +94,14 @@ def home_cautions(home: HomeAudit | None) -> Cautions:
                 "probing its labels."
             ) * (tried[0] >= _PROBES)
         yield "refused_jobs", text
+    if home and home.separate_datasets:
+        yield (
+            "separate_datasets",
+            f"{home.site} has declared that some datasets share no patient with its others: "
+            f"{listed(home.separate_datasets, 4)}. Each has its own ledger and runs in separate/, "
+            "and this audit covers one ledger. A patient who is under two ledgers can lose more "
+            "privacy than either shows.",
+        )
     if home and home.all_runs and (lost := home.runs_without_records):
         yield (
             "missing_runs",

@@ -77,6 +77,8 @@ class HomeAudit(Record):
     runs_without_records: tuple[str, ...]
     """Runs that the ledger charges, and whose folders are gone."""
     refused: tuple[RefusedJobs, ...]
+    separate_datasets: tuple[str, ...] = ()
+    """Each has a ledger and runs of its own. An audit covers one ledger."""
 
 
 class Study(Record):

@@ -36,8 +36,10 @@ def run(args: argparse.Namespace) -> int:
         show(*summary(study), *(_details(study) if args.study else ()))
     if not studies:
         print("This site has no study. `secure-fl enrol` takes an invitation to one.")
-    for url in {each.coordinator for each in studies if not each.finished} & problems.keys():
-        show(f"Warning: {url} could not be asked for its present proposal: {problems[url]}")
+    over = {each.coordinator for each in studies if each.offered and each.finished}
+    for url, text in problems.items():
+        if url not in over:
+            show(f"Warning: {url} could not be asked for its present proposal: {text}")
     return 0
 
 

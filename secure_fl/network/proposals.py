@@ -1,9 +1,10 @@
 """What a site and a coordinator say to each other before a run: enrolment, and the proposal."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError, field_validator
 
 from secure_fl import __version__
 from secure_fl.config.base import spell
@@ -11,6 +12,7 @@ from secure_fl.config.hashed import hash_of
 from secure_fl.config.limits import require_limits
 from secure_fl.config.reading import Reading
 from secure_fl.config.study import StudyConfig
+from secure_fl.config.yaml import MAX_BYTES, MAX_DEPTH
 from secure_fl.crypto.derive import digest, frame
 from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import ConfigError
@@ -63,6 +65,14 @@ class Proposal(Record):
     reading: dict[str, JsonValue] = Field(default_factory=dict)
     """How the author expects this site's labels to be read."""
 
+    @field_validator("settings", "reading")
+    @classmethod
+    def _can_be_stored(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """One that a site could store and not read again would stop all its other studies."""
+        if _depth(value) > MAX_DEPTH or len(json.dumps(value, allow_nan=False)) > MAX_BYTES:
+            raise ValueError("is past the limits of a study's file")
+        return value
+
     @classmethod
     def of(cls, config: StudyConfig, site: str) -> Self:
         reading = Reading.of(config.site(site)).stated
@@ -86,7 +96,7 @@ class Proposal(Record):
             first = error.errors()[0]
             cause = ": ".join(filter(None, [spell(first["loc"]), first["msg"]]))
             raise _invalid(cause) from None
-        except (ConfigError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:  # The checks were written for files, and not for a stranger.
             raise _invalid(str(error)) from None
         if site not in config.site_names or config.site(site).key != key:
             raise ConfigError(
@@ -104,6 +114,11 @@ class Proposal(Record):
         if config.digest().hex() != self.study:
             raise ValueError("its settings are not exactly those that its hash covers")
         return config
+
+
+def _depth(value: JsonValue) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, inner), default=0)
 
 
 def _invalid(cause: str) -> ConfigError:

@@ -229,7 +229,7 @@ def _named_data(
     if choices.data and choices.dataset:
         raise InputError("--data and --dataset both name the study's data. Give only one.")
     name = choices.dataset
-    if choices.data in known and not Path(choices.data).exists():
+    if choices.data and choices.data in known and not Path(choices.data).exists():
         name = choices.data
     if name:
         return (named := dataset_named(known, name)), existing(named.data)

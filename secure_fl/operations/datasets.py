@@ -43,8 +43,8 @@ def known_datasets(home: Path) -> dict[str, Dataset]:
         if find_alike(known, data, reading) is None:
             dataset = new_dataset(known, data, reading)
             known[dataset.name] = dataset
-    if (data := _policys_data(home)) and all(each.data != data for each in known.values()):
-        dataset = new_dataset(known, data, Reading())
+    if (own := _policys_data(home)) and all(each.data != own for each in known.values()):
+        dataset = new_dataset(known, own, Reading())
         known[dataset.name] = dataset
     return known
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.resumed import from_agreed
 from secure_fl.storage.approvals import Approval
@@ -40,6 +41,10 @@ def stated_settings(config: StudyConfig) -> dict[str, Any]:
     """Return the main settings, and every other that a study of this task would not have anyway."""
     agreed = config.agreed()
     bare = {key: agreed[key] for key in _NEEDED if key in agreed}
+    # Many defaults follow from these two, and are no choice of the author's.
+    bare["dp"] = {"epsilon": config.dp.epsilon} if config.dp else None
+    if config.model.backbone in BACKBONES and not config.needs_survey:
+        bare["model"] = {"backbone": config.model.backbone}
     sites = [{"name": site.name, "key": site.key} for site in config.sites]
     try:
         usual = _dotted(from_agreed({**bare, "sites": sites}).agreed())

@@ -34,6 +34,7 @@ from secure_fl.storage.policy import POLICY
 from secure_fl.storage.policy_file import load_terms
 
 SERVE_FOLDER = "serve"
+_LOGIN_SECONDS = 3.0
 _Tell = Callable[[str], None]
 
 
@@ -120,7 +121,7 @@ class _Caller:
 
     def __init__(self, home: Path, site: str, coordinator: Coordinator, seconds: float) -> None:
         self.ca, self.wake, self.ended = coordinator.ca, threading.Event(), False
-        self.reached = False
+        self.reached, self.has_tried = False, threading.Event()
         self.problem: SecureFLError | None = None
         arguments = home, site, coordinator, seconds
         threading.Thread(target=self._call, args=arguments, daemon=True).start()
@@ -140,6 +141,7 @@ class _Caller:
             except (SecureFLError, OSError) as error:
                 problem = error if isinstance(error, SecureFLError) else SecureFLError(str(error))
                 self.reached, self.problem = False, problem
+            self.has_tried.set()
             self.wake.wait(seconds)
 
 
@@ -173,8 +175,7 @@ class _Service:
         ended = {name: slot.join.exit_code() for name, slot in self._slots.items() if slot.join}
         self._read_home()
         for url, caller in self._callers.items():
-            if isinstance(caller.problem, WrongLogin):
-                raise InputError(str(caller.problem))
+            _require_login(caller)
             # A coordinator ends with its study, so its absence matters only until then.
             is_due = any(
                 s.offered and not s.finished for s in self._studies if s.coordinator == url
@@ -226,12 +227,15 @@ class _Service:
                 self._callers.pop(url).close()
         for url, each in coordinators.items():
             if url not in self._callers:
-                self._callers[url] = _Caller(self._home, self._site, each, self._pace.ask)
+                self._callers[url] = new = _Caller(self._home, self._site, each, self._pace.ask)
+                # One at a time, since each try of a wrong password may lock a proxy's account.
+                new.has_tried.wait(_LOGIN_SECONDS)
+                _require_login(new)
         for study in (each for each in studies if each.offered):
             self._say(f"proposal {study.coordinator}", _describe(study, self._site))
-            caller = self._callers.get(study.coordinator or "")
-            if caller and (study.coordinator, study.decision) not in decided:
-                caller.wake.set()
+            is_news = (study.coordinator, study.decision) not in decided
+            if is_news and (told := self._callers.get(study.coordinator or "")):
+                told.wake.set()
 
     def _is_due(self, study: Study) -> bool:
         return study.state == "approved" and study.offered and not study.finished
@@ -297,6 +301,11 @@ class _Service:
         if text and text != self._said.get(subject):
             self._tell(visible(text).replace("\n", " "))
         self._said[subject] = text
+
+
+def _require_login(caller: _Caller) -> None:
+    if isinstance(caller.problem, WrongLogin):
+        raise InputError(str(caller.problem))
 
 
 def _describe(study: Study, site: str) -> str:

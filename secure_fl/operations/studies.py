@@ -239,7 +239,8 @@ def review_with(home: Path, name: str, choices: Choices, weights: str | None) ->
             f"{', '.join(awaited)} must enrol before this study can be approved, since an approval "
             "covers every site's key. Try again later."
         )
-    config = _with_weights(study.config, weights or (study.approval and study.approval.weights))
+    earlier = study.approval.weights if study.approval else None
+    config = _with_weights(study.config, weights or earlier)
     if weights and (config is study.config or not Path(weights).expanduser().exists()):
         cause = "the study starts from no local model" if config is study.config else "is missing"
         raise InputError(f"--weights {weights}: {cause}. Correct it, or leave it out.")
@@ -249,9 +250,15 @@ def review_with(home: Path, name: str, choices: Choices, weights: str | None) ->
     return propose_update(config, site, home, replace(choices, coordinator=url, proposed=True))
 
 
-def awaiting_decision(home: Path) -> str:
-    """Ask the coordinators, and return the hash of the one study that awaits a decision."""
+def to_decide(home: Path, name: str | None) -> str:
+    """Return a study's hash, asking the coordinators if need be. Without a name, the one study
+    that awaits a decision is meant.
+    """
+    with contextlib.suppress(InputError):
+        return find_study(home, name or "").hash
     problems = refresh(home)
+    if name:
+        return find_study(home, name).hash
     found = [each for each in list_studies(home) if each.offered and each.decision == "undecided"]
     found = [each for each in found if each.state == "proposed"] or found
     if len(found) > 1:
@@ -343,6 +350,7 @@ def _dismiss(home: Path, study: Study, name: str, decision: Literal["declined", 
             time=datetime.now(UTC),
             settings=settings,
             coordinator=study.coordinator,
+            approval=study.approval,
         ),
     )
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from secure_fl.federation import work
-from secure_fl.federation.programme import UPDATE
+from secure_fl.federation.programme import STEP, UPDATE
 
 
 class Activity:
@@ -31,7 +31,8 @@ class ReportedJob:
         self._job, self._activity, self.close = job, activity, job.close
 
     def call(self, request: work.Work, answer: work.Ask) -> work.Work:
-        text, logged = _describe(request), not isinstance(request, work.Take)
+        is_step = isinstance(request, work.Make) and request.kind == STEP.name
+        text, logged = _describe(request), not (is_step or isinstance(request, work.Take))
         with self._activity.doing(text, logged) if text else contextlib.nullcontext():
             return self._job.call(request, answer)
 
@@ -40,6 +41,8 @@ def _describe(request: work.Work) -> str | None:
     match request:
         case work.Make(kind=UPDATE.name):
             return f"training round {request.round}"
+        case work.Make(kind=STEP.name):
+            return f"training round {request.round + 1}"
         case work.Make():
             return f"preparing its {request.kind}"
         case work.Take(kind=UPDATE.name):

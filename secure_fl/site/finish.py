@@ -43,7 +43,7 @@ def finish_run(folder: Path) -> int:
     home = folder if (folder / IDENTITY).exists() else home_around(folder.parents[1])
     try:
         with contextlib.ExitStack() as stack:
-            identity, policy = read_home(begun.site, home, config, folder)
+            identity, policy = read_home(begun.site, home, config, folder, to_finish=True)
             if not_allowed(config.code, policy.model_code):
                 raise Refusal("policy_model_code")
             upgrade_run(place)

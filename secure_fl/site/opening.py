@@ -81,7 +81,12 @@ class Sites:
 
 
 def read_home(
-    name: str, home: Path, config: StudyConfig, folder: Path | None = None
+    name: str,
+    home: Path,
+    config: StudyConfig,
+    folder: Path | None = None,
+    *,
+    to_finish: bool = False,
 ) -> tuple[Identity, Policy]:
     """Return the site's key, and its policy for this study, whose run may be in `folder`."""
     try:
@@ -89,7 +94,7 @@ def read_home(
     except InputError as error:
         raise Refusal("identity", str(error)) from None
     try:
-        policy = policy_for(home, config, folder)
+        policy = policy_for(home, config, folder, to_finish=to_finish)
     except PolicyError as error:
         raise Refusal("policy_file", str(error)) from None
     if policy.site != name:

@@ -13,7 +13,7 @@ from secure_fl.files.records import StorageError
 from secure_fl.gate.record import read_run_record
 from secure_fl.storage.approvals import APPROVALS, Approval, approval_path, data_of, read_approvals
 from secure_fl.storage.datasets import ledger_folders, read_dataset
-from secure_fl.storage.dismissals import dismissal_path
+from secure_fl.storage.dismissals import dismissal_path, read_dismissals
 from secure_fl.storage.home import REHEARSALS, RUNS
 from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import POLICY, Policy, Terms
@@ -61,18 +61,23 @@ def place_of(home: Path, config: StudyConfig, run: str) -> RunPlace:
     return RunPlace(own, own / RUNS / run, run)
 
 
-def policy_for(home: Path, config: StudyConfig, folder: Path | None = None) -> Policy:
+def policy_for(
+    home: Path, config: StudyConfig, folder: Path | None = None, *, to_finish: bool = False
+) -> Policy:
     """Return the policy by which the gate judges this study, whose run may be in `folder`.
 
     A study without an approval has policy.yaml alone. Raises `PolicyError` for a wrong file, and
-    `Refusal` if that file says nothing of this study.
+    `Refusal` if that file says nothing of this study. `to_finish` overlooks that it was revoked.
     """
-    if is_dismissed(home, hashes_of(config, folder)):
+    if not to_finish and is_dismissed(home, hashes_of(config, folder)):
         raise Refusal(
             "policy_configurations",
             "This site has declined or revoked the study. `secure-fl approve` undoes that.",
         )
     approvals = read_approvals(home)
+    if to_finish:
+        revoked = (each.approval for each in read_dismissals(home).values())
+        approvals = {each.study: each for each in revoked if each} | approvals
     if approval := approval_of(approvals, config, folder):
         return under(approval, load_terms(home), home, approvals.values())
     # The folder outlasts its files, so revoking the last approval does not admit every study.

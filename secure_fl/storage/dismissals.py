@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, Field
 
 from secure_fl.files.records import Versioned, read_record, write_record
 from secure_fl.files.versions import Format
+from secure_fl.storage.approvals import Approval
 from secure_fl.storage.policy import PolicyError
 
 DISMISSED = "dismissed"
@@ -22,6 +23,8 @@ class Dismissal(Versioned):
     time: AwareDatetime
     settings: dict[str, Any]
     coordinator: str | None = None
+    approval: Approval | None = None
+    """What was revoked. It allows nothing but `secure-fl finish`."""
 
 
 def dismissal_path(home: Path, study: str) -> Path:

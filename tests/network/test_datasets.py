@@ -128,10 +128,14 @@ def test_a_separate_dataset_has_a_ledger_of_its_own_for_good():
     for config, run in zip((first, second), runs, strict=False):
         with opened(config, run) as gate:
             assert all(gate._outlet.budget.charge("gradients", round_) for round_ in (1, 2))
+            gate.journal.sync()
     for folder, run in zip((home, home / "separate" / "children"), runs, strict=False):
         assert {entry.run for entry in read_ledger(folder / "ledger").entries} == {run}
         assert (folder / "runs" / run).is_dir()
     assert "budget of the dataset children: all runs have spent" in str(secure_fl.status(home))
+    for folder in (home, home / "separate" / "children"):
+        findings = secure_fl.audit_run(folder, leakage=False).findings
+        assert "separate_datasets" in {each.code for each in findings}
 
     # Neither a second name for the same data, nor undoing the declaration, brings a new budget.
     secure_fl.save_dataset("again", site=SITE, data="phantom:2:8")

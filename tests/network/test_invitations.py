@@ -260,6 +260,12 @@ def test_a_proposal_with_more_or_less_than_its_hash_covers_cannot_be_approved(co
         secure_fl.approve(name, site="north", data="phantom:1")
 
 
+@pytest.mark.parametrize("value", ["[" * 190 + "]" * 190, "NaN", '"' + "x" * 2**20 + '"'], ids=len)
+def test_a_proposal_that_could_not_be_stored_is_not_taken(value):
+    with pytest.raises(ValueError):
+        Proposal.model_validate_json(f'{{"release": "1", "settings": {{"seed": {value}}}}}')
+
+
 _JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(max_size=8),
     lambda inner: (

@@ -1,5 +1,6 @@
 """`serve`: from an invitation to a model, two consortia at once, revoking, and failures."""
 
+import shutil
 import threading
 import time
 
@@ -51,8 +52,8 @@ def test_four_hospitals_go_from_an_invitation_to_a_model_in_four_steps_and_email
         path.write_bytes(content)
     coordinator, file = Coordinator(stack, tmp_path / "out", tls), tmp_path / "study.yaml"
 
-    # The author writes the study, invites, starts the coordinator, and sends each site a line.
-    settings = {"classes": ["background", "organ"], "image_size": [16, 16], "model": TINY_UNET}
+    # The author writes a study with no data, key or size, invites, coordinates, and sends lines.
+    settings = {"classes": ["background", "organ"], "model": TINY_UNET}
     settings |= {"dp": DP, "rounds": 1, "sites": [{"name": name} for name in names]}
     file.write_text(yaml.safe_dump(settings))
     address = ["--coordinator", coordinator.url, "--ca", str(tls[0])]
@@ -152,7 +153,10 @@ def test_a_site_runs_two_consortia_on_two_datasets_through_a_restart_under_one_c
     assert (north.started[name], read_ledger(site_home("north") / "ledger")) == (1, ledger)
 
 
-def test_a_revoked_study_sends_nothing_more_and_goes_on_once_approved_again(stack, tmp_path):
+def test_a_revoked_study_sends_nothing_more_and_can_be_finished_or_approved_again(
+    stack, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("secure_fl.site.finish.child_job", lambda config: ThreadJob())
     names = "north", "south", "west"
     coordinator, pausing = enrolled(stack, tmp_path, study_of(*names)), Pausing()
     for site in names:
@@ -168,6 +172,8 @@ def test_a_revoked_study_sends_nothing_more_and_goes_on_once_approved_again(stac
     assert "north has revoked the study." in coordinator.said
     with pytest.raises(InputError, match="revoked"):
         secure_fl.join(coordinator.out / "proposed.yaml", site="north", coordinator=coordinator.url)
+    shutil.copytree(site_home("north"), tmp_path / "copy")
+    assert list(secure_fl.finish(tmp_path / "copy" / "runs" / run.name).values()) == [1]
     secure_fl.approve(name, site="north")
     assert result(coordinator, north, *others).sites["north"].rounds == 2
 
