@@ -16,6 +16,7 @@ _EXPORTS = {
         "save_dataset",
         "serve",
         "studies",
+        "withdraw",
     ),
     "api.hospitals": (
         "approve",

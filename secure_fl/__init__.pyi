@@ -7,6 +7,7 @@ from secure_fl.api.approvals import revoke as revoke
 from secure_fl.api.approvals import save_dataset as save_dataset
 from secure_fl.api.approvals import serve as serve
 from secure_fl.api.approvals import studies as studies
+from secure_fl.api.approvals import withdraw as withdraw
 from secure_fl.api.hospitals import approve as approve
 from secure_fl.api.hospitals import check_join as check_join
 from secure_fl.api.hospitals import coordinate as coordinate

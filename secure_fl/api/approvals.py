@@ -14,6 +14,7 @@ from secure_fl.federation.progress import Listener, Notice
 if TYPE_CHECKING:
     from secure_fl.operations.enrolling import Enrolled
     from secure_fl.operations.studies import Study
+    from secure_fl.operations.withdrawal import Withdrawal
     from secure_fl.storage.datasets import Dataset
 
 
@@ -100,6 +101,16 @@ def remove_dataset(name: str, *, site: str) -> None:
     from secure_fl.operations import datasets
 
     datasets.remove_dataset(home_of_site(site), name)
+
+
+def withdraw(
+    patient: str, *, site: str, dry_run: bool = False, unseen: bool = False
+) -> "Withdrawal":
+    """Take a patient out of a site's datasets, cache and later rounds; say what they entered."""
+    from secure_fl.operations import withdrawal
+
+    act = withdrawal.trace if dry_run else withdrawal.withdraw
+    return act(home_of_site(site), patient, unseen=unseen)
 
 
 def serve(

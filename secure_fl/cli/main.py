@@ -38,6 +38,7 @@ COMMANDS = {
     "run": "run a study on one organisation's Ray cluster, a node for each site",
     "suspend": "leave a site out of a running study's sums, or let it back",
     "finish": "at a site: end a run that cannot go on, and export its model",
+    "withdraw": "at a site: take a patient out, and list what they have entered",
     "clear": "at a site: go on after bad or missing sums, or delete the image cache",
     "audit": "verify a run's records, and write its audit and report",
     "predict": "apply an exported model to images",

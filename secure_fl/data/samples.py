@@ -162,6 +162,8 @@ class SiteData:
     """The warnings, as far as the model card and the audit may show them."""
     contents: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """For each image's name, `pixels/label/side`, of which the first two are hashes."""
+    departed: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    """By side, how many further patients the run has used before they left its data."""
     keep_split: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """Stores the split in the site's folder, if `read_site` left that undone."""
 

@@ -65,9 +65,18 @@ def _find_duplicates(entries: Sequence[UsableCase], concerns: Concerns) -> None:
         concerns.problems.append(f"{cause}. Remove one, so that no image counts twice")
 
 
-def _judge_split(survey: Survey, config: StudyConfig, site: SiteConfig) -> None:
+def _judge_split(survey: Survey, config: StudyConfig, site: SiteConfig, kept: KeptSplit) -> None:
     counts = Counter(survey.sides.values())
-    if empty := [side for side in needed_sides(site) if not counts[side]]:
+    empty = [side for side in needed_sides(site) if not counts[side]]
+    # Nobody can change sides to fill the gap, and one withdrawal must not stop a whole cohort.
+    left = {kept.patients.get(key) for key in kept.withdrawn.patients} - {"train"}
+    if empty and counts["train"] and left.issuperset(empty):
+        lost = {"val": "merges every sum unscreened", "test": "has no test results"}
+        text = " and ".join(lost[side] for side in empty)
+        survey.concerns.warn(
+            f"withdrawals have left {some(empty)} empty, so this site {text}", None
+        )
+    elif empty:
         survey.concerns.problems.append(
             f"{len(survey.sides)} patient(s) leave {some(empty)} empty. Add patients, correct "
             "the patient ids, or give a small site `role: train_only` or `role: test_only`"
@@ -130,11 +139,14 @@ def select(config: StudyConfig, site: SiteConfig, kept: KeptSplit, concerns: Con
     if phantoms and site.layout:
         raise ConfigError("layout: phantoms have no files. Remove it")
     listing = _phantom_listing(phantoms, config) if phantoms else _listing(config, site, concerns)
+    gone = {c.name for c in listing.cases if key_of(c) in kept.withdrawn.patients}
     listing = settle(listing, kept.patients, concerns)
     judge_ids(listing, config.dp_at(site.name), site.trains, concerns)
     labels = SiteLabels(config, site, listing)
     patients = _patients(listing.cases, labels, concerns)
-    chosen = take_part(patients, site.part or "1/1")
+    # The withdrawn leave only now, so that nobody else changes parts.
+    withdrawn = {*kept.withdrawn.patients, *(key_of(c) for c in listing.cases if c.name in gone)}
+    chosen = take_part(patients, site.part or "1/1") - withdrawn
     cases = sorted((c for c in listing.cases if key_of(c) in chosen), key=lambda c: fold_id(c.name))
     reader = CaseReader(Recipe.of(config, site), labels, phantoms)
     return Selection(listing, cases, [p for p in patients if p.key in chosen], reader)
@@ -161,7 +173,7 @@ def _survey(
     values = chosen.reader.labels.value_use()
     survey = Survey(listing.layout, listing.identified, entries, patients, sides, concerns, values)
     if listing.cases or not concerns.problems:
-        _judge_split(survey, config, site)
+        _judge_split(survey, config, site, kept)
     concerns.shorten()
     return survey
 

@@ -260,7 +260,14 @@ def model_card(
     `evaluation` is None until the model has been tested.
     """
     train, val, test = (len(split.patients) for split in (data.train, data.val, data.test))
-    patients = f"{train} training, {val} validation and {test} test patients at this site"
+    gone = [data.departed.get(side, 0) for side in ("train", "val")]
+    patients = f"{train + gone[0]} training, {val + gone[1]} validation and {test} test patients"
+    patients += " at this site"
+    if any(gone):
+        patients += (
+            f"; of those, {gone[0]} training and {gone[1]} validation patients were withdrawn or "
+            "removed during the run, and the model keeps what it had learnt from them"
+        )
     patients += "" if data.identified else "; it had no patient ids, so file names stood in"
     kept_round = description.history.studies[-1].rounds.kept
     kept = f"; kept from round {kept_round}, the best on validation patients" * bool(kept_round)

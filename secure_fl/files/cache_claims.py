@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -146,17 +146,33 @@ def release(run: Path) -> None:
     sweep()
 
 
-def clear_cache() -> dict[Path, int]:
+def drop_copies(originals: Iterable[Path], homes: Path) -> list[Path]:
+    """Delete every copy of these files, even those in use, and return the copies' paths."""
+    wanted, dropped = {path.resolve() for path in originals}, []
+    for path in (path for folder in _folders(homes) for path in folder.glob(f"*{CLAIM}")):
+        claim = read_claim(path)
+        theirs = [k for k, own in claim.copies.items() if wanted & {Path(n).resolve() for n in own}]
+        dropped += [copy for key in theirs if (copy := path.with_name(key)).exists()]
+        for key in theirs:
+            path.with_name(key).unlink(missing_ok=True)
+        if theirs:
+            copies = {key: own for key, own in claim.copies.items() if key not in theirs}
+            write_claim(path, replace(claim, copies=copies))
+            path.with_name(USED).unlink(missing_ok=True)
+    return dropped
+
+
+def clear_cache(homes: Path | None = None) -> dict[Path, int]:
     """Delete every copy, even those in use. Returns the bytes that each folder held."""
     try:
-        return {folder: _keep_only(folder, None) for folder in _folders()}
+        return {folder: _keep_only(folder, None) for folder in _folders(homes)}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Delete it as its owner") from None
 
 
-def _folders() -> list[Path]:
-    """The caches of this user. Only a folder with the tag is ours."""
-    named, found = [lasting_cache()], []
+def _folders(homes: Path | None = None) -> list[Path]:
+    """The caches of this user, and that beside `homes`. Only a folder with the tag is ours."""
+    named, found = [lasting_cache(), homes and _folder(homes / ".cache")], []
     with suppress(OSError, RuntimeError):  # An account may have no home.
         named += [run_cache(), _folder(homes_folder() / ".cache")]
         named += [Path(os.fsdecode(each.read_bytes())) for each in run_cache().glob(f"{_POINTER}*")]

@@ -28,3 +28,9 @@ def choose_device(
     if fault:
         warn(f"resources: training on the CPU, since {fault}")
     return "cpu"
+
+
+def free_device() -> None:
+    """Give back the GPU memory that is only cached, since another study may have the next turn."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

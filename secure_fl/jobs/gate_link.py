@@ -32,8 +32,12 @@ class GateLink:
         self.ask(work.Warns(caveat=caveat, count=count))
 
     def budget(self, patients: int) -> Self:
-        """Have the gate plan DP. This link is then a `NoiseSource`."""
-        self.plan = cast(work.Planned, self.ask(work.Plans(patients=patients))).plan
+        """Have the gate plan DP. This link is then a `NoiseSource`.
+
+        A job keeps its plan when a patient is withdrawn, so the noise stays what is being paid for.
+        """
+        if not hasattr(self, "plan"):
+            self.plan = cast(work.Planned, self.ask(work.Plans(patients=patients))).plan
         return self
 
     def charge(self, kind: ReleaseKind, round_: int) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from secure_fl.config.job_limits import beyond_any_limit
 from secure_fl.config.limits import refuse
 from secure_fl.config.study import SiteConfig, StudyConfig
+from secure_fl.data.layouts.withdrawn import Withdrawn, read_withdrawn
 from secure_fl.data.samples import SiteData
 from secure_fl.data.site import read_site
 from secure_fl.errors import ConfigError
@@ -22,7 +23,7 @@ from secure_fl.federation.programme import SURVEY, Shape
 from secure_fl.federation.site_log import note
 from secure_fl.files.cache_claims import release
 from secure_fl.jobs.data_record import recorded, require_split
-from secure_fl.jobs.device import choose_device
+from secure_fl.jobs.device import choose_device, free_device
 from secure_fl.jobs.finish import finish
 from secure_fl.jobs.gate_link import GateLink
 from secure_fl.jobs.joint_training import JointTraining
@@ -90,6 +91,7 @@ class SiteJob:
         self._downloads, self._gate, self._stack = downloads, GateLink(), contextlib.ExitStack()
         self.close = self._stack.close
         self._survey: Surveying | None = None
+        self._loaded_with: tuple[work.Load, Withdrawn] | None = None
 
     def call(self, request: work.Work, answer: work.Ask) -> work.Work:
         """What the job prints or raises may name a patient, so it stays in the site's log."""
@@ -102,6 +104,8 @@ class SiteJob:
             except Exception as error:
                 note_failure(self._home, error)
                 return work.Failed(code=code_of(error))
+            finally:
+                free_device()
 
     @contextlib.contextmanager
     def quietly(self, home: Path) -> Iterator[None]:
@@ -117,7 +121,20 @@ class SiteJob:
     def export(self, learner: Learner, folder: Path) -> Evaluation:
         return finish(learner, folder)
 
+    def _follow_withdrawals(self, request: work.Work) -> None:
+        """Load again if a patient has been withdrawn. All state is on disk, as for a restart."""
+        if isinstance(request, work.Load):
+            self._loaded_with = request, read_withdrawn(self._home)
+        elif self._loaded_with:
+            (load, before), now = self._loaded_with, read_withdrawn(self._home)
+            if now != before:
+                self._stack.close()
+                self._load(load)
+            exported = load.exported or isinstance(request, work.Export)
+            self._loaded_with = load.model_copy(update={"exported": exported}), now
+
     def _handle(self, request: work.Work) -> work.Work:
+        self._follow_withdrawals(request)
         if isinstance(request, work.Take | work.Export):
             self._gate.spent = request.epsilon or 0.0
         if self._survey and not isinstance(request, work.Describe | work.Load):

@@ -20,14 +20,15 @@ _IN_NAMES = (
 )
 
 
-def _as_key(text: str) -> str:
+def as_key(text: str) -> str:
+    """Return a patient's id, or an image's name, as the split spells it."""
     # A file's name need not be valid text.
     return fold_id(text).encode(errors="backslashreplace").decode()
 
 
 def key_of(case: Case) -> str:
     """Return the id under which the split knows a case's patient."""
-    return _as_key(case.patient or case.name)
+    return as_key(case.patient or case.name)
 
 
 def count_ids(ids: Iterable[str | None]) -> int:
@@ -101,7 +102,7 @@ def settle(listing: Listing, kept_images: Collection[str], concerns: Concerns) -
         return listing
     sides = {(key_of(case), case.side) for case in listing.cases}
     crosses = len(sides) > len({key for key, _ in sides}) and not listing.identified
-    by_image = any(c.patient and _as_key(c.name) in kept_images for c in listing.cases)
+    by_image = any(c.patient and as_key(c.name) in kept_images for c in listing.cases)
     if not (crosses or by_image):
         return listing
     concerns.warn(

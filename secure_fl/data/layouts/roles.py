@@ -1,7 +1,7 @@
 """The split of a site that only trains or only tests. One patient is enough for either."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from secure_fl.config.study import SiteConfig
@@ -17,6 +17,7 @@ def needed_sides(site: SiteConfig) -> tuple[Side, ...]:
 def deal_by_role(
     site: SiteConfig, patients: Sequence[Patient], kept: KeptSplit, concerns: Concerns
 ) -> dict[str, Side]:
+    concerns.problems += _barred(patients, kept)
     if site.trains and site.tests:
         return deal(patients, kept, concerns)
     if site.tests:
@@ -27,6 +28,22 @@ def deal_by_role(
             )
         return {patient.key: "test" for patient in patients}
     return _all_but_those_set_aside(patients, kept, concerns)
+
+
+def _barred(patients: Sequence[Patient], kept: KeptSplit) -> Iterator[str]:
+    """An image shows who a patient is, whatever their id."""
+    withdrawn = kept.withdrawn.images
+    for patient in patients:
+        if not withdrawn.isdisjoint(patient.digests):
+            yield (
+                f"patient {patient.key!r}: has an image of a patient who was withdrawn under "
+                "another id. Withdraw this id too"
+            )
+        elif not kept.elsewhere.isdisjoint(patient.digests):
+            yield (
+                f"patient {patient.key!r}: has an image that another ledger's data has too, though "
+                "one dataset is declared to share no patient with the others. Leave them out"
+            )
 
 
 def _all_but_those_set_aside(

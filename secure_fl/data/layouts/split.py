@@ -10,8 +10,10 @@ from pathlib import Path
 from pydantic import Field
 
 from secure_fl.data.cases import SIDES, Concerns, Side, some
+from secure_fl.data.layouts.withdrawn import Withdrawn, read_withdrawn
 from secure_fl.errors import DataError
 from secure_fl.files.atomic import write_atomically
+from secure_fl.files.ledger_folders import home_around, ledger_folders
 from secure_fl.files.locks import take_lock
 from secure_fl.files.records import Versioned, read_record
 from secure_fl.files.versions import Format
@@ -44,6 +46,10 @@ class KeptSplit(Versioned):
 
     patients: dict[str, Side] = Field(default={})
     images: dict[str, Side] = Field(default={})
+    withdrawn: Withdrawn = Field(default=Withdrawn(), exclude=True)
+    """This and `elsewhere` come from other files of the site's home."""
+    elsewhere: frozenset[str] = Field(default=frozenset(), exclude=True)
+    """The images in the splits of its other ledgers."""
 
 
 def _in_order(patients: Iterable[Patient]) -> list[Patient]:
@@ -62,7 +68,17 @@ def take_part(patients: Iterable[Patient], part: str) -> set[str]:
 
 
 def read_kept(folder: Path | None) -> KeptSplit:
-    if folder is None or not (path := folder / FILE_NAME).exists():
+    """Return all that a site has on record about the patients of this ledger folder."""
+    if folder is None:
+        return KeptSplit()
+    others = (each for each in ledger_folders(home_around(folder)) if each != folder)
+    elsewhere = frozenset(digest for each in others for digest in _read(each).images)
+    more = {"withdrawn": read_withdrawn(folder), "elsewhere": elsewhere}
+    return _read(folder).model_copy(update=more)
+
+
+def _read(folder: Path) -> KeptSplit:
+    if not (path := folder / FILE_NAME).exists():
         return KeptSplit()
     kept = read_record(path, KeptSplit)
     if not kept.model_fields_set >= {"patients", "images"}:
@@ -81,7 +97,7 @@ def keep(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -
 
 
 def _add(folder: Path, patients: Sequence[Patient], sides: Mapping[str, Side]) -> None:
-    before = read_kept(folder)
+    before = _read(folder)
     if any(earlier_sides(patient, before) - {sides[patient.key]} for patient in patients):
         raise DataError(f"{folder}: another run has split these patients meanwhile. Start again")
     images = {digest: sides[patient.key] for patient in patients for digest in patient.digests}
