@@ -3,6 +3,10 @@
 # 1000, and a file ray_bootstrap_config.yaml with the content `{}` in that user's home folder.
 # Add the TLS variables of cluster.md to every container.
 #
+# If the cluster is one hospital's own, keep only its worker group, and submit its standing service:
+#   ray job submit --no-wait --entrypoint-resources='{"site:north": 1}' -- secure-fl serve --site north
+# Ray does not restart a job, so submit it again whenever the head's or the worker's pod is replaced.
+#
 # Do not set `fsGroup`. At every mount it opens all files to the group, and secure-fl refuses a key
 # that others can read. The init containers hand each volume to the user instead. If your cluster
 # allows no root container, leave them out, and have the volumes made with that owner.
@@ -54,7 +58,7 @@ spec:
               securityContext: {runAsUser: 0}
               volumeMounts: [{name: state, mountPath: /srv/secure-fl}]
           containers:
-            # Run `secure-fl keygen north` and `secure-fl approve` here, with `kubectl exec`.
+            # Run `secure-fl enrol` or `keygen`, and `approve`, here with `kubectl exec`.
             - name: site
               image: registry.example/secure-fl:TAG
               env:
