@@ -18,6 +18,7 @@ from secure_fl.files.records import Record
 USUAL_WEIGHTS = {
     "resnet18": "timm/resnet18.a1_in1k",
     "dinov2": "facebook/dinov2-small",
+    "probe": "facebook/dinov2-small",
     "sam": "facebook/sam-vit-base",
 }
 """The public weights that a backbone starts from by default. None comes from a site's data."""

@@ -9,7 +9,7 @@ from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.code import CODE_NAME
 
 FROM_SCRATCH = ("unet", "segresnet", "dynunet")
-BACKBONES = ("resnet18", *FROM_SCRATCH, "dinov2", "sam")
+BACKBONES = ("resnet18", *FROM_SCRATCH, "dinov2", "sam", "probe")
 BUNDLE = "bundle"
 _Patterns = Annotated[tuple[str, ...], ONE_OR_MORE]
 
@@ -18,8 +18,9 @@ class ModelConfig(Section):
     """The network that every site starts from."""
 
     backbone: str = "resnet18"
-    """`resnet18`, `unet`, `segresnet`, `dynunet`, `dinov2`, `sam`, your own
-    `package.module:factory`, or `bundle` for the MONAI bundle in `weights`."""
+    """`resnet18`, `unet`, `segresnet`, `dynunet`, `dinov2`, `sam`, `probe`, your own
+    `package.module:factory`, or `bundle` for the MONAI bundle in `weights`. Default: `probe` for a
+    study with joint DP steps and no `model` section."""
     weights: str | None = None
     """A hub name, folder, checkpoint, MONAI bundle or exported model to start from."""
     encoder: Literal["frozen", "adapted", "trained"] = "frozen"
@@ -67,21 +68,22 @@ class ModelConfig(Section):
             raise ValueError("`backbone: bundle` needs the bundle's folder. Name it in `weights`")
         own = self.backbone not in BACKBONES
         monai = self.backbone in FROM_SCRATCH
-        adapted = not own and (self.weights is not None or not monai) and self.encoder != "trained"
+        sized = not own and self.backbone != "probe"
+        adapted = sized and (self.weights is not None or not monai) and self.encoder != "trained"
         used = {
             "encoder": self.backbone == "resnet18",
             "adapter": adapted,
             "adapter_width": adapted,
             "adapter_blocks": self.backbone in ("dinov2", "sam"),
             "decoder": self.has_decoder,
-            "width": not own,
+            "width": sized,
             "arguments": own or monai,
             "head": own,
         }
         for key, field in type(self).model_fields.items():
             if not used.get(key, True) and getattr(self, key) != field.default:
                 case = ""
-                if key in ("adapter", "adapter_width") and not own:
+                if key in ("adapter", "adapter_width") and sized:
                     case = " without `weights`" if monai else " with `encoder: trained`"
                 raise ValueError(f"`{key}` has no effect on {self.backbone}{case}. Remove it")
         return self

@@ -21,6 +21,7 @@ from secure_fl.config.learning import Fault, FcaConfig, GuardConfig, MergeName, 
 from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.planning import PlanningConfig
+from secure_fl.config.probe import probe_defaults
 from secure_fl.config.roles import check_global_model, check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
 from secure_fl.merge.table import MergeRule, rule_named
@@ -190,6 +191,7 @@ class StudyConfig(Section):
         vars(self).update(preprocessing=preprocessing, model=model, training=training, fca=fca)
         if self.needs_survey:
             vars(self).update(planning=self.planning.noting(self))
+        vars(self).update(probe_defaults(self))
         vars(self).update(dependent_defaults(self))
 
     @model_validator(mode="after")

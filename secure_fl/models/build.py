@@ -105,6 +105,10 @@ def _built_in(config: StudyConfig, description: Mapping[str, Any] | None) -> Net
         from secure_fl.models.transformer import build_transformer
 
         return build_transformer(config, description)
+    if config.model.backbone == "probe":
+        from secure_fl.models.probe import build_probe
+
+        return build_probe(config, description)
     if config.model.backbone == "dynunet":
         from secure_fl.models.dynunet import build_dynunet
 

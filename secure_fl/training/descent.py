@@ -25,6 +25,10 @@ class Descent:
     ) -> None:
         self._trainer, self._step, self._dp = trainer, step, dp
 
+    def part(self, drawn: Patients, step: int) -> NDArray[np.float64]:
+        """This site's part in a step's sum: for each patient, a vector within `dp.clip_norm`."""
+        return self.clipped_sum(drawn)
+
     def clipped_sum(self, drawn: Patients) -> NDArray[np.float64]:
         """The sum over patients of a gradient whose norm is at most `dp.clip_norm`."""
         if self._step is None:

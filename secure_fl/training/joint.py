@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import RunError
 from secure_fl.federation.programme import step_quantities
+from secure_fl.models.probe import Probe
 from secure_fl.privacy.randomness import draw
 from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.totals import own_noise
 from secure_fl.training.agreement import GRID, agrees, norm, sketch, within_clipping
 from secure_fl.training.descent import Descent
 from secure_fl.training.learner import Learner
+from secure_fl.training.probe_descent import ProbeDescent
 from secure_fl.training.records import LearnerState, Merged, Screened, Trained
 from secure_fl.update import Source, Update, Vector
 
@@ -64,7 +66,11 @@ class JointLearner(Learner):
         gradient, self._sketched, _ = step_quantities(config, weights)
         self._code = StepCode(weights, self._dp.clip_norm, gradient.sensitivity, gradient.bound)
         step = self._privacy.step if self._privacy else None
-        self._descent = Descent(self.trainer, step, config, self._dp)
+        self._descent = (
+            ProbeDescent(self.network, self.trainer, step, config, self._dp)
+            if isinstance(self.network, Probe)
+            else Descent(self.trainer, step, config, self._dp)
+        )
 
     @property
     def next_step(self) -> int:
@@ -79,7 +85,7 @@ class JointLearner(Learner):
         self._skip_to(step)
         drawn = draw(self.data.train.patients, self._dp.sample_rate, self._dp.images_per_patient)
         return {
-            "gradient": self._code.encode(self._descent.clipped_sum(drawn), len(drawn)),
+            "gradient": self._code.encode(self._descent.part(drawn, step), len(drawn)),
             "sketch": self._sketch(),
             "missed": np.array([self._course.missed], np.int64),
         }
