@@ -65,7 +65,7 @@ def decline(study: str, *, site: str, forget: bool = False) -> None:
 
 
 def revoke(study: str, *, site: str) -> None:
-    """Take back the approval of the study with this hash. Nothing further of it leaves the site."""
+    """Take back the approval of the study with this hash. It then sends no further answer."""
     from secure_fl.operations import studies
 
     found = studies.find_study(home := home_of_site(site), study)

@@ -1,4 +1,4 @@
-"""Take back the approval of a study. Under `serve` or `join`, no more of it leaves the site.
+"""Take back the approval of a study. Under `serve` or `join`, it sends no further answer.
 What has left, and the privacy budget that it has spent, cannot be taken back.
 """
 

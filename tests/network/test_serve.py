@@ -178,6 +178,25 @@ def test_a_revoked_study_sends_nothing_more_and_can_be_finished_or_approved_agai
     assert result(coordinator, north, *others).sites["north"].rounds == 2
 
 
+def test_a_study_that_is_corrected_after_a_site_declines_runs_once_it_is_approved_again(
+    stack, tmp_path
+):
+    names = "north", "south", "west"
+    coordinator = enrolled(stack, tmp_path, study_of(*names, "east", dp=None, rounds=2))
+    secure_fl.decline(first := proposal("east").hash, site="east")
+    for site in names:
+        secure_fl.approve(first, site=site, data="phantom:1:8", loosen=True)
+    services = [Service(stack, site) for site in names]
+    until(lambda: all(study(site, first).run for site in names))
+
+    coordinator.start(study_of(*names, dp=None, rounds=1))
+    for service in services:
+        until(lambda service=service: service.has_said("proposes the study"))
+        assert list(service.started) == [first]
+        secure_fl.approve(proposal(service.site).hash, site=service.site, loosen=True)
+    assert coordinator.future.result(300).rounds_completed == 1
+
+
 def test_a_join_in_its_own_process_reports_why_it_failed_and_ends_with_its_input(stack, tmp_path):
     enrolled(stack, tmp_path, study_of("north", "south", "west"))
     name, said = proposal("north").hash, []
