@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from secure_fl.operations.studies import Study
 
 
+_NOT_NOW = ", which does not propose it now"
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("study", nargs="?", metavar="STUDY", help="a hash, or its first 8 digits")
     add_site(parser)
@@ -54,7 +57,7 @@ def summary(study: "Study") -> Iterator[str]:
     yield f"{study.hash[:12]}  {state:<9}  {study.title or '(no title)'}"
     awaited = [site for site, key in study.roster.items() if not key]
     facts = {
-        "from": study.coordinator and study.coordinator + ", earlier" * (not study.offered),
+        "from": study.coordinator and study.coordinator + _NOT_NOW * (not study.offered),
         "problem": study.problem,
         "waits for": study.state == "enrolling" and f"{', '.join(awaited)} to enrol",
         "dataset": study.approval and study.approval.dataset,
