@@ -23,6 +23,6 @@ SUMMARY_KEY = "data_warnings"
 """Where a site's shared test results list its caveats."""
 
 ABOUT_PIXELS: frozenset[Caveat] = frozenset(
-    {"label_meaning", "absent_class", "lost_structure", "other"}
+    {"left_out", "label_meaning", "absent_class", "lost_structure", "other"}
 )
 """One patient's image or label can decide these, so a site under DP does not publish them."""

@@ -39,6 +39,7 @@ def init(
     sites: Sequence[str] = (),
     device: Literal["cpu", "gpu"] = "cpu",
     epsilon: float | None = None,
+    no_dp: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Write a starting configuration with a site for each folder or manifest; return its path.
@@ -47,7 +48,7 @@ def init(
     itself. The keywords are the command's flags. If the data leaves one open, the error names it.
     `progress` is given the notes that the command prints, which may name files and patients.
     """
-    from secure_fl.data.starter import Answers, write_from_names, write_starter
+    from secure_fl.data.starter import BETWEEN_HOSPITALS, Answers, write_from_names, write_starter
 
     if not (data or (classes and sites)):
         raise InputError(
@@ -56,6 +57,10 @@ def init(
         )
     if data and (classes or sites):
         raise InputError("--classes and --sites take the place of data. Give one or the other.")
+    if no_dp and epsilon is not None:
+        raise InputError("--epsilon turns differential privacy on, and --no-dp off. Give one.")
+    if len(as_names(sites)) > 1 and epsilon is None and not no_dp:
+        epsilon = BETWEEN_HOSPITALS
     target = as_path(out) / "study.yaml" if as_path(out).is_dir() else as_path(out)
     layout = as_names(image), as_names(label), as_names(patient)
     answers = Answers(task, dims, *layout, flips, device, epsilon)

@@ -122,8 +122,8 @@ _KINDS = (
         type="metrics",
         title="Metrics",
         content=f"Inside a status reply: {fields.in_words(fields.METRICS)}. Test results, most "
-        f"with a confidence interval, are: {fields.in_words(fields.SCORES)}. Under differential "
-        "privacy a site sends no loss or score, since they have no noise.",
+        f"with a confidence interval, are: {fields.in_words(fields.SCORES)}. The scores have no "
+        "noise. A site under differential privacy sends none, though up to release 0.2.0 it did.",
         readers="The coordinator.",
         when="Only if the site's own policy opts in, as every simulated site's does.",
     ),
@@ -258,9 +258,12 @@ def what_sites_learn(exposures: Sequence[Exposure]) -> str:
 NO_BOUND = "Possibly something about single patients: no differential privacy limits it."
 
 
-def bound(where: str, epsilon: str, delta: float) -> str:
-    return (
-        f"At {where}, differential privacy limits what it reveals about any one training patient: "
-        f"epsilon at most {epsilon} (smaller is stronger), delta {small(delta)}. Patients held "
-        "out for validation and testing are not covered."
+def bound(where: str, epsilon: str, delta: float, every_patient: bool) -> str:
+    """`every_patient` is whether the run is known to have used no patient outside epsilon."""
+    text = (
+        f"At {where}, differential privacy limits what it reveals about any one"
+        f"{' training' * (not every_patient)} patient: epsilon at most {epsilon} (smaller is "
+        f"stronger), delta {small(delta)}."
     )
+    held_out = " Patients held out for validation and testing are not covered."
+    return text + held_out * (not every_patient)

@@ -16,6 +16,7 @@ from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.history import START_NOT_COVERED
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.pinned import Pinned
+from secure_fl.privacy.guarantee import shared_noise_terms
 
 _NOUNS = {"upload": "encrypted updates", "vote": "encrypted votes", "decision": "signed decisions"}
 _LEAKAGE = {
@@ -78,7 +79,12 @@ def _guarantee(facts: Facts, evidence: Evidence) -> str:
     most = at_most(max(each.epsilon for each in spent.values()))
     ever = at_most(max(each.ledger_epsilon for each in spent.values()))
     delta = max(each.delta for each in spent.values())
-    text = disclosure.bound(whom(spent, facts.sites), most, delta)
+    joint = bool(evidence.lead and evidence.lead.pinned.config.joint_steps)
+    text = disclosure.bound(whom(spent, facts.sites), most, delta, every_patient=joint)
+    if shared := [
+        (s.colluders, s.epsilon_alone or s.epsilon) for s in spent.values() if s.colluders
+    ]:
+        text += f" {shared_noise_terms(*max(shared))}"
     text += f" {START_NOT_COVERED}" * any(start_cautions(evidence))
     if facts.home and (bare := facts.home.runs_without_dp):
         return f"{text} Nothing limits what {count(len(bare), 'other run')} of the site revealed."
@@ -140,7 +146,7 @@ def _uploads(
     if approved and approved.upload_bytes:
         planned = {name: approved.upload_bytes.get(name, 0) * config.rounds for name in planned}
     pairs = [
-        (total, site.sent["upload"].bytes if "upload" in site.sent else 0)
+        (total, sum(site.sent[kind].bytes for kind in ("upload", "step") if kind in site.sent))
         for name, site in facts.sites.items()
         if (total := planned[name]) and site.source != "none"
     ]

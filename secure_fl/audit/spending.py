@@ -19,6 +19,7 @@ from secure_fl.federation.events import (
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import Release, epsilon
 from secure_fl.privacy.ledger import Entry, LedgerRecord
+from secure_fl.protocol.sums import Turn
 
 # Each point costs the accountant a run.
 _MOST_POINTS = 30
@@ -33,6 +34,12 @@ class Spending(Record):
     """What this run spent."""
     ledger_epsilon: float
     """What all runs in the site's ledger spent, earlier and later ones included."""
+    colluders: int | None = None
+    """With shared noise, both figures and the cap hold if at most so many other sites collude."""
+    epsilon_alone: float | None = None
+    """With shared noise, what this run spent if all the other sites are against this one."""
+    ledger_epsilon_alone: float | None = None
+    """The same for the whole ledger, if any run in it had shared noise."""
     cap: float | None
     by_round: tuple[tuple[int, float], ...]
     releases: tuple[Release, ...]
@@ -78,7 +85,10 @@ def _forgets(ledger: LedgerRecord, log: Log) -> bool:
 
 
 def rounds_trained(log: Log) -> set[int]:
-    uploaded = {line.round for line in log.all(Sent) if kind_of(line) == "upload" and line.round}
+    sent = (line for line in log.all(Sent) if kind_of(line) in ("upload", "step"))
+    uploaded = {Turn(line.round or 0, line.slot).belongs_to for line in sent} - {0}
+    if log.name in log.pinned.config.testers:
+        return uploaded
     return uploaded | {line.round for line in (*log.all(UpdateStored), *log.all(RoundMerged))}
 
 
@@ -92,16 +102,20 @@ def recompute(site: SiteEvidence) -> Spending | None:
     if not (log.sound and ledger and uses_dp(log)) or any(ledger_problems(site)):
         return None
     pinned, plan, capped = log.pinned, log.all(DpPlan)[-1], log.last(Capped)
-    agreed = pinned.config.dp_at(log.name) if log.name in pinned.config.site_names else None
+    agreed = pinned.config.dp_for(log.name) if log.name in pinned.config.site_names else None
     budget, delta = (agreed.epsilon, agreed.delta) if agreed else (plan.epsilon, plan.delta)
     entries = [entry for entry in ledger.entries if entry.run == pinned.run]
     lost, total = _lost(log, entries), epsilon(ledger.releases(pinned.run), delta)
     useful = [entry.release for index, entry in enumerate(entries) if index not in lost]
+    shared = agreed if agreed and agreed.noise == "shared" else None
     return Spending(
         budget=budget,
         delta=delta,
         epsilon=total,
         ledger_epsilon=epsilon(ledger.releases(), delta),
+        colluders=shared.colluders if shared else None,
+        epsilon_alone=_alone(ledger.releases(pinned.run), delta),
+        ledger_epsilon_alone=_alone(ledger.releases(), delta),
         cap=pinned.policy.epsilon_cap if pinned.policy else None,
         by_round=_by_round(entries, delta),
         releases=_together(ledger.releases(pinned.run)),
@@ -110,6 +124,11 @@ def recompute(site: SiteEvidence) -> Spending | None:
         lost_rounds=tuple(sorted({entries[index].round for index in lost})),
         lost_epsilon=total - epsilon(useful, delta) if lost else 0.0,
     )
+
+
+def _alone(releases: Sequence[Release], delta: float) -> float | None:
+    shared = any(release.shares > 1 for release in releases)
+    return epsilon(releases, delta, alone=True) if shared else None
 
 
 def _lost(log: Log, entries: Sequence[Entry]) -> set[int]:
@@ -138,6 +157,8 @@ def overspending(site: SiteEvidence, spending: Spending) -> Iterator[str]:
     marked = site.ledger.releases()[: spent.mark.entries] if site.ledger else []
     if spending.epsilon > spending.budget + _TOLERANCE:
         yield f"{log.name} spent epsilon {spending.epsilon:.2f} of {spending.budget:g} allowed."
+    if policy and not policy.shared_noise and any(each.shares > 1 for each in spending.releases):
+        yield f"{log.name} added only a share of the noise, which its policy did not allow."
     true, loosest = epsilon(marked, spent.delta), epsilon(marked, spent.delta, loose=True)
     if not true - _TOLERANCE <= spent.epsilon <= loosest + _TOLERANCE:
         yield f"{log.name} recorded epsilon {spent.epsilon:.2f}, but its ledger gives {true:.2f}."

@@ -6,6 +6,7 @@ from secure_fl.crypto.derive import DIGEST_BYTES
 from secure_fl.crypto.exchange import ENCAPSULATION_BYTES, SEAL_OVERHEAD
 from secure_fl.crypto.identity import SIGNATURE_BYTES
 from secure_fl.crypto.schemes import scheme_for
+from secure_fl.federation.programme import step_quantities
 from secure_fl.protocol.codec import Codec
 from secure_fl.protocol.epoch import HELLO_BYTES
 from secure_fl.protocol.parts import Subject
@@ -26,17 +27,24 @@ def upload_bytes(config: StudyConfig, site: str, weights: int, moments: int) -> 
     if not (config.merge_rule.uploads and config.site(site).trains):
         return 0
     members = config.cohort_of(site)
-    return _message_bytes(site, len(members), weights, moments)
+    return _round_bytes(config, site, len(members), weights, moments)
 
 
 def download_bytes(config: StudyConfig, weights: int, moments: int) -> int:
     """What every site receives in a round: each cohort's sum."""
     cohorts = config.summed_cohorts if config.merge_rule.uploads else ()
-    return sum(_message_bytes("", len(members), weights, moments) for members in cohorts)
+    return sum(_round_bytes(config, "", len(members), weights, moments) for members in cohorts)
 
 
-def _message_bytes(sender: str, members: int, weights: int, moments: int) -> int:
-    quantities = Quantity("weights", weights, 1.0), Quantity("moments", moments, 1.0)
+def _round_bytes(config: StudyConfig, sender: str, members: int, weights: int, moments: int) -> int:
+    update = Quantity("weights", weights, 1.0), Quantity("moments", moments, 1.0)
+    size = _message_bytes(sender, members, update)
+    if config.joint_steps and (dp := config.dp_at(config.summed_cohorts[0][0])):
+        size += dp.steps * _message_bytes(sender, members, step_quantities(config, weights))
+    return size
+
+
+def _message_bytes(sender: str, members: int, quantities: tuple[Quantity, ...]) -> int:
     scheme, slots = scheme_for(members), Codec(quantities, members).slots
     subject = Subject(NO_EPOCH, Turn(1, 0), 0, (), bytes(DIGEST_BYTES), slots)
     first, last = subject.place(0), subject.place(subject.parts - 1)

@@ -95,12 +95,13 @@ _LIMITS = (
     "coordinator, with one site's help, may be able to make them predictable; "
     "differential privacy holds even then. Updates, sums and trained models all derive from "
     "patients' images, and can reveal something of them.",
-    "Epsilon covers a site's training patients only: not its validation and test patients, "
-    "timing, a patient's records at another site, or initial weights that were trained on the same "
-    "patients. The number of training patients is treated as public. Decisions and scores depend "
-    "on validation patients.",
-    "Screening catches malfunction, not a backdoor that behaves well on validation data. A tag "
-    "proves correct addition, not honest inputs.",
+    "Epsilon does not cover timing and failures, a patient's records at another site, or initial "
+    "weights that were trained on the same patients. A site's split of its patients is treated as "
+    "public. Without differential privacy, and in rounds run by releases up to 0.2.0, decisions "
+    "and scores depend on validation and test patients, without noise.",
+    "Screening catches malfunction, not a backdoor that behaves well on validation data. Under "
+    "differential privacy it catches a broken model, and not wrong labels or a wrong gradient of "
+    "the right size. A tag proves correct addition, not honest inputs.",
     "Side channels are out of scope, and so is a quantum computer that exists during the study, "
     "which could forge signatures. A trained model is not encrypted, nor is the cache in which a "
     "site keeps prepared copies of its images during a run: guarding both is up to the site.",

@@ -67,7 +67,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="what every site can train on, to plan for (default: cpu)",
     )
     parser.add_argument(
-        "--epsilon", type=float, help="use differential privacy, with this budget for each site"
+        "--epsilon",
+        type=float,
+        help="use differential privacy, with this budget (default: 3 with several --sites)",
+    )
+    parser.add_argument(
+        "--no-dp", action="store_true", help="with --sites: leave differential privacy out"
     )
 
 
@@ -88,7 +93,7 @@ def _tell(text: str) -> None:
 def _write(args: argparse.Namespace) -> Path:
     from secure_fl.data.layouts.evidence import Question
 
-    options = {name: getattr(args, name) for name in _PASSED_ON}
+    options = {name: getattr(args, name) for name in (*_PASSED_ON, "no_dp")}
     while True:
         try:
             return secure_fl.init(

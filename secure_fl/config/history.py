@@ -10,6 +10,7 @@ from pydantic import Field
 
 from secure_fl.config.agreed import SiteName
 from secure_fl.config.base import Positive
+from secure_fl.config.dp import DpConfig
 from secure_fl.config.model import BACKBONES, ModelConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.trust import needs_trust
@@ -75,6 +76,13 @@ class Guarantee(Record):
     """The study's budget. The site spent no more."""
     delta: Annotated[float, Field(gt=0, lt=1)]
     each_image_is_a_patient: bool
+    colluders: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """With shared noise, epsilon held if at most this many sites worked against another."""
+
+    @classmethod
+    def of(cls, dp: DpConfig) -> "Guarantee":
+        fields = dp.model_dump(include=set(cls.model_fields))
+        return cls(**fields | {"colluders": dp.colluders if dp.noise == "shared" else None})
 
 
 class Protection(Record):
@@ -126,9 +134,12 @@ class History(Record):
             max((each.dp.epsilon for each in study.protection if each.dp), default=0)
             for study in self.studies
         ]
+        shared = any(p.dp and p.dp.colluders for each in self.studies for p in each.protection)
         return (
             f"{start} That model was trained with differential privacy. For a patient who was in "
             f"its training too, add up to {sum(largest):g} to this study's epsilon."
+            + " Its sites shared their noise, so that assumes that few of them colluded."
+            * shared
         )
 
 
@@ -151,8 +162,8 @@ def past_study(versions: Sequence[StudyConfig], sites: Iterable[str], rounds: Ro
     newest = {name: each for each in versions for name in each.site_names}
     alike: dict[Guarantee | None, list[str]] = {}
     for name in (name for name in sites if newest[name].site(name).trains):
-        dp, keys = newest[name].dp_at(name), set(Guarantee.model_fields)
-        alike.setdefault(Guarantee(**dp.model_dump(include=keys)) if dp else None, []).append(name)
+        dp = newest[name].dp_at(name)
+        alike.setdefault(Guarantee.of(dp) if dp else None, []).append(name)
     return PastStudy(
         study=versions[-1].digest().hex(),
         protection=tuple(Protection(sites=tuple(names), dp=dp) for dp, names in alike.items()),

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from secure_fl.config.base import spell
+from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.layout import LayoutConfig
 from secure_fl.config.outputs import TaskName
 from secure_fl.config.study import StudyConfig
@@ -32,6 +33,8 @@ from secure_fl.files.folders import output_folder
 from secure_fl.planning.plan import explained, plan_from
 
 _GPU_ROUNDS = 200
+BETWEEN_HOSPITALS = 3.0
+"""The epsilon of a study that is written from names. The starter cap holds five such studies."""
 _BACKGROUND = ("background", "bg")
 _FLAGS = {"classes": "--classes", "sites": "--sites", "dp": "--epsilon", "planning": "--device"}
 
@@ -200,8 +203,11 @@ def _survey_settings(answers: Answers, dims: int | None) -> Iterator[Setting]:
 def _common_settings(answers: Answers) -> Iterator[Setting]:
     private = answers.epsilon is not None
     yield Setting("rounds", str(answers.rounds), "Rounds of training and merging.")
-    dp = f"{{epsilon: {answers.epsilon or 8:g}, delta: 1.0e-5}}"
-    comment = "Patient-level differential privacy. It needs patient ids."
+    dp = f"{{epsilon: {answers.epsilon or BETWEEN_HOSPITALS:g}, delta: 1.0e-5}}"
+    comment = (
+        "Patient-level differential privacy, which a hospital's starter policy requires. It needs "
+        f"patient ids. All of a site's studies share its lifetime cap, at first {STARTER_CAP:g}."
+    )
     comment += " For settings that suit it, run `init` with --epsilon." * (not private)
     yield Setting("dp", dp, comment, private)
 

@@ -12,6 +12,8 @@ from secure_fl.data.prepare.intensity import DEVIATIONS, PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.export.card_results import Scores, as_text, results_section
 from secure_fl.export.model_files import Description
+from secure_fl.privacy.guarantee import shared_noise_terms
+from secure_fl.privacy.plan import make_plan
 
 _TEMPLATE = """\
 # Model card: {site}
@@ -141,16 +143,26 @@ def _privacy(config: StudyConfig, site: SiteConfig, epsilon: float | None) -> st
     spent = f"and had spent epsilon {epsilon:.2f}" if epsilon is not None else "and a budget"
     return (
         f"This site trained with patient-level differential privacy at delta {dp.delta:g}, {spent} "
-        f"(the study allowed epsilon {dp.epsilon:g}). That covers its training patients. It does "
-        "not cover validation and test patients, or the results and counts on this card."
+        f"(the study allowed epsilon {dp.epsilon:g}). {_terms(config, site.name)} The results and "
+        "counts on this card have no noise, so remove them before you share it."
     )
+
+
+def _terms(config: StudyConfig, site: str) -> str:
+    """A run with separate steps may be from an earlier release, which used validation patients."""
+    dp, plan = config.dp_at(site), make_plan(config, site) if config.shares_noise else None
+    shared = f"{shared_noise_terms(dp.colluders, plan.epsilon_alone)} " if dp and plan else ""
+    if config.joint_steps:
+        return f"{shared}Epsilon covers the training patients, and no others shaped the weights."
+    return "That covers training patients. It does not cover validation and test patients."
 
 
 def _protection(protection: Protection) -> str:
     if not (dp := protection.dp):
         return "**none**"
     unit = ", for each image" * dp.each_image_is_a_patient
-    return f"differential privacy: epsilon {dp.epsilon:g}, delta {dp.delta:g}{unit}"
+    shared = f", if at most {dp.colluders} site(s) colluded" if dp.colluders else ""
+    return f"differential privacy: epsilon {dp.epsilon:g}, delta {dp.delta:g}{unit}{shared}"
 
 
 def _with_history(privacy: str, history: History) -> str:
@@ -188,8 +200,9 @@ def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
     outputs = config.outputs
     unscored = sorted(set(outputs.annotated(None)) - set(outputs.annotated(site.annotates)))
     unlabelled = ", ".join(as_text(outputs.names[index]) for index in unscored)
+    tailored = site.trains and not config.joint_steps
     limits = {
-        "The model is tailored to this site.": site.trains and not unscored,
+        "The model is tailored to this site.": tailored and not unscored,
         "Measure it again before using it on another scanner, protocol or population.": True,
         "Few test patients make for wide and unreliable intervals.": site.tests,
         f"Learnt only from other sites, and not tested here: {unlabelled}.": unscored,
@@ -204,6 +217,7 @@ def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:
 def _model_section(config: StudyConfig, description: Description, ending: str, data: str) -> str:
     code, rounds = description.code, description.history.studies[-1].rounds
     pretrained = config.model.backbone not in FROM_SCRATCH or config.model.weights
+    merged = "joint steps" if config.joint_steps else f"merge `{config.merge}`"
     return _MODEL.format(
         outputs=_outputs(config),
         backbone=config.model.backbone,
@@ -212,8 +226,7 @@ def _model_section(config: StudyConfig, description: Description, ending: str, d
         channels=_channels(config),
         fit=_fit(config),
         intensity=_intensity(config),
-        training=f"{len(config.sites)} site(s), merge `{config.merge}`, screening "
-        f"`{config.screening}`{ending}",
+        training=f"{len(config.sites)} site(s), {merged}, screening `{config.screening}`{ending}",
         rounds=rounds.counts,
         data=data,
     )
@@ -228,8 +241,7 @@ def global_card(config: StudyConfig, description: Description, cohorts: Sequence
         "The weights may reveal information about their training patients."
         if bare
         else "Every site that was in the study at its end trained with patient-level differential "
-        "privacy, and its own audit gives its epsilon. That covers training patients, and not "
-        "validation patients."
+        f"privacy, and its own audit gives its epsilon. {_terms(config, trainers[0])}"
     )
     generated = "; the images were generated for a rehearsal" * config.rehearsal
     round_ = description.history.studies[-1].rounds.last

@@ -25,7 +25,8 @@ def check_budget(config: Study, policy: Policy, home: Path, run: str = "") -> Ca
     if config.rehearsal:
         return None
     ledger = intact_ledger(home)
-    if ledger and ledger.entries and policy.share_metrics and not config.site(policy.site).trains:
+    sends_scores = policy.share_metrics and not config.dp_for(policy.site)
+    if ledger and ledger.entries and sends_scores and not config.site(policy.site).trains:
         raise Refusal(
             "policy_require_dp",
             "As a `test_only` site, this one would score its training patients, whom its ledger's "

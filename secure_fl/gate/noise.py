@@ -2,21 +2,18 @@
 
 import hashlib
 import math
-import secrets
 from collections.abc import Sequence
+from secrets import token_hex
 
 import numpy as np
 
-from secure_fl.crypto.derive import derive
 from secure_fl.federation.codes import Refusal
+from secure_fl.federation.noise import with_noise
 from secure_fl.gate.record import Draw, RecordFile
 from secure_fl.privacy.accounting import ReleaseKind
-from secure_fl.privacy.randomness import integer_noise
 from secure_fl.privacy.spending import Budget
 from secure_fl.protocol.sums import Quantity, Turn, Values
 
-LEAST_DEVIATION = 4.0
-"""From here on, several sites' rounded shares add up to rounded Gaussian noise, to within 1e-60."""
 _FURTHEST = 14
 """No draw lies so many deviations out."""
 
@@ -35,23 +32,18 @@ def noised(
     the noise alone, on which peers may rely.
     """
     private = [quantity for quantity in quantities if quantity.sensitivity]
+    blank = {**values, **{each.name: np.zeros(each.length, np.int64) for each in private}}
     if (release := budget.plan.release(kind, turn.belongs_to)) is None:
-        return {**values, **{q.name: np.zeros(q.length, np.int64) for q in private}}
+        return blank
     # After an amendment, a round that is already charged may have fewer sites to share the noise.
     charged = budget.charged(kind, turn.belongs_to) or release
-    own = max(each.noise_multiplier / math.sqrt(each.shares) for each in (release, charged))
-    own *= math.sqrt(len(private))
-    if any(_FURTHEST * own * quantity.sensitivity > quantity.bound / 2 for quantity in private):
+    own = max(release.own_noise, charged.own_noise) * math.sqrt(len(private))
+    if any(_FURTHEST * own * each.sensitivity > each.bound / 2 for each in private):
         raise Refusal("config", "The noise is too large to be summed. Raise `dp.epsilon`.")
-    draw, result = _draw(budget, file, kind, turn, digest_of(values), own), dict(values)
-    for quantity in private:
-        deviation = max(draw.noise * quantity.sensitivity, LEAST_DEVIATION)
-        secret = derive(bytes.fromhex(draw.secret), "quantity/v1", quantity.name)
-        # Clipping, unlike a refusal, neither adds to the sensitivity nor shows on the outside.
-        limit = int(quantity.bound // 2) * draw.paid
-        exact = values[quantity.name].astype(np.int64).clip(-limit, limit)
-        result[quantity.name] = exact + integer_noise(secret, quantity.length, deviation)
-    return result
+    draw = _draw(budget, file, kind, turn, digest_of(values), own)
+    return with_noise(
+        private, values if draw.paid else blank, bytes.fromhex(draw.secret), draw.noise
+    )
 
 
 def _draw(
@@ -63,7 +55,7 @@ def _draw(
     draw = file.record.draws.get(kind)
     if draw is None or draw.turn < turn:
         paid = bool(budget.charged(kind, turn.belongs_to)) or budget.charge(kind, turn.belongs_to)
-        draw = Draw(turn=turn, values=values, secret=secrets.token_hex(32), noise=noise, paid=paid)
+        draw = Draw(turn=turn, values=values, secret=token_hex(32), noise=noise, paid=paid)
         file.update(draws=file.record.draws | {kind: draw}, ledger=budget.ledger.record.mark())
     if (draw.turn, draw.values) != (turn, values):
         raise Refusal("damaged", f"The job no longer holds the {kind} that it gave before.")

@@ -43,16 +43,18 @@ def step(role: Role, state: State, event: Event) -> Outcome:
             if own:
                 state = replace(state, sum_round=round_, sum_hash=own, basis=round_)
             return replace(state, alone=(), basis=round_) if others else state, []
+        case st.Summed(own, others) if (own or others) and state.turn.belongs_to > round_:
+            return replace(state, unanswered=0), []
         case st.Merged(merged, outcome):
             outcome = state.outcome if state.settled else outcome or state.outcome
             return replace(state, merged=max(state.merged, merged), outcome=outcome), []
         case st.Closed() if state.phase == "holding":
             return replace(state, phase="closed"), []
         case st.Cleared():
-            return replace(state, alone=(), lead=(), basis=round_), []
+            return replace(state, alone=(), lead=(), unanswered=0, basis=round_), []
         case st.Ending(others) if is_over(role, state, event):
             state = _caught_up(role, state, others)
-            phase = state.phase if state.merged == state.turn.round else "closed"
+            phase = state.phase if state.merged == state.turn.belongs_to else "closed"
             return replace(state, finished=True, phase=phase), _owed(state)
     return state, []
 
@@ -149,6 +151,12 @@ def _keeps_losing(case: Case) -> bool:
     return _needs_charge(case) and len(lost) >= case.role.programme.most_alone
 
 
+def _steps_go_unanswered(case: Case) -> bool:
+    """Under joint steps, the sum of a round's update shows nothing of whether it has learnt."""
+    most = case.role.programme.most_alone * case.role.programme.steps
+    return _needs_charge(case) and case.state.unanswered - case.again >= most > 0
+
+
 def _regrouped(case: Case) -> bool:
     may_have_sent = case.again and bool(case.state.contribution and case.state.members)
     return may_have_sent and case.state.members != case.members
@@ -169,6 +177,7 @@ STOPS_WORK: Rules = {
         lambda c: c.again and c.state.phase == "closed" and not c.state.contribution,
     ),
     "few lost rounds": ("waiting", _keeps_losing),
+    "few steps without a sum": ("waiting", _steps_go_unanswered),
     "within the budget": ("capped", lambda c: c.now.capped and _needs_charge(c)),
 }
 STOPS_SENDING: Rules = {
@@ -295,6 +304,8 @@ def _play(case: Case, why: Readiness | None, settles: bool) -> Outcome:
             state = replace(state, basis=max(state.basis, state.merged))
         if case.trains and role.expects_sums:
             state = replace(state, alone=(*state.alone, turn.round), lead=(*state.lead, turn.round))
+        elif case.learns and role.expects_sums:
+            state = replace(state, unanswered=state.unanswered + 1)
     actions += [st.Charge(turn.belongs_to)] * _needs_charge(case) + [st.Make(turn)]
     if why or not role.contributes(turn):
         state = state if state.contribution else replace(state, members=())

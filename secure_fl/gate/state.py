@@ -37,6 +37,8 @@ class State:
     """The rounds that it has begun since the last sum that counts."""
     lead: tuple[int, ...] = ()
     """The rounds that it has trained since the last sum of its own cohort that counts."""
+    unanswered: int = 0
+    """The joint steps that it has begun since it last verified the sum of one."""
     sum_round: int = 0
     sum_hash: str = ""
     """Of the last sum of its own cohort that it verified."""

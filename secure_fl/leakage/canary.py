@@ -5,12 +5,19 @@ gradient plus a spike, far beyond the clipping bound, on a weight that belongs t
 attacker adds up what the optimiser is handed for that weight, and guesses who joined. No real
 image is read, and the ledger is a temporary one.
 
+Under joint steps the attacker is a colluding site. It reads the sums, and takes out all that it and
+its accomplices put in. It knows the other sites' patients too, so only their noise is left. Guesses
+could not show that one share among many is missing, so that noise is also measured.
+
 A second, short training repeats this with gradients so small that their squares are 0 in single
 precision, and a clipping norm that is smaller still. It tests the arithmetic, not the study's
 settings, so it always claims an epsilon of 1, which its canaries are enough to contradict.
 """
 
+import math
+import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,21 +29,29 @@ from torch import Tensor, nn
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
+from secure_fl.federation.noise import with_noise
+from secure_fl.federation.programme import step_quantities
 from secure_fl.leakage.one_run import CanaryResult, judge
 from secure_fl.models.build import build_network
 from secure_fl.models.network import Features, Network
+from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import Ledger
-from secure_fl.privacy.plan import make_plan
-from secure_fl.privacy.randomness import uniform
+from secure_fl.privacy.plan import Plan, make_plan
+from secure_fl.privacy.randomness import draw, uniform
+from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.spending import Budget
 from secure_fl.tasks.base import Task
 from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser
 from secure_fl.training.private import SitePrivacy
-from secure_fl.training.private_step import random_batch
+from secure_fl.training.private_step import PrivateStep, random_batch
 
 _FEWEST_CANARIES = 20
 _SPIKE = 1e4
+# Honest noise is measured this many standard errors too low less than once in a million audits.
+_UNLIKELY = 5
+# So many values for each squared share put one missing share twice as far out as that.
+_NOISE_SAMPLES = 400
 _FAINT_CANARIES = 200
 _FAINT_SPIKE = 1e-24
 _FAINT_DP = DpConfig(epsilon=1, sample_rate=1, steps=1, clip_norm=1e-32, moments_share=0)
@@ -54,8 +69,9 @@ def canary_audit(
     task = task_of(config)
     network = _Probed(build_network(config, device=device), task, canaries).to(device)
     result = _attack(config, site, network, _SPIKE * max(dp.clip_norm, 1.0))
-    alone = config.site(site).model_copy(update={"dp": _FAINT_DP})
-    short = config.model_copy(update={"sites": (alone,), "rounds": 1})
+    faint = _FAINT_DP.model_copy(update={"method": dp.method})
+    alone = config.site(site).model_copy(update={"dp": faint})
+    short = config.model_copy(update={"sites": (alone,), "rounds": 1, "dp": None})
     bare = _Probed(_Nothing(), None, _FAINT_CANARIES).to(device)
     return result.model_copy(update={"faint": _attack(short, site, bare, _FAINT_SPIKE)})
 
@@ -66,6 +82,8 @@ def _attack(config: StudyConfig, site: str, network: "_Probed", spike: float) ->
         raise ValueError("A canary audit needs `dp`")
     included = uniform(network.probe.in_features) < 0.5
     images = _Images(config, network, included, spike)
+    if plan.joint:
+        return _attack_sums(config, plan, network, images, included)
     optimiser = Optimiser(network, config.training.model_copy(update={"proximal": 0}), plan.rounds)
     seen = torch.zeros_like(weights[0]).detach()
 
@@ -87,6 +105,37 @@ def _attack(config: StudyConfig, site: str, network: "_Probed", spike: float) ->
             return judge(seen.cpu().numpy(), included, privacy.epsilon(), plan.delta)
         finally:
             ledger.close()
+
+
+def _attack_sums(
+    config: StudyConfig,
+    plan: Plan,
+    network: "_Probed",
+    images: "_Images",
+    included: NDArray[np.bool_],
+) -> CanaryResult:
+    step = PrivateStep(config, plan, images.patients, network, network.loss)
+    size, steps = sum(each.numel() for each in step.parameters), plan.rounds * plan.steps
+    whole = step_quantities(config, size)[0]
+    code = StepCode(size, plan.clip_norm, whole.sensitivity, whole.bound)
+    # The probe's weights come last. The other entries only serve to measure the noise.
+    length = len(included) + math.ceil(_NOISE_SAMPLES * plan.shares**2 / steps)
+    quantity, seen, squares = replace(whole, length=length), np.zeros(len(included)), 0.0
+    for _ in range(steps):
+        drawn = draw(images.patients, plan.sample_rate, plan.images_per_patient)
+        encoded = code.encode(step.clipped_sum(drawn, images.fetch), len(drawn))
+        exact = np.pad(encoded[size - len(included) : size], (0, length - len(included)))
+        total = np.zeros(length)
+        for values in (exact, *[0 * exact] * (plan.shares - 1)):
+            secret, noise = secrets.token_bytes(32), plan.gradients.own_noise
+            total += with_noise([quantity], {whole.name: values}, secret, noise)[whole.name]
+        seen += total[: len(included)]
+        squares += float(np.square(total[len(included) :]).mean())
+    found = math.sqrt(squares / steps) / (plan.noise_multiplier * whole.sensitivity)
+    lacking = found < 1 - _UNLIKELY / math.sqrt(2 * steps * (length - len(included)))
+    claimed = epsilon([plan.gradients] * plan.rounds, plan.delta)
+    result = judge(seen, included, claimed, plan.delta)
+    return result.model_copy(update={"noise_found": found, "lacks_noise": lacking})
 
 
 class _Nothing(Network):

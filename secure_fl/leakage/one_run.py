@@ -26,12 +26,17 @@ class CanaryResult(Versioned):
     lower_bound: NonNegative
     ceiling: NonNegative
     """The bound that guessing every canary right would have given."""
+    noise_found: NonNegative | None = None
+    """Under joint steps, the noise in the sum that colluding sites see, over what is promised."""
+    lacks_noise: bool = False
+    """Whether that is lower than chance can explain."""
     faint: "CanaryResult | None" = None
     """The outcome of a second training, on very small gradients. Release 0.1.0 had none."""
 
     @property
     def violated(self) -> bool:
-        return self.lower_bound > self.claimed_epsilon or bool(self.faint and self.faint.violated)
+        contradicted = self.lower_bound > self.claimed_epsilon or self.lacks_noise
+        return contradicted or bool(self.faint and self.faint.violated)
 
     @property
     def sentence(self) -> str:
@@ -41,6 +46,11 @@ class CanaryResult(Versioned):
         )
         if self.lower_bound > self.claimed_epsilon:
             return f"{found} The claim is contradicted."
+        if self.lacks_noise:
+            return (
+                f"The sum that colluding sites see holds only {self.noise_found:.1%} of the noise "
+                "that was promised. The claim is contradicted."
+            )
         if self.faint and self.faint.violated:
             return f"Very small gradients are not protected. {self.faint.sentence}"
         if self.ceiling <= self.claimed_epsilon:

@@ -23,6 +23,8 @@ from secure_fl.operations.datasets import dataset_named, existing, known_dataset
 from secure_fl.operations.differences import Differences, nearest, stated_settings
 from secure_fl.operations.scope import Scope, continued, scope_of
 from secure_fl.privacy.exposure import peers_see
+from secure_fl.privacy.guarantee import shared_noise_terms
+from secure_fl.privacy.plan import site_plan
 from secure_fl.protocol.position import START
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.terms import approval_of, begun_runs, under
@@ -277,6 +279,12 @@ def _warnings(config: StudyConfig, terms: Terms, replaced: Sequence[str]) -> Ite
     # Approving reads no image, so a site of any size is told.
     if peers_see(config, terms.site) and not config.dp_at(terms.site):
         yield _PEERS_CAN_TELL
+    dp = config.dp_for(terms.site)
+    if dp and dp.noise == "shared" and (plan := site_plan(config, terms.site)):
+        yield (
+            f"Epsilon is {dp.epsilon:g}, and that is what counts towards the cap. "
+            f"{shared_noise_terms(dp.colluders, plan.epsilon_alone)}"
+        )
     if terms.epsilon_cap is None:
         yield _NO_CAP
     if replaced:

@@ -1,5 +1,6 @@
 """Releases as data, and the epsilon that follows from them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
@@ -26,6 +27,11 @@ class Release(Section):
     shares: Annotated[Count, Field(le=1024)] = 1
     """How many sites' equal shares make up that noise. This site added one of them."""
 
+    @property
+    def own_noise(self) -> float:
+        """The multiplier of this site's share alone."""
+        return self.noise_multiplier / math.sqrt(self.shares)
+
 
 def epsilon(
     releases: Iterable[Release], delta: float, *, loose: bool = False, alone: bool = False
@@ -37,7 +43,7 @@ def epsilon(
     """
     groups: dict[str, Counter[tuple[float, float]]] = {"training": Counter(), "test": Counter()}
     for release in releases:
-        noise = release.noise_multiplier / (release.shares**0.5 if alone else 1)
+        noise = release.own_noise if alone else release.noise_multiplier
         for group in groups if release.patients == "all" else (release.patients,):
             groups[group][noise, release.sample_rate] += release.count
     histories = (tuple(sorted((*key, n) for key, n in each.items())) for each in groups.values())

@@ -1,5 +1,6 @@
 """What a study's settings mean for its privacy, for the plan and the audit. Needs no torch."""
 
+import math
 from collections import Counter
 
 from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
@@ -23,6 +24,16 @@ def voided(config: StudyConfig, site: str) -> str | None:
         f"The privacy guarantee did not hold at {site}. With a clipping norm as small as "
         f"{dp.clip_norm:g}, release 0.1.0 left small gradients unclipped, so the noise did not "
         "cover them. The other sites may have been able to rebuild its training images."
+    )
+
+
+def shared_noise_terms(colluders: int, alone: float) -> str:
+    """What to say beside an epsilon that rests on other sites' noise."""
+    few = "one other site works" if colluders == 1 else f"{colluders} other sites work together"
+    worst = math.ceil(100 * alone) / 100
+    return (
+        f"The sites share the noise, so that holds while at most {few} against a site, with or "
+        f"without the coordinator. If all the others do, epsilon is {worst:g}."
     )
 
 

@@ -81,6 +81,11 @@ class Plan:
     def planned_epsilon(self) -> float:
         return epsilon(self.releases_from(1), self.delta)
 
+    @property
+    def epsilon_alone(self) -> float:
+        """The same if every other site works against this one. It differs with shared noise."""
+        return epsilon(self.releases_from(1), self.delta, alone=True)
+
 
 @dataclass(frozen=True)
 class Earlier:
@@ -277,6 +282,8 @@ def _notes(config: Study, dp: DpConfig, threshold: int | None) -> tuple[str, ...
         f"Each step samples patients at a rate of {dp.sample_rate:g}. Under DP, "
         f"`training.batch_size` ({config.training.batch_size}) only limits the images in memory."
     ]
+    if config.training.keep == "best":
+        notes.append("Under DP no validation patient is consulted, so the last model is kept.")
     if threshold is not None:
         notes.append(
             f"Below {threshold} training patients, noised moments would be mostly noise: "

@@ -14,7 +14,7 @@ def own_noise(
     """The deviation of the noise that one site adds, for each unit of sensitivity."""
     plan = site_plan(config, site, None, earlier)
     release = plan.release(kind, 1) if plan else None
-    return release.noise_multiplier / math.sqrt(release.shares) if release else 0.0
+    return release.own_noise if release else 0.0
 
 
 def total_noise(

@@ -29,6 +29,7 @@ from secure_fl.planning.plan import plan_from
 from secure_fl.planning.recipe import TIERS
 from secure_fl.planning.scales import is_private
 from secure_fl.planning.tally import tally
+from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import make_plan
 from secure_fl.reports.pages import write_page
 from secure_fl.reports.policies import CapUse, LocalPolicies, cap_sentence
@@ -56,6 +57,10 @@ class Budget(Record):
     sites: tuple[str, ...]
     epsilon: float
     planned_epsilon: float
+    colluders: int | None = None
+    """With shared noise, `planned_epsilon` holds if at most so many other sites collude."""
+    epsilon_alone: float | None = None
+    """With shared noise, the planned epsilon if all the other sites are against this one."""
     delta: float
     noise_multiplier: float
     sample_rate: float
@@ -199,6 +204,8 @@ def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
     unsent = set() if config.merge_rule.votes else {"vote"}
     if not config.surveys:
         unsent.add("survey")
+    if not config.joint_steps:
+        unsent.add("step")
     if not config.merge_rule.uploads:
         unsent |= {"upload", "decision"}
     return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)
@@ -211,17 +218,22 @@ def _bound(config: StudyConfig, budgets: Sequence[Budget]) -> str:
     where = whom((site for budget in budgets for site in budget.sites), config.site_names)
     epsilon, delta = max(b.epsilon for b in budgets), max(b.delta for b in budgets)
     start = f" {START_NOT_COVERED}" * bool(start_warnings(config))
-    return disclosure.bound(where, f"{epsilon:g}", delta) + start
+    shared = (shared_noise_terms(b.colluders, b.epsilon_alone or 0) for b in budgets if b.colluders)
+    text = disclosure.bound(where, f"{epsilon:g}", delta, every_patient=True)
+    return " ".join([text, *dict.fromkeys(shared)]) + start
 
 
 def _budgets(config: StudyConfig) -> Iterator[Budget]:
     for sites in sites_by_dp(config, config.site_names):
         if not (planned := make_plan(config, sites[0])):
             continue
+        dp = config.dp_at(sites[0]) if config.shares_noise else None
         yield Budget(
             sites=sites,
             epsilon=planned.epsilon,
             planned_epsilon=planned.planned_epsilon,
+            colluders=dp.colluders if dp else None,
+            epsilon_alone=planned.epsilon_alone if dp else None,
             delta=planned.delta,
             noise_multiplier=planned.noise_multiplier,
             sample_rate=planned.sample_rate,
@@ -239,7 +251,7 @@ def _traffic(config: StudyConfig) -> PlannedTraffic:
     network = build_network(config)
     weights = sum(parameter.numel() for parameter in network.shared().values())
     units = len(find_units(network, network.shared()))
-    moments = moments_length(units) if config.merge_rule.uploads_moments else 0
+    moments = moments_length(units) if config.uploads_moments else 0
     return PlannedTraffic(
         shared_parameters=weights,
         key_bytes=key_bytes(len(config.sites)),

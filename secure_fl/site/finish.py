@@ -49,7 +49,8 @@ def finish_run(folder: Path) -> int:
             upgrade_run(place)
             stack.enter_context(lock_folder(folder))
             file, journal = RecordFile(folder, read_run_record(folder)), Recorder(folder, identity)
-            if not (file.record.state.merged or file.record.state.contribution):
+            state = file.record.state
+            if not (state.merged or (state.contribution and state.turn.round)):
                 raise InputError(f"{folder}: no round is stored, so there is no model to export.")
             gate = Gate(config, identity, policy, place, file, journal, child_job(config), stack)
             if not gate.run.state.finished:

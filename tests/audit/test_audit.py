@@ -8,7 +8,6 @@ from PIL import Image
 import secure_fl
 from secure_fl.audit.words import at_most
 from secure_fl.errors import RunError
-from secure_fl.privacy import spending as spending_module
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.simulation.simulate import simulate
 from secure_fl.site.finish import finish_run
@@ -160,10 +159,10 @@ def test_budget_lost_to_a_failed_round_is_stated(tmp_path):
                 raise failures.pop()
             return trained
 
-    failures = [MemoryError()]
+    failures, config = [MemoryError()], tiny_study(rounds=3, dp=DP | {"method": "separate"})
     with pytest.raises(RunError):
-        Rig(tmp_path, learners=Failing).simulate(tiny_study(rounds=3, dp=DP))
-    Rig(tmp_path).simulate(tiny_study(rounds=3, dp=DP), resume=True)
+        Rig(tmp_path, learners=Failing).simulate(config)
+    Rig(tmp_path).simulate(config, resume=True)
     result = audit(tmp_path)
     spending, spared = (result["sites"][name]["spending"] for name in ("site-a", "site-b"))
     releases = read_ledger(tmp_path / "sites" / "site-a" / "ledger").releases()
@@ -266,7 +265,7 @@ def test_canary_bound_stands_beside_the_claim_and_is_kept(private):
 
 
 def test_secretly_removed_noise_fails_the_audit(private, monkeypatch):
-    monkeypatch.setattr(spending_module, "add_noise", lambda values, _: values.astype(np.float32))
+    monkeypatch.setattr("secure_fl.federation.noise.integer_noise", lambda *_: 0)
     result = audit(private / "sites" / "site-a", "--canary")
     assert result.exit == 1
     assert result["canaries"][0]["result"]["lower_bound"] > 1

@@ -52,7 +52,7 @@ def test_exactly_the_fields_that_can_leave_are_disclosed(record):
 
 def test_exactly_the_messages_and_sums_that_a_site_can_send_are_disclosed():
     messages = {kind.word for kind in Kind} - {"sum"}
-    other_sums = {kind.name for kind in programme.KINDS[1:]}
+    other_sums = {kind.name for kind in (*programme.KINDS[1:], programme.STEP)}
     assert KINDS.keys() == messages | other_sums | {"reply", "metrics"}
 
 

@@ -9,9 +9,12 @@ from PIL import Image
 
 import secure_fl
 from secure_fl.cli.main import main
+from secure_fl.config.dp import STARTER_CAP
 from secure_fl.config.load import load_config
 from secure_fl.data.site import load_site
 from secure_fl.errors import ConfigError, DataError, InputError
+from secure_fl.privacy.budget import cap_share
+from secure_fl.privacy.plan import make_plan
 from tests.data.files import manifest, paired, save, scene, series
 from tests.data.scanner import organs, scanned
 from tests.data.test_inferred import NAMES, build
@@ -376,10 +379,17 @@ def test_check_shows_what_the_data_at_hand_would_plan(tmp_path, capsys):
         paired(tmp_path / "data" / name, 12, first=12 * first)
     for mask in tmp_path.glob("data/c/labels/*"):
         save(mask, np.zeros((12, 16), np.uint8))
-    study = str(secure_fl.init(classes="organ", sites=list("abc"), out=tmp_path))
+    study = str(secure_fl.init(classes="organ", sites=list("abc"), out=tmp_path, no_dp=True))
     assert main(["check", study, "--data-only", "--out", str(tmp_path / "sheets")]) == 0
     shown = capsys.readouterr().out
     assert "image_size: [16, 16]" in shown
     assert shown.count("None of this site's 12 patients shows 'organ'") == 1
     (tmp_path / "data/a/images/c0.png").write_bytes(b"junk")
     assert len(secure_fl.check(study, sites="a", data_only=True, out=tmp_path).problems) == 1
+
+
+def test_a_study_between_hospitals_has_dp_and_leaves_room_for_another(tmp_path):
+    config = load_config(secure_fl.init(classes="organ", sites=list("abc"), out=tmp_path))
+    spent = make_plan(config, "a").releases_from(1)
+    assert config.joint_steps
+    assert cap_share(config, "a", STARTER_CAP, spent * 4).affordable

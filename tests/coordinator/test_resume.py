@@ -194,8 +194,10 @@ def independent_epsilon(name):
     return accountant.get_epsilon(1e-5)
 
 
-def test_a_kill_a_resume_and_a_second_run_only_ever_raise_epsilon(tmp_path):
-    config = tiny_study(rounds=6, dp={"epsilon": 4, "steps": 1}, screening="none")
+@pytest.mark.parametrize(("method", "last"), [("joint", 2), ("separate", 6)])
+def test_a_kill_a_resume_and_a_second_run_only_ever_raise_epsilon(tmp_path, method, last):
+    dp = {"epsilon": 4, "steps": 1, "method": method}
+    config = tiny_study(rounds=6, dp=dp, screening="none")
     policies = make_homes(config, require_dp=True, epsilon_cap=8, share_metrics=True)
     interrupt(tmp_path / "1", config, real=True)
     first = Rig(tmp_path / "1").run(config, resume=True)
@@ -211,10 +213,10 @@ def test_a_kill_a_resume_and_a_second_run_only_ever_raise_epsilon(tmp_path):
     assert history == sorted(history)
     assert first.sites["site-a"].epsilon <= 4 < second.sites["site-a"].epsilon
     assert second.sites["site-a"].epsilon == pytest.approx(independent_epsilon("site-a"), abs=0.02)
-    # It still sends the round that it has paid for. Its mates then train on alone.
-    assert rig.skipped == {2: (), 3: (0,), 4: (0,), 5: (0,), 6: (0,)}
+    # It still sends the round that it has paid for. Its mates then train on alone, if they can.
+    assert rig.skipped == {2: ()} | dict.fromkeys(range(3, last + 1), (0,))
     results = [(site.status, site.rounds) for site in second.sites.values()]
-    assert results == [("capped", 2), ("finished", 6), ("finished", 6)]
+    assert results == [("capped", 2), ("finished", last), ("finished", last)]
 
     amend_policy(policies["site-a"], epsilon_cap=20)
     shutil.rmtree(site_home("site-b") / "ledger")

@@ -25,7 +25,8 @@ def test_first_signal_stores_the_round_and_a_second_stops_at_once(
                 signal.raise_signal(pending.pop(0))
             return super().train(*arguments, **options)
 
-    config, rig = tiny_study(dp={"epsilon": 8, "steps": 1}), Rig(tmp_path, learners=Interrupted)
+    dp = {"epsilon": 8, "steps": 1, "method": "separate"}
+    config, rig = tiny_study(dp=dp), Rig(tmp_path, learners=Interrupted)
     with pytest.raises(KeyboardInterrupt):
         rig.simulate(config)
     assert read_run_state(tmp_path).completed == stored

@@ -182,10 +182,10 @@ class Model:
         turn, outcome = site.state.turn, ""
         if not site.state.contribution:
             return [((), site)]
-        if turn.slot:
+        if turn.slot and turn.belongs_to == turn.round:
             own, others, outcome = "", False, own
         own = "" if site.banned else own
-        facts = (ob.Opened(name, turn.round, own, others),) if own or others else ()
+        facts = (ob.Opened(name, turn.round, own, others, turn.slot),) if own or others else ()
         opened, _ = self._apply(name, site, st.Summed(own, others))
         site, _ = self._apply(name, opened, st.Merged(turn.round * (not turn.slot), outcome))
         site = self._apply(name, site, st.Closed())[0] if closes else site

@@ -70,6 +70,7 @@ class Opened:
     round: int
     own: str
     others: bool
+    slot: int
 
 
 @fact
@@ -118,6 +119,24 @@ def one_charge(round_):
         return done
 
     return observer
+
+
+def steps_are_paid(model, charged, fact):
+    """Remembers the last round that was charged."""
+    if isinstance(fact, Charged):
+        forbid(fact.round <= (charged or 0), "double charge")
+        return fact.round
+    if isinstance(fact, Sent):
+        forbid(fact.turn.belongs_to != charged, "sent uncharged")
+    return charged
+
+
+def steps_are_answered(model, begun, fact):
+    """Remembers how many steps the site has begun since it last had the sum of one."""
+    if isinstance(fact, Moved) and fact.turn.slot:
+        forbid((begun or 0) >= model.setting.most_alone, "budget wasted")
+        return (begun or 0) + 1
+    return None if isinstance(fact, Opened) and fact.slot else begun
 
 
 def few_lost(model, charges, fact):

@@ -28,12 +28,13 @@ from secure_fl.federation.programme import Programme
 from secure_fl.gate import rules
 from secure_fl.gate import state as st
 from secure_fl.protocol.position import START, Position
-from secure_fl.protocol.sums import Turn
+from secure_fl.protocol.sums import STEP_SLOTS, Turn
 from tests.gate import observers as ob
 from tests.gate.model import ROUNDS, SITES, A, B, C, Model, Search, Setting, forgetful
 
 UPDATES = [Turn(round_, 0) for round_ in range(1, ROUNDS + 1)]
 TURNS = sorted([*UPDATES, Turn(1, 1), Turn(2, 1)])
+STEPS = [Turn(round_, STEP_SLOTS[0]) for round_ in range(ROUNDS)]
 
 
 def at(turn=START, phase="holding", says="ready", **more):
@@ -69,6 +70,14 @@ ANY_MEMBERS = (SITES, (A, B), (A, C), (A,))
 
 SETTINGS = {
     "dp": Setting(lies=((), *READY, *SPENT), dp=True, ends=True),
+    "joint steps": Setting(
+        lies=((), *READY, *both(*map(at, STEPS))),
+        dp=True,
+        dp_method="joint",
+        most_alone=2,
+        ends=True,
+        forgeries=("x",),
+    ),
     "absence": Setting(lies=((), *READY), epochs=ANY_MEMBERS, other_cohort=True),
     "absence with dp": Setting(lies=((), *READY), epochs=ANY_MEMBERS, dp=True),
     "one site's word": Setting(
@@ -114,6 +123,10 @@ def observers(setting):
         for each, turn in zip(CONTRIBUTIONS, TURNS, strict=True)
         if setting.vote or not turn.slot
     )
+    if setting.dp_method == "joint":
+        yield from (*map(ob.one_contribution, STEPS), ob.steps_are_paid, ob.each_act)
+        yield from (ob.finished_is_final, ob.steps_are_answered)
+        return
     if setting.restores:
         return  # A restored site has forgotten what the other guarantees count.
     if not setting.sums:
@@ -184,6 +197,7 @@ FINDINGS = {
     "never go back": ("one site's word", CONTRIBUTIONS[0], "reused pad"),
     "a closed turn stays closed": ("dp", CHARGES[0], "trained twice"),
     "few lost rounds": ("no sums", ob.few_lost, "budget lost"),
+    "few steps without a sum": ("joint steps", ob.steps_are_answered, "budget wasted"),
     "within the budget": ("dp", ob.each_act, "past the budget"),
     "no sum with a struck-off cohort": ("forged sums", ob.splits_stop, "upload after split sums"),
     "enough members": ("absence", ob.each_act, "few members"),
@@ -286,6 +300,7 @@ LIVE = {
     "wait with dp": Setting(honest=SITES, dp=True),
     "continue": Setting(honest=SITES, epochs=(SITES, (A, B)), changes=6, crashes=False),
     "vote": Setting(honest=SITES, vote=True),
+    "joint steps": Setting(honest=SITES, dp=True, dp_method="joint", crashes=False),
 }
 
 

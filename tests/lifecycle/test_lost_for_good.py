@@ -39,6 +39,7 @@ from secure_fl.jobs.finish import finish
 from secure_fl.jobs.history import own_study
 from secure_fl.network.bodies import Offer
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.protocol.sums import STEP_SLOTS, Turn
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
 from secure_fl.storage.run_state import read_run_state
@@ -118,7 +119,10 @@ class World:
             charges = self.charges(site)
             assert charges[: len(before[site])] == before[site]
             paid = [each.round for each in charges if each.release.kind == "gradients"]
-            assert paid == (self.rounds_of(site) if self.config.dp else [])
+            trained = self.rounds_of(site) if self.config.dp else []
+            # A round is paid for from its first joint step on, before its update is made.
+            stepping = read_run_record(self.run_folder(site)).state.turn if paid else Turn(0, 0)
+            assert paid == trained + [stepping.belongs_to] * (stepping.slot in STEP_SLOTS)
 
     def rounds_of(self, site):
         return sorted(round_ for name, round_ in self.trained if name == site)

@@ -1,6 +1,7 @@
 """Whole studies in which every step is a noised secure sum."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from secure_fl.audit.evidence import gather
 from secure_fl.audit.verify import verify
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.protocol.session import Session
 from secure_fl.protocol.sums import STEP_SLOTS
+from secure_fl.reports.plan import plan
 from secure_fl.storage.checkpoints import Checkpoints
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.training.descent import Descent
@@ -19,7 +22,7 @@ from tests.studies import tiny_study
 
 DP = {"epsilon": 8, "steps": 2, "sample_rate": 1}
 SHARED = DP | {"noise": "shared"}
-FIRST, SECOND = STEP_SLOTS[:2]
+SECOND = STEP_SLOTS[1]
 
 
 def weights(rig, site):
@@ -58,7 +61,16 @@ def test_all_sites_end_with_one_model_and_spend_their_budget(tmp_path, dp, share
     assert "dice" in json.loads((tmp_path / "summary.json").read_text())["sites"]["site-a"]
     said = [json.loads(each.reply).get("metrics") or {} for each in rig.exchanges]
     assert {key for each in said for key in each if each[key] is not None} == {"epsilon"}
-    assert [c.problems for c in verify(gather(tmp_path)).checks if c.problems] == []
+    audit, planned = verify(gather(tmp_path)), plan(config, tmp_path / "plan")
+    assert [check.problems for check in audit.checks if check.problems] == []
+    assert not [row for row in audit.planned_and_actual if row.differs]
+    alone = audit.sites["site-a"].spending.epsilon_alone
+    assert alone == planned.budgets[0].epsilon_alone
+    if shares > 1:
+        assert alone == epsilon(releases, 1e-5, alone=True) > 15
+        cards = [(rig.site("site-a") / f / "README.md").read_text() for f in ("model", "global")]
+        for text in (*cards, str(audit.who_could_learn), str(planned.who_could_learn)):
+            assert f"If all the others do, epsilon is {math.ceil(100 * alone) / 100:g}." in text
 
 
 @pytest.mark.parametrize(("dp", "variances"), [(DP, 4), (SHARED | {"colluders": 2}, 2)])
@@ -98,13 +110,16 @@ def test_no_honest_site_takes_in_a_broken_sum(tmp_path, monkeypatch, fault):
         taken.append(set(self._course.counts))
 
     monkeypatch.setattr(JointLearner, "step", watched)
-    config, rig = tiny_study(6, dp=DP, at={0: {"fault": fault}}), Rig(tmp_path)
+    config, rig = (
+        tiny_study(6, patients=4, rounds=1, dp=DP, at={0: {"fault": fault}}),
+        Rig(tmp_path),
+    )
     rig.simulate(config)
-    assert len(taken) == 6 * 4
+    assert len(taken) == 6 * 2
     assert all(each == {"1/3"} for each in taken)
     assert hold_one_model(rig, config.site_names[1:])
     for site in config.site_names[1:]:
-        assert reasons(rig, site) == [{0: "other_model", 1: "in_step"}] * 2
+        assert reasons(rig, site) == [{0: "other_model", 1: "in_step"}]
 
 
 def test_a_sum_beyond_clipping_and_noise_is_rejected(tmp_path, monkeypatch):
@@ -117,7 +132,7 @@ def test_a_sum_beyond_clipping_and_noise_is_rejected(tmp_path, monkeypatch):
 
     monkeypatch.setattr(JointLearner, "gradient", unclipped)
     rig = Rig(tmp_path)
-    rig.simulate(tiny_study(6, dp=DP, rounds=1))
+    rig.simulate(tiny_study(6, patients=4, dp=DP, rounds=1))
     assert reasons(rig, "site-b") == reasons(rig, "site-f") == [{0: "too_large", 1: "in_step"}]
 
 
@@ -128,8 +143,6 @@ def test_a_sum_beyond_clipping_and_noise_is_rejected(tmp_path, monkeypatch):
 def test_a_step_that_is_repeated_has_the_same_noise_and_no_second_charge(
     tmp_path, monkeypatch, fate, step
 ):
-    from secure_fl.protocol.session import Session
-
     sent, contribute = {}, Session.contribute
 
     def watched(self, sum_, values):

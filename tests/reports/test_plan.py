@@ -35,7 +35,8 @@ def test_plan_foretells_the_runs_messages_traffic_and_epsilon(private):
     for budget in planned["budgets"]:
         for name in budget["sites"]:
             assert sites[name]["spending"]["epsilon"] == budget["planned_epsilon"]
-            assert sites[name]["sent"]["upload"]["bytes"] == 3 * traffic["upload_bytes"][name]
+            sent = sum(sites[name]["sent"][kind]["bytes"] for kind in ("upload", "step"))
+            assert sent == 3 * traffic["upload_bytes"][name]
     received = entries(private / "sites" / "site-b", "received")
     assert sum(m["size"] for m in received if m["type"] == "sum") == 3 * traffic["download_bytes"]
     keys = sum(m["size"] for m in received if m["type"] in ("hello", "keys", "confirm"))

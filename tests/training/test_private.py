@@ -127,7 +127,10 @@ def test_a_study_spends_its_epsilon_moments_included(
 ):
     monkeypatch.setattr("secure_fl.privacy.plan._NOMINAL_UNITS", 0.01)  # any site is large
     config = tiny_study(
-        dp={"epsilon": 8, "steps": 1}, merge=merge, screening=screening, fca={"warmup_rounds": 1}
+        dp={"epsilon": 8, "steps": 1, "method": "separate"},
+        merge=merge,
+        screening=screening,
+        fca={"warmup_rounds": 1},
     )
     summary = simulate(config, tmp_path)
     for name, site in summary.sites.items():
