@@ -7,6 +7,9 @@ from secure_fl.config.dp import DpConfig
 if TYPE_CHECKING:
     from secure_fl.config.study import StudyConfig
 
+FOR_TRAINING = {"batch_size": 8, "cache_megabytes": 2048}
+VIEWS = {"views": 1}
+"""The one view of an image is the image itself, so its features are computed once."""
 _TINY = 32
 """A picture with no longer side than this stays with `resnet18`, whose patches are finer."""
 _STEPS_IN_ALL, _MOST_STEPS_A_ROUND = 40, 8
@@ -27,9 +30,8 @@ def probe_defaults(config: "StudyConfig") -> dict[str, object]:
     if not config.model_copy(update=changes).joint_steps:
         return {}
     if size:
-        # With one view, which is the image itself, its features are computed once.
-        training = config.training.with_defaults(batch_size=8, cache_megabytes=2048)
-        vars(training).update(augmentation=training.augmentation.with_defaults(views=1))
+        training = config.training.with_defaults(**FOR_TRAINING)
+        vars(training).update(augmentation=training.augmentation.with_defaults(**VIEWS))
         changes |= {"model": model.with_defaults(backbone="probe"), "training": training}
     return changes
 

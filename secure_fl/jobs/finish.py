@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from secure_fl.config.study import SiteConfig, StudyConfig
@@ -15,7 +15,9 @@ from secure_fl.export.bundle import write_bundle
 from secure_fl.export.card import global_card, model_card
 from secure_fl.export.model_files import write_model
 from secure_fl.files.atomic import write_atomically
+from secure_fl.jobs.drafts import files_an_image, new_draft, swap
 from secure_fl.jobs.history import global_study, own_study
+from secure_fl.jobs.in_house import encoding_once, keep_in_house
 from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
@@ -36,15 +38,20 @@ def finish(learner: Learner, folder: Path) -> Evaluation:
     """Evaluate on the test patients, and write the results and the model into `folder`."""
     kept = learner.keep_best()
     # A model that its card calls untrained must have seen no patient.
-    if read_metrics(folder):
+    if played := read_metrics(folder):
         learner.tailor()
     learner.write_records(folder)
     # It was measured on the model of an earlier end.
     (folder / LEAKAGE_FILE).unlink(missing_ok=True)
     config = with_decoder_named(learner.config)
-    return export_tested(
-        learner.network, config, learner.site, learner.data, folder, learner.epsilon(), kept
-    )
+    in_house = bool(config.dp_at(learner.site.name) and played)
+    with encoding_once(learner) if in_house else nullcontext():
+        evaluation = export_tested(
+            learner.network, config, learner.site, learner.data, folder, learner.epsilon(), kept
+        )
+        if in_house:
+            keep_in_house(learner, folder)
+    return evaluation
 
 
 def export_tested(
@@ -66,15 +73,16 @@ def export_tested(
         card = model_card(config, description, site, data, evaluation, epsilon)
         write_atomically(into / CARD, card.encode())
 
-    draft, model, task = _draft(folder), folder / "model", task_of(config, site)
-    files = min((origin.files for origin in data.test.origins or data.train.origins), default=1)
+    draft, model, task = new_draft(folder), folder / "model", task_of(config, site)
     study = own_study(config, site, folder, kept_round)
-    description = write_model(network, config, draft, site, files, data.channels, data.units, study)
+    description = write_model(
+        network, config, draft, site, files_an_image(data), data.channels, data.units, study
+    )
     write_bundle(network, description, draft)
     write_card(draft, None)
     for earlier in (FILE_NAME, EXAMPLES):
         (folder / earlier).unlink(missing_ok=True)
-    _swap(draft, model)
+    swap(draft, model)
     with _testing(model):
         evaluation = evaluate(network, task, data, "test")
         if data.test.patients:
@@ -89,13 +97,13 @@ def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Pat
     config = with_decoder_named(learner.config)
     network = build_network(config, device=next(learner.network.parameters()).device)
     Parameters(network).write(weights)
-    draft = _draft(folder)
+    draft = new_draft(folder)
     description = write_model(network, config, draft, study=global_study(config, sums.round))
     write_bundle(network, description, draft)
     card = global_card(config, description, sums.cohorts)
     write_atomically(draft / CARD, card.encode())
     (folder / GLOBAL_SCORES).unlink(missing_ok=True)
-    _swap(draft, folder / GLOBAL_FOLDER)
+    swap(draft, folder / GLOBAL_FOLDER)
     with _testing(folder / GLOBAL_FOLDER):
         evaluation = evaluate(network, learner.task, learner.data, "test")
     if learner.data.test.patients:
@@ -117,19 +125,3 @@ def _testing(model: Path) -> Iterator[None]:
         # A site's standard error is its log.
         print(f"The model is exported to {model}, but testing it failed.", file=sys.stderr)
         raise
-
-
-def _draft(folder: Path) -> Path:
-    draft = folder / ".model.draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    return draft
-
-
-def _swap(draft: Path, target: Path) -> None:
-    old = target.with_name(".model.old")
-    shutil.rmtree(old, ignore_errors=True)
-    if target.exists():
-        target.rename(old)
-    draft.rename(target)
-    shutil.rmtree(old, ignore_errors=True)

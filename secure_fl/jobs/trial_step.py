@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from secure_fl.config.alone import without_dp
 from secure_fl.config.job_limits import beyond_any_limit
 from secure_fl.config.limits import refuse
 from secure_fl.config.study import SiteConfig, StudyConfig
@@ -18,6 +19,7 @@ from secure_fl.errors import SecureFLError
 from secure_fl.jobs.device import choose_device
 from secure_fl.jobs.estimate import StepCost
 from secure_fl.memory import peak_memory
+from secure_fl.models.build import build_network
 from secure_fl.training.learner import Learner
 from secure_fl.training.optimiser import steps_a_round
 from secure_fl.training.private import trial_privacy
@@ -82,6 +84,8 @@ def _take_step(
         concerns.warnings += learner.warnings
         rollback = learner.train(1).rollback
         cost = _cost(study, learner, device) if site.trains else None
+    if privacy and site.trains:
+        _try_in_house(study, site, concerns)
     if rollback == "non_finite":
         concerns.problems.append(
             "model: one training step gives NaN or infinite values. Check the model, the loss and "
@@ -93,6 +97,14 @@ def _take_step(
             "undone. Lower `training.learning_rate`"
         )
     return cost
+
+
+def _try_in_house(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> None:
+    """Build the site's own network, which fetches its weights while that is allowed."""
+    try:
+        build_network(without_dp(config, site))
+    except SecureFLError as error:
+        concerns.warnings.append(f"the site will get no in-house/ model. {error}")
 
 
 def try_training(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> StepCost | None:

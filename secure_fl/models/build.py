@@ -12,6 +12,7 @@ from secure_fl.config.history import history_by_name
 from secure_fl.config.model import BACKBONES
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
+from secure_fl.models.blend import BLENDED, Blend, second_of
 from secure_fl.models.devices import copied_to
 from secure_fl.models.network import Network
 from secure_fl.models.partition import partition
@@ -84,7 +85,9 @@ def restore_network(
 def _seeded(config: StudyConfig, seed: int, description: Mapping[str, Any] | None) -> Network:
     with _generator, torch.random.fork_rng(devices=[]), within_memory(), PortableDraws():
         torch.default_generator.manual_seed(seed)
-        if config.model.backbone not in BACKBONES:
+        if description and BLENDED in description:
+            network = _blend(config, description)
+        elif config.model.backbone not in BACKBONES:
             from secure_fl.models.own import build_own
 
             network = build_own(config, description)
@@ -92,6 +95,20 @@ def _seeded(config: StudyConfig, seed: int, description: Mapping[str, Any] | Non
             network = _built_in(config, description)
             network.kept_local = partition(network, config)
     network.input_shape = (config.input_channels, *config.image_size)
+    return network
+
+
+def _blend(config: StudyConfig, description: Mapping[str, Any]) -> Network:
+    model, second = second_of(description)
+    first = {key: value for key, value in description.items() if key != BLENDED}
+    # Patterns for parameters name those of the whole blend.
+    whole = config.model.model_copy(update={"frozen": (), "local": (), "shared": None})
+    own, private = (
+        _seeded(config.model_copy(update={"model": section}), config.seed, described)
+        for section, described in ((whole, first), (model, second))
+    )
+    network = Blend(own, private, model, share=0.5)
+    network.kept_local = partition(network, config)
     return network
 
 

@@ -14,7 +14,7 @@ from secure_fl.planning.recipe import (
     LONGEST_SIDES,
     MOST_OF_THE_DATA,
     PASSES,
-    PRIVATE_SIDES,
+    PRIVATE_SIDE,
     SLICES_A_STEP,
 )
 from secure_fl.planning.scales import THICK, Counts, is_private
@@ -169,7 +169,7 @@ def _input(draft: Draft) -> None:
     needed = min(max(shape), math.ceil(tier.thickness / data.thinnest) if data.thinnest else 0)
     side = tier.side if masks else tier.classified_side
     if draft.private:
-        side = PRIVATE_SIDES[max(shape) >= PRIVATE_SIDES[1] and not data.volumes]
+        side = PRIVATE_SIDE
     longest = LONGEST_SIDES.get(study.model.backbone, LONGEST_SIDES[None])
     size = resized(shape, min(max(side, needed), longest), draft.limits)
     # Rounding to a multiple may take a few pixels.

@@ -50,8 +50,8 @@ TIERS = {
     ),
 }
 
-PRIVATE_SIDES = (112, 224)
-"""Under DP, on any device. The second is for pictures that have that many pixels."""
+PRIVATE_SIDE = 112
+"""Under DP, on any device. The probe enlarges this by itself, and draws no finer outlines."""
 LEAST_BATCH = 2
 SLICES_A_STEP = 4
 PASSES = 2

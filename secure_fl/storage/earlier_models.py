@@ -8,7 +8,15 @@ from secure_fl.files.records import Versioned, read_record, write_record
 from secure_fl.storage.site_state import GLOBAL_FOLDER, LEAKAGE_FILE
 
 EXPORTED = "exported.json"
-_KEPT = ("model", GLOBAL_FOLDER, "evaluation.json", "evaluation-global.json", LEAKAGE_FILE)
+IN_HOUSE, IN_HOUSE_SCORES = "in-house", "evaluation-in-house.json"
+_KEPT: tuple[str, ...] = (
+    "model",
+    GLOBAL_FOLDER,
+    "evaluation.json",
+    "evaluation-global.json",
+    LEAKAGE_FILE,
+)
+_KEPT += (IN_HOUSE, IN_HOUSE_SCORES)
 
 
 class Exported(Versioned):

@@ -1,7 +1,6 @@
 """Whole studies in which the probe learns from joint steps."""
 
 import numpy as np
-import pytest
 import torch
 
 from secure_fl import load_model
@@ -9,17 +8,7 @@ from secure_fl.data.site import load_site
 from secure_fl.models.probe import Probe
 from secure_fl.training.probe_descent import ProbeDescent
 from tests.federation.harness import Rig
-from tests.models.studies import save_transformer
 from tests.studies import tiny_study
-
-
-@pytest.fixture(scope="module")
-def probe(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dinov2")
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        save_transformer("dinov2", folder)
-    return {"backbone": "probe", "weights": str(folder)}
 
 
 def test_it_encodes_once_finds_the_centre_and_learns(tmp_path, monkeypatch, probe):
