@@ -3,10 +3,12 @@
     python -m fuzz.run TARGET [SECONDS]
 
 An input that raises an undocumented error is kept in fuzz/findings/TARGET/, where the tests replay
-it. One is kept for each place that raises, and fuzzing goes on.
+it. One is kept for each place that raises, and fuzzing goes on. At the end the command exits 1
+if anything was found.
 """
 
 import argparse
+import multiprocessing
 import sys
 import tempfile
 import traceback
@@ -33,12 +35,21 @@ def main() -> None:
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("seconds", type=int, nargs="?", default=60)
     args = parser.parse_args()
-    # libFuzzer ends the process itself, so this folder is left for the system to clear.
-    scratch = Path(tempfile.mkdtemp(prefix="secure-fl-fuzz-"))
+    # libFuzzer ends its process itself, so it gets one of its own.
+    with tempfile.TemporaryDirectory(prefix="secure-fl-fuzz-") as scratch:
+        process = multiprocessing.Process(
+            target=fuzz, args=(args.target, args.seconds, Path(scratch))
+        )
+        process.start()
+        process.join()
+        sys.exit(int(process.exitcode != 0 or (Path(scratch) / "found").exists()))
+
+
+def fuzz(name: str, seconds: int, scratch: Path) -> None:
     corpus, files = scratch / "corpus", scratch / "files"
     corpus.mkdir()
     files.mkdir()
-    target = TARGETS[args.target](files)
+    target = TARGETS[name](files)
     for index, seed in enumerate(target.seeds()):
         (corpus / f"seed-{index}").write_bytes(seed)
 
@@ -46,9 +57,13 @@ def main() -> None:
         try:
             target(data)
         except Exception as error:
-            keep(args.target, data, error)
+            (scratch / "found").touch()
+            keep(name, data, error)
 
-    limits = [f"-max_total_time={args.seconds}", "-timeout=30", f"-artifact_prefix={scratch}/"]
+    # An input that hangs or crashes the process is kept too.
+    prefix = Path(__file__).parent / "findings" / name
+    prefix.mkdir(parents=True, exist_ok=True)
+    limits = [f"-max_total_time={seconds}", "-timeout=30", f"-artifact_prefix={prefix}/"]
     atheris.Setup([sys.argv[0], *limits, str(corpus)], test)
     atheris.Fuzz()
 

@@ -16,6 +16,10 @@ WEIGHTS_FILES = ("model.safetensors", "models/model.pt")
 _MAY_DOWNLOAD = ContextVar("may_download", default=True)
 
 
+class HubUnreachable(ConfigError):
+    """The weights are not on this machine, and the hub gave no answer."""
+
+
 class Pin(NamedTuple):
     revision: str
     files: Mapping[str, str]
@@ -137,7 +141,7 @@ def _download(repository: str, revision: str | None, name: str, by_hand: str) ->
         unreachable = isinstance(error, errors.LocalEntryNotFoundError)
         if isinstance(error, errors.EntryNotFoundError) and not unreachable:
             return None
-        raise ConfigError(
+        raise (HubUnreachable if unreachable else ConfigError)(
             f"model.weights: {repository} is not a folder, and could not be fetched from the "
             f"Hugging Face hub ({type(error).__name__}). Check the name, the network and any "
             f"proxy. Or bring the weights by hand: {by_hand}; or give their folder in "

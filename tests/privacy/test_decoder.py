@@ -11,6 +11,7 @@ from secure_fl.export.model_files import read_description, read_network
 from secure_fl.jobs.finish import finish
 from secure_fl.leakage.measure import attack_models
 from secure_fl.models.decoder import Decoder, ShallowDecoder, make_readout
+from secure_fl.models.hub import HubUnreachable
 from secure_fl.training.leakage_inputs import read_inputs
 from secure_fl.training.learner import Learner
 from secure_fl.training.peers_view import PeersView
@@ -62,9 +63,7 @@ def test_a_model_with_the_decoder_that_dp_chose_is_exported_and_attacked(tmp_pat
     privacy = privacy_of(config, data, tmp_path / "ledger")
     try:
         learner = Learner(config, config.sites[0], data, privacy=privacy)
-    except ConfigError as error:
-        if "model.weights" not in str(error):
-            raise
+    except HubUnreachable as error:
         pytest.skip(f"the pretrained weights are unavailable: {error}")
     learner.train(1)
     finish(learner, tmp_path)

@@ -8,6 +8,7 @@ from torch.nn.utils import prune
 
 from secure_fl.errors import ConfigError
 from secure_fl.models.build import build_network
+from secure_fl.models.hub import HubUnreachable
 from secure_fl.privacy.step import clipped_sum
 from secure_fl.privacy.validation import validated_gradients
 from secure_fl.tasks.table import task_of
@@ -152,7 +153,7 @@ def test_the_bound_holds_on_resnet18(task, model):
     )
     try:
         network = build_network(config)
-    except ConfigError as error:
+    except HubUnreachable as error:
         pytest.skip(f"the pretrained weights are unavailable: {error}")
     assert_each_patient_is_clipped_once(network, config)
 
