@@ -112,6 +112,7 @@ def coordinate(
     progress: bool | Listener = True,
 ) -> Summary:
     """Run a study's coordinator at `HOST:PORT`, for sites that `join` it. `quota` is in MB."""
+    from secure_fl.api.results import presenting
     from secure_fl.coordinator.coordinate import aggregator_host, serve_study
     from secure_fl.coordinator.port import open_port
 
@@ -126,7 +127,7 @@ def coordinate(
 
         host = aggregator_actor(study, partial(aggregator_host, folder), listener)
     port = open_port(listen, *(None if f is None else as_path(f) for f in (tls_cert, tls_key)))
-    with port.socket:
+    with port.socket, presenting(folder, listener):
         return serve_study(study, folder, port, host, resume=resume, quota=quota, listener=listener)
 
 

@@ -16,6 +16,7 @@ from secure_fl.api.arguments import (
     as_study,
     silent,
 )
+from secure_fl.api.results import presenting
 from secure_fl.coordinator.explanations import spending_notice
 from secure_fl.errors import InputError
 from secure_fl.federation.progress import Listener, Notice
@@ -119,7 +120,8 @@ def simulate(
     from secure_fl.actors.engines import simulate_study
 
     study = as_study(DEMO if config is None else config, overrides, rehearse)
-    return simulate_study(study, as_path(out), resume=resume, listener=as_listener(progress))
+    with presenting(as_path(out), listener := as_listener(progress)):
+        return simulate_study(study, as_path(out), resume=resume, listener=listener)
 
 
 def run(
@@ -140,7 +142,8 @@ def run(
     study, listener = as_study(config, overrides, rehearse), as_listener(progress)
     if notice := spending_notice(study):
         listener(Notice(notice))
-    return run_study(study, as_path(out), resume=resume, listener=listener)
+    with presenting(as_path(out), listener):
+        return run_study(study, as_path(out), resume=resume, listener=listener)
 
 
 def compare(

@@ -9,6 +9,7 @@ from secure_fl.config.dp import DpConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.simulation_only import simulation_settings
 from secure_fl.privacy.guarantee import weak_hiding
+from secure_fl.results.words import released
 
 # Where a bound of e^epsilon on the odds is commonly taken to say little.
 _LARGE_EPSILON = 10
@@ -27,6 +28,8 @@ Cautions = Iterator[tuple[str, str]]
 
 def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
     """Yield the warnings about a study that has yet to run, besides `privacy_cautions`."""
+    if texts := released(config):
+        yield "results", " ".join(texts)
     if exposures and config.absence == "continue":
         yield (
             "absence",

@@ -87,6 +87,29 @@ _KINDS = (
         when="Once, before training, in a study without `image_size`.",
     ),
     MessageKind(
+        type="pooling",
+        title="Encrypted share of the results",
+        content="Counts of patients by class and subgroup, hashes and then letters of common "
+        "subgroup values, sums of test and validation scores, and histograms of predicted "
+        "probabilities. Under differential privacy they are noised. Padded, encrypted, signed.",
+        readers="The aggregator cannot read it. Sites decrypt only the totals over all sites.",
+        when="After the export, in a study with `results`.",
+    ),
+    MessageKind(
+        type="results",
+        title="Pooled results",
+        content=f"Signed, and the same from every site: {fields.in_words(fields.FIGURES)}.",
+        readers="The coordinator.",
+        when="At the end of a study with `results`.",
+    ),
+    MessageKind(
+        type="model",
+        title="Global model",
+        content="The mean of the cohorts' sums that most sites accepted. Signed, not encrypted.",
+        readers="The coordinator.",
+        when="At the end of a study with `results.release_model`.",
+    ),
+    MessageKind(
         type="hello",
         title="Public keys",
         content="Fresh public keys (X25519 and ML-KEM-768); hashes of the run, the roster, the "
@@ -203,6 +226,8 @@ def kind_of(message: Transfer) -> str:
         return message.type
     if message.slot in STEP_SLOTS:
         return programme.STEP.name
+    if message.slot >= programme.RESULTS_SLOT:
+        return "pooling"
     names = dict(enumerate(kind.name for kind in programme.KINDS))
     return names.get(message.slot, "unknown")
 

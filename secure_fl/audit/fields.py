@@ -70,6 +70,16 @@ SCORES: Fields = {
     "data_warnings": "fixed codes for warnings about the data",
 }
 
+FIGURES: Fields = {
+    "values": "the common values of the subgroups' columns",
+    "patients": "numbers of patients, in all and by class and subgroup",
+    "scores.mean scores.error scores.patients auc.mean auc.error auc.patients": "mean scores, "
+    "each with its standard error and number of patients",
+    "calibration": "predicted and observed shares",
+    "curves": "each round's mean validation score and loss",
+    "noised": "under differential privacy, noised totals in place of those figures",
+}
+
 
 def in_words(fields: Fields) -> str:
     return "; ".join(fields.values())

@@ -19,6 +19,8 @@ from secure_fl.federation.pinned import Pinned
 from secure_fl.privacy.guarantee import shared_noise_terms
 
 _NOUNS = {"upload": "encrypted updates", "vote": "encrypted votes", "decision": "signed decisions"}
+_NOUNS |= {"pooling": "encrypted shares of the results", "model": "the global model"}
+_RELEASED = {"results": "results pooled over all sites", "model": "the global model"}
 _LEAKAGE = {
     "leakage_found": "leakage was found",
     "too_few_patients": "there were too few patients to tell",
@@ -54,7 +56,10 @@ def what_left(facts: Facts) -> Iterator[str]:
             f"the coordinator, {why}."
         )
     elif not partial:
-        yield "No training or test score was shared."
+        own = " of a single site" * ("results" in sizes)
+        yield f"No training or test score{own} was shared."
+    if released := [text for kind, text in _RELEASED.items() if kind in sizes]:
+        yield f"As the study says, the coordinator was given {' and '.join(released)}."
     if earlier := facts.home.earlier_runs if facts.home else ():
         total = size(sum(run.bytes_sent for run in earlier))
         yield f"That was its latest run; in {count(len(earlier), 'earlier run')}, {total} left."

@@ -70,7 +70,9 @@ def ledger_problems(site: SiteEvidence) -> Iterator[str]:
         yield f"{log.name} agreed to train under DP, and its journal records no spending."
     elif ledger.site != log.name or not ledger.extends(spent.mark):
         yield f"The ledger of {log.name} is not the one that its journal refers to, or was cut."
-    elif unpaid := rounds_trained(log) - _rounds_charged(ledger, log.pinned.run):
+    elif log.name not in log.pinned.config.testers and (
+        unpaid := rounds_trained(log) - _rounds_charged(ledger, log.pinned.run)
+    ):
         yield f"{log.name} trained in {rounds(unpaid)} with no charge in its ledger."
     elif forgotten := [run for run, other in site.other_runs.items() if _forgets(ledger, other)]:
         yield (

@@ -20,9 +20,7 @@ class Knowledge(Record):
     can_do: str
 
 
-_SEEN = (
-    "Who takes part, sizes, timing, status, decisions, and any scores that a site chooses to share."
-)
+_SEEN = "Who takes part, sizes, timing, status, decisions, and any results that the sites release."
 
 _CONTROL: dict[Mode, str] = {
     "simulate": "Everything. A simulation keeps all sites' images and keys on one machine.",

@@ -43,9 +43,9 @@ def check_cohorts(
             f"{key}: {wrong[0]!r} is in {listed.count(wrong[0])} cohorts. Put each site in one"
         )
     sizes = [len(cohort) for cohort in cohorts[: len(cohorts) - len(testers)]]
-    if min(sizes) < 1 or max(sizes) > LARGEST_COHORT:
+    if not all(1 <= size <= LARGEST_COHORT for size in sizes):
         raise ValueError(f"{key}: a cohort holds 1 to {LARGEST_COHORT} sites. Regroup the sites")
-    if min(sizes) < SMALLEST_HIDING_COHORT and len(names) > 1 and not visible:
+    if not visible and min(sizes) < SMALLEST_HIDING_COHORT and len(names) > 1:
         raise ValueError(
             f"{key}: in a cohort of {min(sizes)}, another site can work out a site's update from "
             f"the sum. Use cohorts of {SMALLEST_HIDING_COHORT} or more sites, or set "

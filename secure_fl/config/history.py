@@ -41,7 +41,7 @@ _Number = Annotated[int, Field(ge=0, lt=2**53)]
 
 def warning_codes(last: int, planned: int) -> tuple[str, ...]:
     """The keys of `WARNINGS` for a model whose last round was `last`."""
-    return ("untrained",) if not last else ("ended_early",) * (last < planned)
+    return ("untrained",) if planned and not last else ("ended_early",) * (last < planned)
 
 
 class Rounds(Record):

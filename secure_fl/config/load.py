@@ -16,6 +16,7 @@ from secure_fl.config.exported import read_exported
 from secure_fl.config.job_limits import beyond_any_limit
 from secure_fl.config.reader import list_mistakes, read_tree
 from secure_fl.config.rehearsal import rehearsed
+from secure_fl.config.results import RUN_ID
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.text import fold_id
 from secure_fl.config.yaml import MAX_DEPTH, Malformed, Node, parse
@@ -97,6 +98,12 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
             model["weights"] = str(local)
             if start := read_exported(model["weights"]):
                 raw["model"] = start.completing(model)
+                if raw.get("rounds") == 0:  # It is only evaluated, so it must get its usual input.
+                    raw |= {k: v for k, v in start.recipe.items() if k not in (*raw, "shift")}
+    results = raw.get("results")
+    run = results.get("of_run") if isinstance(results, dict) else None
+    if results and isinstance(run, str) and not re.fullmatch(RUN_ID, run):
+        results["of_run"] = str(_beside(folder, run))
 
 
 def _check_label_maps(config: StudyConfig, mistakes: dict[Key, str]) -> None:

@@ -38,10 +38,10 @@ def check_labels(config: "StudyConfig") -> None:
 
 def check_roles(config: "StudyConfig") -> None:
     """Raise `ValueError` unless every site that only tests can get a model."""
-    if not config.testers:
+    if not (config.testers and config.rounds):
         return
     if len(config.testers) == len(config.sites):
-        raise ValueError("sites: all are `test_only`. Let one train, or use `secure-fl predict`")
+        raise ValueError("sites: all are `test_only`. Let one train, or set `rounds: 0`")
     if any(site.dp or site.fault for site in config.sites if not site.trains):
         raise ValueError(
             "sites: a `test_only` site has no use for its own `dp` or a `fault`. Remove that"

@@ -22,8 +22,10 @@ from secure_fl.config.model import ModelConfig
 from secure_fl.config.outputs import Outputs, Regions, TaskName, outputs_of
 from secure_fl.config.planning import PlanningConfig
 from secure_fl.config.probe import probe_defaults
+from secure_fl.config.results import ResultsConfig, check_results, scope_of
 from secure_fl.config.roles import check_global_model, check_labels, check_roles
 from secure_fl.config.runtime import DeadlinesConfig, QuantisationConfig
+from secure_fl.config.scope import Scope
 from secure_fl.merge.table import MergeRule, rule_named
 
 
@@ -124,8 +126,8 @@ class StudyConfig(Section):
     evaluation: EvaluationConfig = EvaluationConfig()
     sites: Annotated[tuple[SiteConfig, ...], Field(min_length=1)]
     """The hospitals, each a section with the keys under `sites`."""
-    rounds: Count = 20
-    """Rounds of training and merging."""
+    rounds: Annotated[int, Field(ge=0)] = 20
+    """Rounds of training and merging. With 0 the study only evaluates, and needs `results`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes initial weights, and in a simulation batches and augmentation. Never keys or DP."""
     cohort_size: Count | Literal["all"] = 3
@@ -146,6 +148,8 @@ class StudyConfig(Section):
     """In round r a site moves gamma^(r - 1) of the way to the merged model."""
     global_model: bool = False
     """Also export `global/`, a model that is the same at every site."""
+    results: ResultsConfig | None = None
+    """Pooled scores for the coordinator. Leave out to release none."""
     dp: DpConfig | None = None
     """Leave out for no differential privacy."""
     quantisation: QuantisationConfig = QuantisationConfig()
@@ -203,6 +207,7 @@ class StudyConfig(Section):
         check_labels(self)
         check_roles(self)
         check_global_model(self)
+        check_results(self)
         keys = [site.key for site in self.sites if site.key]
         if len(set(keys)) < len(keys):
             raise ValueError("sites: two have the same `key`. Give each its own")
@@ -216,9 +221,8 @@ class StudyConfig(Section):
         if self.tailoring_rounds and any(map(self.dp_at, self.site_names)):
             raise ValueError("fca.tailoring: would train without DP. Remove it, or remove `dp`")
         key = "cohorts" if self.cohorts else "cohort_size"
-        check_cohorts(
-            key, self.cohort_members, self.site_names, self.allow_peer_visibility, self.testers
-        )
+        visible = self.allow_peer_visibility or not self.rounds
+        check_cohorts(key, self.cohort_members, self.site_names, visible, self.testers)
         check_dp(self)
         return self
 
@@ -259,7 +263,7 @@ class StudyConfig(Section):
         testers = self.testers
         trainers = [name for name in self.site_names if name not in testers]
         size = len(trainers) if self.cohort_size == "all" else self.cohort_size
-        return apart(self.cohorts or in_order(trainers, size), testers)
+        return apart(self.cohorts or (in_order(trainers, size) if trainers else ()), testers)
 
     @property
     def summed_cohorts(self) -> Cohorts:
@@ -305,6 +309,11 @@ class StudyConfig(Section):
         return rule_named(self.merge)
 
     @property
+    def scope(self) -> Scope | None:
+        """What the sites release at the end, if anything."""
+        return scope_of(self) if self.results else None
+
+    @property
     def tailoring_rounds(self) -> int:
         """Rounds that each site trains alone after the last one."""
         share = self.fca.tailoring if self.merge_rule.tailors else 0
@@ -336,6 +345,10 @@ class StudyConfig(Section):
     def dp_for(self, name: str) -> DpConfig | None:
         """What protects the site's patients, even if it only tests."""
         return self.site(name).dp or self.dp
+
+    def dp_charged(self, name: str) -> DpConfig | None:
+        """What the site's ledger pays for. One that only tests pays only for `results`."""
+        return self.dp_for(name) if self.results else self.dp_at(name)
 
     def agreed(self) -> dict[str, Any]:
         """Return the settings that shape results and privacy, which the hash covers."""

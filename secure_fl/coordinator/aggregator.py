@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from secure_fl.config.study import StudyConfig
+from secure_fl.coordinator.released import agreed_figures, store_model
 from secure_fl.federation import aggregator_steps as steps
 from secure_fl.federation import events
 from secure_fl.federation.aggregator_events import Decisions, KeepsBeingRejected, Sums
@@ -44,7 +45,7 @@ class AggregatorParty:
     def __init__(self, request: steps.OpenAggregator, folder: Path, deployment: str | None) -> None:
         self._config = StudyConfig.model_validate(request.config)
         self._roster = roster_of(self._config, request.roster)
-        self._turn = START
+        self._turn, self._folder = START, folder
         self._current: Aggregator | None = None
         self._sums: Mapping[int | None, Sequence[bytes]] = {}
         self._rejections: Counter[int] = Counter()
@@ -87,6 +88,10 @@ class AggregatorParty:
                 return _OK, tuple(self._sums[step.cohort])
             case steps.RecordDecisions():
                 return self._decisions(messages)
+            case steps.TakeRelease(model=model):
+                take = store_model if model else agreed_figures
+                released = take(self._roster, messages, self._folder, self._record_refusal)
+                return AggregatorReply(released=released), ()
             case steps.EndRun():
                 self.journal.record(events.Finished(round=step.round))
         return _OK, ()

@@ -17,7 +17,7 @@ def open_epoch(parties: Parties) -> None:
     while not _epoch_holds(parties):
         _require_a_cohort(parties, parties.wanted())
         parties.open_aggregator()
-        parties.epoch = _shake_hands(parties, parties.wanted())
+        parties.epoch = shake_hands(parties, parties.wanted())
         if not parties.epoch and second_chance:
             # This is where sites that merely shared a lost worker are first missed.
             second_chance = False
@@ -37,7 +37,7 @@ def _epoch_holds(parties: Parties) -> bool:
     return wanted == epoch if parties.state.config.absence == "continue" else wanted <= epoch
 
 
-def _shake_hands(parties: Parties, sites: tuple[str, ...]) -> tuple[str, ...]:
+def shake_hands(parties: Parties, sites: tuple[str, ...]) -> tuple[str, ...]:
     """Hold one handshake. Returns `sites` if all of them finish it, and otherwise nothing."""
     answers = _gather(parties, steps.ShakeHands(step="hello"), sites)
     relay: AggregatorStep = OpenEpoch(to=sites)

@@ -15,7 +15,7 @@ from secure_fl.federation.messages import FailedTag, Reply
 from secure_fl.federation.problem import PROBLEM
 from secure_fl.federation.site_log import LOG
 from secure_fl.protocol.errors import PeerError
-from secure_fl.protocol.position import Readiness, read_position
+from secure_fl.protocol.position import Position, Readiness, read_position
 from secure_fl.protocol.wire import parse
 from secure_fl.storage.run_state import SITES, RunState
 
@@ -78,11 +78,16 @@ def describe_loss(site: str, lost: int, rounds: int) -> str:
     )
 
 
-def describe_global(config: StudyConfig, endings: Mapping[str, str]) -> str:
+def last_positions(endings: Mapping[str, str]) -> dict[str, Position]:
     positions = {}
     for site, ending in endings.items():
         with contextlib.suppress(PeerError):
             positions[site] = read_position(parse(bytes.fromhex(ending)))
+    return positions
+
+
+def describe_global(config: StudyConfig, endings: Mapping[str, str]) -> str:
+    positions = last_positions(endings)
     if (newest := newest_global(config, positions.values())) is None:
         return "There is no global model: in no round did most sites accept any sum."
     cohorts = ", ".join(map(str, newest.cohorts))

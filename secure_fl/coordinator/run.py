@@ -16,6 +16,7 @@ from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.coordinator.explanations import UNSURE, describe_global
 from secure_fl.coordinator.folder import claim, reporting_a_full_disk, settings_for
 from secure_fl.coordinator.parties import Parties
+from secure_fl.coordinator.results import Pooling
 from secure_fl.coordinator.retries import ATTEMPTS, Retries
 from secure_fl.coordinator.rounds import Played, Rounds
 from secure_fl.coordinator.survey import survey
@@ -46,7 +47,7 @@ Engine = Callable[[], Transport]
 
 
 class SitesLeftOut(RunStopped):
-    """The run has ended, and `sites` have not reported a model."""
+    """The run has ended, and `sites` have not reported a model, or their part of the results."""
 
     def __init__(self, text: str, sites: tuple[str, ...] = ()) -> None:
         super().__init__(text)
@@ -139,11 +140,12 @@ class _Study:
         if not finished:
             self._rounds.start()
         self._commit(status="running")
-        while not self._state.endings and self._state.stored < parties.programme.turns[-1]:
+        while not self._state.endings and self._state.stored < parties.programme.last:
             with self._holding_signals():
                 if not self._play():
                     break
-        if not any(site.trains and site.name in self._state.held for site in self._config.sites):
+        trained = any(site.trains and site.name in self._state.held for site in self._config.sites)
+        if self._config.rounds and not trained:
             raise RunError(
                 "no round was trained, so there is no model: the sites' privacy budgets were "
                 "spent or lost. See each site's log and ledger, and start a new run."
@@ -157,7 +159,7 @@ class _Study:
             if result.status == "finished" and result.rounds < summary.rounds_completed:
                 behind = f"that of round {result.rounds}" if result.rounds else "untrained"
                 self._listener(Notice(f"{site} missed the end: its model is {behind}."))
-        if self._config.global_model:
+        if self._config.global_model and self._config.rounds:
             self._listener(Notice(describe_global(self._config, self._state.endings)))
         return summary
 
@@ -235,9 +237,14 @@ class _Study:
                 self._retries.pause(absent, f"{why} {then}".strip())
         if not absent:
             self._retries.go_on()
+        pooling = Pooling(parties, self._retries, self._out, self._listener, self._elapsed)
+        no_results = pooling.release(everyone=not absent)
         self._retries.keep_trying("The end", self._end)
+        if no_results:
+            raise SitesLeftOut(*no_results)
         if absent:
             others = "; the other sites have theirs" if finished else ""
+            others += ". The results need every site" * bool(self._config.results)
             raise SitesLeftOut(
                 f"{', '.join(absent)} exported no model{others}. {why} Fix that, and finish with "
                 "--resume. A site can also export its model alone, with `secure-fl finish`.",

@@ -60,6 +60,8 @@ class Case:
     side: Side | None = None
     channels: tuple[str, ...] = ()
     """What the data calls each channel, if it says."""
+    row: Sequence[str] = field(default=(), compare=False)
+    """Its cells in a manifest."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,6 +92,8 @@ class Listing:
     """Where the patient ids were found, if they were guessed: "the folders", for example."""
     possible_ids: tuple[str, ...] = ()
     """Columns that are not read, but look as if they held patient ids."""
+    headings: tuple[str, ...] = ()
+    """Of a manifest."""
 
 
 @dataclass(repr=False)

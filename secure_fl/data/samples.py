@@ -164,6 +164,8 @@ class SiteData:
     """For each image's name, `pixels/label/side`, of which the first two are hashes."""
     departed: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     """By side, how many further patients the run has used before they left its data."""
+    subgroups: Mapping[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
+    """By a patient's folded id, the value in each column of `results.subgroups`."""
     keep_split: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """Stores the split in the site's folder, if `read_site` left that undone."""
 

@@ -73,7 +73,7 @@ def read_site(
         keep(folder, survey.patients, survey.sides)
 
     train, val, test = (_split(survey, side) for side in SIDES)
-    withheld = ABOUT_PIXELS if config.dp_at(site.name) else frozenset()
+    withheld = ABOUT_PIXELS if config.dp_charged(site.name) else frozenset()
     return SiteData(
         train,
         val,
@@ -82,5 +82,6 @@ def read_site(
         warnings=tuple(survey.concerns.warnings),
         caveats=tuple(each for each in survey.concerns.caveats if each not in withheld),
         contents=_contents(survey),
+        subgroups=survey.subgroups,
         keep_split=keep_split,
     )

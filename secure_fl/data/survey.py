@@ -20,6 +20,7 @@ from secure_fl.data.prepare.case_reader import CaseReader
 from secure_fl.data.prepare.intake import Intake, UsableCase
 from secure_fl.data.prepare.phantom import Phantoms
 from secure_fl.data.prepare.pipeline import Recipe
+from secure_fl.data.subgroups import Subgroups, subgroups_of
 from secure_fl.errors import ConfigError, DataError
 
 _PROBLEMS_SHOWN = 10
@@ -36,6 +37,7 @@ class Survey:
     sides: dict[str, Side] = field(default_factory=dict)
     concerns: Concerns = field(default_factory=Concerns)
     value_use: ValueUse = field(default_factory=ValueUse)
+    subgroups: Subgroups = field(default_factory=dict)
 
 
 def _patients(cases: Sequence[Case], labels: SiteLabels, concerns: Concerns) -> list[Patient]:
@@ -111,6 +113,8 @@ def _listing(config: StudyConfig, site: SiteConfig, concerns: Concerns) -> Listi
         raise ConfigError("data: is missing. Name this site's manifest or folder")
     labels = Labels(config.classes, site.label_map, site.ignore_values)
     wanted = Wanted(config.task, len(config.image_size), labels=labels)
+    if config.results:
+        wanted = replace(wanted, subgroups=config.results.subgroups)
     if site.layout:
         wanted = replace(wanted, layout=site.layout)
     return list_cases(Path(site.data), wanted, concerns)
@@ -124,6 +128,7 @@ class Selection:
     cases: list[Case]
     patients: list[Patient]
     reader: CaseReader
+    subgroups: Subgroups
 
     def with_digests(self, images: Iterable[tuple[str, str | None]]) -> list[Patient]:
         """Return the patients as the split needs them, given each image's patient and hash."""
@@ -141,7 +146,7 @@ def select(config: StudyConfig, site: SiteConfig, kept: KeptSplit, concerns: Con
     listing = _phantom_listing(phantoms, config) if phantoms else _listing(config, site, concerns)
     gone = {c.name for c in listing.cases if key_of(c) in kept.withdrawn.patients}
     listing = settle(listing, kept.patients, concerns)
-    judge_ids(listing, config.dp_at(site.name), site.trains, concerns)
+    judge_ids(listing, config.dp_charged(site.name), site.trains, concerns)
     labels = SiteLabels(config, site, listing)
     patients = _patients(listing.cases, labels, concerns)
     # The withdrawn leave only now, so that nobody else changes parts.
@@ -149,7 +154,8 @@ def select(config: StudyConfig, site: SiteConfig, kept: KeptSplit, concerns: Con
     chosen = take_part(patients, site.part or "1/1") - withdrawn
     cases = sorted((c for c in listing.cases if key_of(c) in chosen), key=lambda c: fold_id(c.name))
     reader = CaseReader(Recipe.of(config, site), labels, phantoms)
-    return Selection(listing, cases, [p for p in patients if p.key in chosen], reader)
+    subgroups = subgroups_of(config, site, listing.headings, cases, concerns)
+    return Selection(listing, cases, [p for p in patients if p.key in chosen], reader, subgroups)
 
 
 def refuse_problems(site: SiteConfig, problems: Sequence[str]) -> None:
@@ -172,6 +178,7 @@ def _survey(
     sides = deal_by_role(site, patients, kept, concerns)
     values = chosen.reader.labels.value_use()
     survey = Survey(listing.layout, listing.identified, entries, patients, sides, concerns, values)
+    survey.subgroups = chosen.subgroups
     if listing.cases or not concerns.problems:
         _judge_split(survey, config, site, kept)
     concerns.shorten()

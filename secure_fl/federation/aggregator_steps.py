@@ -61,6 +61,13 @@ class RecordDecisions(Versioned):
     step: Literal["decisions"] = "decisions"
 
 
+class TakeRelease(Versioned):
+    """Read the figures, or the global model, that the sites have signed."""
+
+    step: Literal["release"] = "release"
+    model: bool = False
+
+
 class EndRun(Versioned):
     step: Literal["end"] = "end"
     round: int
@@ -72,10 +79,20 @@ class AggregatorReply(Reply):
     cohorts: tuple[int | None, ...] = ()
     """`close_turn`: those with a sum. `decisions`: those that keep being rejected."""
     decisions: dict[str, dict[int, bool]] = Field(default_factory=dict)
+    released: str = ""
+    """`release`: the figures, or the model's file. Empty unless the sites agree."""
 
 
 AggregatorStep = (
-    OpenEpoch | Relay | StartTurn | Add | CloseTurn | GiveSum | RecordDecisions | EndRun
+    OpenEpoch
+    | Relay
+    | StartTurn
+    | Add
+    | CloseTurn
+    | GiveSum
+    | RecordDecisions
+    | TakeRelease
+    | EndRun
 )
 AGGREGATOR_REQUESTS: TypeAdapter[OpenAggregator | AggregatorStep] = TypeAdapter(
     Annotated[OpenAggregator | AggregatorStep, Field(discriminator="step")]

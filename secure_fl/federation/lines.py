@@ -34,6 +34,8 @@ class Lines:
 
 def describe_start(event: Started) -> str:
     sites = sum(len(cohort) for cohort in event.cohorts)
+    if not event.rounds:
+        return f"{count(sites, 'site')}, and no training."
     plan = f"{count(sites, 'site')} in {count(len(event.cohorts), 'cohort')}"
     resuming = f", resuming after round {event.completed}" if event.completed else ""
     return f"{plan}, {count(event.rounds, 'round')}{resuming}."

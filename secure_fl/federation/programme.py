@@ -23,6 +23,8 @@ from secure_fl.protocol.sums import STEP_SLOTS, Quantity, Turn, Values, widest
 
 MOST_ALONE = 3
 """The rounds that a site trains without a sum, and so the most that it can be ahead of the rest."""
+RESULTS_SLOT = 2**16 - 64
+"""The results' sums take the slots from here on. They follow the export, in `results.release`."""
 
 
 class Shape(Record):
@@ -116,7 +118,7 @@ class Programme:
         kinds = [*enumerate(self._kinds), *((slot, STEP) for slot in STEP_SLOTS[: self.steps])]
         self.turns = sorted(Turn(r, slot) for slot, kind in kinds for r in kind.rounds(config))
         self.survey = Turn(0, self._kinds.index(SURVEY))
-        self._known = {START, *self.turns}
+        self._known, self.last = {START, *self.turns}, max(self.turns, default=START)
 
     def kind(self, turn: Turn) -> SumKind:
         return STEP if turn.slot in STEP_SLOTS else self._kinds[turn.slot]

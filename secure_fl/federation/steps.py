@@ -61,7 +61,14 @@ class Finish(Versioned):
     endings: tuple[Ending, ...] = ()
 
 
-SiteStep = ShakeHands | StatePosition | Contribute | TakeSums | Endorse | Finish
+class Pool(Versioned):
+    """After the export: begin the results' sums, open one and go on, or send the global model."""
+
+    step: Literal["pool"] = "pool"
+    model: bool = False
+
+
+SiteStep = ShakeHands | StatePosition | Contribute | TakeSums | Endorse | Finish | Pool
 SITE_REQUESTS: TypeAdapter[OpenSite | SiteStep] = TypeAdapter(
     Annotated[OpenSite | SiteStep, Field(discriminator="step")]
 )
@@ -74,6 +81,7 @@ _TASKS = {
     "merge": "merging",
     "endorse": "storing the global model",
     "finish": "testing and exporting its model",
+    "pool": "pooling the results",
 }
 
 

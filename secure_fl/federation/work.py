@@ -143,6 +143,13 @@ class Exported(Work):
     scores: Scores
 
 
+class Released(Work):
+    """The figures that the gate has signed, in JSON, for the site's own copy of the results."""
+
+    run: str
+    figures: str
+
+
 class Failed(Work):
     """The answer to any request that failed. The job has written the cause in the site's log."""
 

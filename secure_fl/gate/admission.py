@@ -72,17 +72,20 @@ def broken_terms(name: str, config: Study, policy: Policy) -> list[Code]:
 
 def _terms(name: str, config: Study, policy: Policy) -> dict[Code, bool]:
     """For each term of the policy, by its code, whether the job breaks it."""
-    dp, model, cap = config.dp_at(name), config.model, policy.epsilon_cap
+    dp, model, cap = config.dp_charged(name), config.model, policy.epsilon_cap
     cohort = config.cohort_of(name)
-    # A site that only tests sends no update, so there is nothing to hide or to spend.
-    trains = config.site(name).trains
+    # A site that only tests sends no update, so only results can cost it anything.
+    trains = config.site(name).trains and config.rounds > 0
+    exact = dp is None and (trains or config.scope is not None)
     # A layout says which files and columns are read, and who is one patient.
-    needs_approval = bool(policy.configurations) or config.site(name).layout is not None
+    needs_approval = (
+        bool(policy.configurations or config.scope) or config.site(name).layout is not None
+    )
     return {
         "policy_smallest_cohort": trains and len(cohort) < policy.smallest_cohort,
         "policy_roster": list(map(set, config.cohort_members)) != list(map(set, policy.cohorts)),
         # Training without DP spends without limit, so a cap forbids it too.
-        "policy_require_dp": trains and dp is None and (policy.require_dp or cap is not None),
+        "policy_require_dp": exact and (policy.require_dp or cap is not None),
         "policy_epsilon_cap": dp is not None and cap is not None and dp.epsilon > cap,
         "policy_delta_cap": dp is not None and dp.delta > policy.delta_cap,
         "policy_patients": (

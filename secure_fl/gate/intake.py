@@ -27,7 +27,8 @@ class Intake:
         self._sites, self._cohorts = len(config.sites), config.cohort_members
         self._calls = limits.Allowance(limits.CALLS_A_SECOND, limits.CALLS_AT_ONCE, clock)
         self._parameters = survey_length(len(config.classes), False) * config.surveys
-        self._round = 0
+        # The results' sums are at most as large as those of a model of this size.
+        self._parameters, self._round = max(self._parameters, 2**21 * bool(config.scope)), 0
         self._step = START
         self.is_open = False
         """Whether the site has ever opened in this process, and so knows its model's size."""

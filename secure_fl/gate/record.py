@@ -68,6 +68,10 @@ class RunRecord(Versioned):
     """The global model that the job holds."""
     results: Metrics | None = None
     """The test results, once the model is exported."""
+    pooled: dict[str, str] = Field(default={})
+    """By round and slot, the hash of all that the site has given to each of the results' sums."""
+    model: str = ""
+    """The hash of the global model, if the study releases it."""
 
 
 def read_run_record(folder: Path) -> RunRecord:

@@ -217,7 +217,7 @@ def is_over(role: Role, state: State, ending: st.Ending) -> bool:
     own = Position(state.turn, "begun" if state.phase == "begun" else "closed", basis=state.basis)
     # Of two sites, the other one is the only witness that there can be.
     ended = [own, *ending.others.values()] if _witnesses(role) == 1 else [own]
-    last = any(each.turn == role.programme.turns[-1] and each.phase == "closed" for each in ended)
+    last = any(each.turn == role.programme.last and each.phase == "closed" for each in ended)
     told = role.programme.next_turn({**ending.others, role.site: own}) is None
     return last or told or ending.capped or ending.by_operator
 

@@ -24,6 +24,7 @@ from secure_fl.gate import state as st
 from secure_fl.gate.noise import digest_of
 from secure_fl.gate.outlet import Outlet, checked
 from secure_fl.gate.record import RecordFile
+from secure_fl.gate.release import hash_of_mean
 from secure_fl.gate.sums import SumReader
 from secure_fl.protocol.decisions import Decision
 from secure_fl.protocol.position import Position, Readiness
@@ -188,7 +189,9 @@ class Run:
             chosen: _Sums = {c: (means[c].members, means[c].whole or {}) for c in cohorts}
             self._file.update(endorsed=None)
             self._outlet.ask(work.KeepGlobal(endorsed=endorsed, **_as_sums(chosen)), work.Work)
-            self._file.update(endorsed=endorsed)
+            released = (scope := self._config.scope) and scope.model
+            model = hash_of_mean([*chosen.values()]) if released else ""
+            self._file.update(endorsed=endorsed, model=model)
         self.apply(st.Closed())
 
     def finish(self, endings: Mapping[str, Position], by_operator: bool = False) -> None:
@@ -199,7 +202,7 @@ class Run:
         if not self.state.finished:
             return
         results = self._file.record.results
-        if results is None or not (self._place.folder / "model").is_dir():
+        if results is None or (self._config.rounds and not (self._place.folder / "model").is_dir()):
             own = self._outlet.ask(work.Export(epsilon=self.epsilon()), work.Exported)
             results = Metrics(test=checked(own.scores, self._config), epsilon=self.epsilon())
             self.apply(st.Merged(min(own.round, self.state.turn.round)))

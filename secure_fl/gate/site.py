@@ -21,6 +21,7 @@ from secure_fl.federation.site_log import note
 from secure_fl.federation.steps import Parcel
 from secure_fl.gate.outlet import Outlet
 from secure_fl.gate.record import RecordFile
+from secure_fl.gate.release import Release, global_weights
 from secure_fl.gate.run import Planner, Run
 from secure_fl.gate.state import Restarted, Role
 from secure_fl.privacy.ledger import read_ledger
@@ -33,6 +34,7 @@ from secure_fl.protocol.handshake import Handshake
 from secure_fl.protocol.position import Position, read_position
 from secure_fl.protocol.roster import Roster
 from secure_fl.protocol.session import Session
+from secure_fl.results.sums import Figures
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
 from secure_fl.storage.place import RunPlace
 from secure_fl.storage.policy import Policy
@@ -62,6 +64,7 @@ class Gate:
         self._has_dp = config.dp_for(role.site) is not None
         self._handshake: Handshake | None = None
         self._session: Session | None = None
+        self._release: Release | None = None
         ledger, witness = place.home / LEDGER_FOLDER, place.home / LEDGER_WITNESS
         more = file.record.extension
         budget_for = partial(
@@ -85,7 +88,7 @@ class Gate:
             data=config.site(role.site).data,
             folder=str(place.folder),
             salt=file.record.salt,
-            spent=bool(spent and spent.entries),
+            spent=bool(spent and any(each.patients != "all" for each in spent.releases())),
             exported=file.record.results is not None,
         )
         self._loaded = outlet.ask(load, work.Loaded)
@@ -155,6 +158,34 @@ class Gate:
             case steps.Finish():
                 run.finish(self._positions(list(map(bytes.fromhex, step.endings)), self._end_label))
                 return self._final_reply(), ()
+            case steps.Pool():
+                return self._pool(step, messages)
+
+    def _pool(self, step: steps.Pool, total: Parcel) -> _Result:
+        record, scope, run = self._file.record, self._config.scope, self.run
+        if not (scope and record.results and (scope.model or not step.model)):
+            raise Refusal("protocol", "The study releases no such thing, or has not ended.")
+        if step.model:
+            exported = record.model and record.results.test_global
+            parts = (
+                global_weights(self._outlet, self._shape.weights, record.model) if exported else ()
+            )
+            return self._reply(), [self._signed(wire.Kind.MODEL, part) for part in parts]
+        if not total:
+            self._release = Release(scope, _needed(self._session), self._file, self._outlet)
+        # After a failure, or at the end, nothing goes on from this attempt.
+        release, self._release = _needed(self._release), None
+        if isinstance(said := release.go_on(run.sums, total), Figures):
+            figures = said.model_dump_json()
+            self._outlet.ask(work.Released(run=self._place.run, figures=figures), work.Work)
+            signed = self._signed(wire.Kind.RESULTS, figures.encode())
+            return self._reply(readiness="finished"), (signed,)
+        self._release = release if said else None
+        return self._reply(readiness="regrouped" if said is None else "ready"), said or ()
+
+    def _signed(self, kind: wire.Kind, body: bytes) -> bytes:
+        message = wire.Message(kind, self._end_label, body, self._policy.site, self.run.state.turn)
+        return wire.sign(message, self._identity)
 
     def _shake_hands(self, step: steps.ShakeHands, messages: Parcel) -> Parcel:
         if step.step == "hello":
@@ -221,10 +252,7 @@ class Gate:
             return self._reply()
         own = self.run.position(None)
         body = dataclasses.replace(own, phase="closed", onward="finished").body()
-        ending = wire.Message(
-            wire.Kind.POSITION, self._end_label, body, self._policy.site, own.turn
-        )
-        return self._reply(results, ending=wire.sign(ending, self._identity).hex())
+        return self._reply(results, ending=self._signed(wire.Kind.POSITION, body).hex())
 
     def _reply(self, metrics: Metrics | None = None, **fields: Any) -> SiteReply:
         run, session, attendance = self.run, self._session, None

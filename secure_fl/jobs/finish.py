@@ -21,6 +21,7 @@ from secure_fl.jobs.in_house import encoding_once, keep_in_house
 from secure_fl.models.build import build_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
+from secure_fl.results.patients import GLOBAL_SCORES
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.place import Endorsed
 from secure_fl.storage.site_state import GLOBAL_FOLDER, LEAKAGE_FILE
@@ -31,7 +32,6 @@ from secure_fl.update import Vector
 
 CARD = "README.md"
 EXAMPLES = "examples.png"
-GLOBAL_SCORES = "evaluation-global.json"
 
 
 def finish(learner: Learner, folder: Path) -> Evaluation:
@@ -92,10 +92,12 @@ def export_tested(
     return evaluation
 
 
-def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Path) -> Evaluation:
-    """Write `global/`, which holds nothing of this site's own, and its scores here beside it."""
-    config = with_decoder_named(learner.config)
-    network = build_network(config, device=next(learner.network.parameters()).device)
+def write_global(
+    config: StudyConfig, weights: Vector, sums: Endorsed, folder: Path, device: str = "cpu"
+) -> Network:
+    """Write `global/`, which holds nothing of any one site's own."""
+    config = with_decoder_named(config)
+    network = build_network(config, device=device)
     Parameters(network).write(weights)
     draft = new_draft(folder)
     description = write_model(network, config, draft, study=global_study(config, sums.round))
@@ -104,6 +106,13 @@ def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Pat
     write_atomically(draft / CARD, card.encode())
     (folder / GLOBAL_SCORES).unlink(missing_ok=True)
     swap(draft, folder / GLOBAL_FOLDER)
+    return network
+
+
+def export_global(learner: Learner, weights: Vector, sums: Endorsed, folder: Path) -> Evaluation:
+    """Write `global/`, and its scores at this site beside it."""
+    device = str(next(learner.network.parameters()).device)
+    network = write_global(learner.config, weights, sums, folder, device)
     with _testing(folder / GLOBAL_FOLDER):
         evaluation = evaluate(network, learner.task, learner.data, "test")
     if learner.data.test.patients:

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from secure_fl.config.job_limits import beyond_any_limit
 from secure_fl.config.limits import refuse
+from secure_fl.config.results import RUN_ID
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.layouts.withdrawn import Withdrawn, read_withdrawn
 from secure_fl.data.samples import SiteData
@@ -24,17 +27,19 @@ from secure_fl.federation.site_log import note
 from secure_fl.files.cache_claims import release
 from secure_fl.jobs.data_record import recorded, require_split
 from secure_fl.jobs.device import choose_device, free_device
+from secure_fl.jobs.evaluating import check_earlier_run, check_given_model, evaluate_given
 from secure_fl.jobs.finish import finish
 from secure_fl.jobs.gate_link import GateLink
 from secure_fl.jobs.joint_training import JointTraining
 from secure_fl.jobs.output import diverted
+from secure_fl.jobs.results import Reporter
 from secure_fl.jobs.stored_update import require_room
 from secure_fl.jobs.survey import NO_MODEL, Surveying
-from secure_fl.jobs.training import Training
+from secure_fl.jobs.training import GLOBAL, Training
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
 from secure_fl.models.hub import without_downloads
-from secure_fl.storage.checkpoints import Checkpoints
+from secure_fl.storage.checkpoints import Checkpoints, read_checkpoint
 from secure_fl.training.joint import JointLearner
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
@@ -66,6 +71,11 @@ def _vote(training: Training, gate: GateLink, request: work.Make) -> work.Made:
     return work.Made()
 
 
+def _give_model(training: Training, gate: GateLink, request: work.Make) -> work.Made:
+    gate.secure_sum("weights", read_checkpoint(training.folder / GLOBAL).arrays["weights"])
+    return work.Made()
+
+
 def _make_step(training: Training, gate: GateLink, request: work.Make) -> work.Made:
     for name, vector in cast(JointTraining, training).gradient(request).items():
         gate.secure_sum(name, vector)
@@ -81,6 +91,7 @@ WORK = {
     "update": SumWork(_make_update, Training.merge),
     "vote": SumWork(_vote),
     "step": SumWork(_make_step, _take_step),
+    "model": SumWork(_give_model),
 }
 
 
@@ -121,6 +132,11 @@ class SiteJob:
     def export(self, learner: Learner, folder: Path) -> Evaluation:
         return finish(learner, folder)
 
+    def earlier_run(self, run: str, site: str, folder: Path) -> Path:
+        if not re.fullmatch(RUN_ID, run):
+            raise ConfigError("results.of_run: is not a run's id. Copy it from `secure-fl status`")
+        return folder.parent / run
+
     def _follow_withdrawals(self, request: work.Work) -> None:
         """Load again if a patient has been withdrawn. All state is on disk, as for a restart."""
         if isinstance(request, work.Load):
@@ -151,6 +167,12 @@ class SiteJob:
                 # Under DP, an update that cannot be stored wastes the whole cohort's round.
                 if request.round <= self._config.rounds:
                     require_room(self._training.folder)
+            case work.Make(kind="results"):
+                return self._reporter.contribute(self._gate, request)
+            case work.Released():
+                self._reporter.keep(request)
+            case work.Export() if not self._config.rounds:
+                return self._evaluate()
             case work.Make():
                 return WORK[request.kind].make(self._training, self._gate, request)
             case work.Take() if request.kind == SURVEY.name:
@@ -182,6 +204,13 @@ class SiteJob:
             return work.Loaded(device=device, gpu_unusable=bool(warnings), merged=None, stored=0)
         data = self.read(config, site, home, None if request.exported else folder)
         data = recorded(data, home, folder, gate.warn)
+        of_run = config.results and config.results.of_run
+        scores = self.earlier_run(of_run, site.name, folder) if of_run else folder
+        self._reporter = Reporter(config, site, data, device, home, folder, scores)
+        if not config.rounds:
+            check_earlier_run(config, data, scores) if of_run else check_given_model(config)
+            self._evaluate = partial(evaluate_given, config, site, data, device, folder)
+            return work.Loaded(device=device, gpu_unusable=bool(warnings), merged=None, stored=0)
         privacy = open_privacy(config, site, data, gate.budget)
         learner = self.learner(
             config, site, data, device=device, privacy=privacy, salt=request.salt

@@ -48,7 +48,7 @@ def build_network(
 
 def _require_no_local_statistics(network: Network, config: StudyConfig) -> None:
     """Refuse a BatchNorm that learns, if some model is made from the sums alone."""
-    if not (config.testers or config.global_model):
+    if not (config.rounds and (config.testers or config.global_model)):
         return
     user = "a `test_only` site" if config.testers else "the global model"
     for name, layer in network.named_modules():

@@ -26,6 +26,7 @@ from secure_fl.privacy.exposure import peers_see
 from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import site_plan
 from secure_fl.protocol.position import START
+from secure_fl.results.words import released
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.terms import approval_of, begun_runs, under
 from secure_fl.storage.approvals import (
@@ -293,6 +294,8 @@ def _warnings(config: StudyConfig, terms: Terms, replaced: Sequence[str]) -> Ite
             "key was lost or stolen, revoke them."
         )
     yield from start_warnings(config)
+    if texts := released(config):
+        yield " ".join(texts)
 
 
 def _replaced_keys(known: Sequence[object], roster: dict[str, str]) -> tuple[str, ...]:
@@ -308,7 +311,7 @@ def _loosened(
     config: StudyConfig, policy: Policy, pin: Callable[[str], str]
 ) -> dict[str, tuple[Any, Any]]:
     """The least that each term must give way, if the study breaks it."""
-    dp = config.dp_at(policy.site)
+    dp = config.dp_charged(policy.site)
     cohort = config.cohort_of(policy.site)
     code = not_allowed(config.code, policy.model_code)
     remedies: dict[Code, dict[str, Any]] = {

@@ -18,6 +18,12 @@ class Allowance:
     """Of that budget, measured as 1 / noise². It is 0 if the study has no such sum."""
 
 
+def _names(config: Study) -> float:
+    return 0.4 if config.scope and not all(config.scope.listed) else 0.0
+
+
 ALLOWANCES: dict[ReleaseKind, Allowance] = {
     "survey": Allowance("training", lambda config: 0.05 * config.surveys),
+    "names": Allowance("test", _names),
+    "results": Allowance("test", lambda config: 1 - _names(config) if config.scope else 0.0),
 }

@@ -46,7 +46,7 @@ def cap_share(
 
     Without a `cap` the study's own epsilon is the cap. No data is needed.
     """
-    dp = config.dp_at(site)
+    dp = config.dp_charged(site)
     if dp is None:
         return None
     if not spent:

@@ -187,8 +187,8 @@ def _allowed(
 
 def possible_plans(config: Study, site: str, earlier: Earlier = NOTHING_EARLIER) -> list[Plan]:
     """Return the plans that `site` could have, whatever its size: without moments, and with."""
-    small = make_plan(config, site, None, earlier)
-    if small is None:
+    small = site_plan(config, site, None, earlier)
+    if small is None or not config.dp_charged(site):
         return []
     patients = small.moments_from_patients
     possible = patients and patients * small.delta < 1

@@ -34,6 +34,8 @@ class Kind(IntEnum):
     SUM = 5
     DECISION = 6
     POSITION = 7
+    RESULTS = 8
+    MODEL = 9
 
     @property
     def word(self) -> str:

@@ -29,6 +29,7 @@ from secure_fl.planning.plan import plan_from
 from secure_fl.planning.recipe import TIERS
 from secure_fl.planning.scales import is_private
 from secure_fl.planning.tally import tally
+from secure_fl.privacy.exposure import peers_see
 from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import make_plan
 from secure_fl.reports.pages import write_page
@@ -163,7 +164,7 @@ def plan_from_settings(config: StudyConfig, home: Callable[[str], Path] = site_h
         cohorts=config.cohort_members,
         warnings=tuple(Finding(level="warning", code=code, text=text) for code, text in warnings),
         who_could_learn=trust.who_could_learn(
-            mode, exposures, "Nothing: every site trains alone.", _bound(config, budgets)
+            mode, exposures, "No update: no site sends one.", _bound(config, budgets)
         ),
         messages=_messages(config),
         keys=disclosure.KEYS,
@@ -178,7 +179,9 @@ def plan_from_settings(config: StudyConfig, home: Callable[[str], Path] = site_h
 
 
 def _exposures(config: StudyConfig) -> tuple[Exposure, ...]:
-    exchanged = config.summed_cohorts if config.merge_rule.uploads and len(config.sites) > 1 else ()
+    exchanged = (
+        config.summed_cohorts if any(peers_see(config, s) for s in config.site_names) else ()
+    )
     return tuple(disclosure.planned_exposure(config, cohort) for cohort in range(len(exchanged)))
 
 
@@ -206,8 +209,10 @@ def _messages(config: StudyConfig) -> tuple[MessageKind, ...]:
         unsent.add("survey")
     if not config.joint_steps:
         unsent.add("step")
-    if not config.merge_rule.uploads:
+    if not (config.merge_rule.uploads and config.rounds):
         unsent |= {"upload", "decision"}
+    unsent |= set() if config.results else {"pooling", "results"}
+    unsent |= set() if config.results and config.results.release_model else {"model"}
     return tuple(kind for kind in disclosure.KINDS.values() if kind.type not in unsent)
 
 

@@ -82,7 +82,7 @@ class LocalPolicies:
 
     def uncapped(self) -> Cautions:
         """Warn of policies without a cap, for which the plan shows the study's epsilon as one."""
-        private = (name for name in self.policies if self.config.dp_at(name))
+        private = (name for name in self.policies if self.config.dp_charged(name))
         if bare := [name for name in private if self.policies[name].epsilon_cap is None]:
             yield (
                 "no_cap",

@@ -84,8 +84,11 @@ def _public_key(home: Path) -> str:
 
 def permissive_policy(config: StudyConfig, site: SiteConfig, roster: dict[str, str]) -> Policy:
     """Allows exactly this study, and shares metrics."""
-    dp, model = config.dp_at(site.name), config.model
-    smallest, absence = min(map(len, config.summed_cohorts)), config.absence == "continue"
+    dp, model = config.dp_charged(site.name), config.model
+    smallest, absence = (
+        min(map(len, config.summed_cohorts), default=1),
+        config.absence == "continue",
+    )
     if absence:
         smallest = min(smallest, SMALLEST_HIDING_COHORT)
     return Policy(

@@ -26,7 +26,7 @@ def require_room(config: StudyConfig, policy: Policy, place: RunPlace) -> None:
     This only keeps a new study from cutting another short. Each charge checks the cap for itself.
     """
     site, home = policy.site, place.home
-    if not config.dp_at(site) or not (others := list(_running(place))):
+    if not config.dp_charged(site) or not (others := list(_running(place))):
         return
     ledger = intact_ledger(home)
     paid, begun = _last_paid(ledger, place.run), begun_in(place.folder)
@@ -68,7 +68,7 @@ def _running(place: RunPlace) -> Iterator[tuple[Path, StudyConfig]]:
             with lock_folder(folder):
                 pass
         except FolderInUse:
-            if (begun := begun_in(folder)) and begun.config.dp_at(begun.site):
+            if (begun := begun_in(folder)) and begun.config.dp_charged(begun.site):
                 yield folder, begun.config
 
 
@@ -90,7 +90,7 @@ def _still_due(
 
 def _limit(config: StudyConfig, policy: Policy) -> tuple[float, float]:
     """The cap that the gate holds this study to, and the delta at which it is measured."""
-    dp = config.dp_at(policy.site)
+    dp = config.dp_charged(policy.site)
     if dp is None:
         return float("inf"), policy.delta_cap
     return policy.epsilon_cap or dp.epsilon, min(dp.delta, policy.delta_cap)

@@ -20,6 +20,7 @@ from secure_fl.gate.site import Gate
 from secure_fl.network.bodies import NumberedCall, PollResponse, RequestRefused
 from secure_fl.network.live import SiteLive
 from secure_fl.network.waits import ORDINARY, Reminder, describe_waits
+from secure_fl.results.report import RESULTS
 from secure_fl.site.activity import Activity
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.site.heartbeats import Heartbeats
@@ -88,7 +89,10 @@ class Service:
                 "the coordinator has ended the run, and this site has not seen its end. Ask its "
                 "operator why. `secure-fl finish` exports the model of the last stored round."
             )
-        if self._enrolment.site not in left_out:
+        folder = self._enrolment.folder(self._link.client.run)
+        if self._enrolment.config.results and (left_out or not (folder / RESULTS).exists()):
+            self._tell("There are no results yet. Run `join` again if the coordinator resumes.")
+        elif self._enrolment.site not in left_out:
             self._enrolment.record(self._link.client.run, "finished")
 
     def _poll(self) -> PollResponse | None:

@@ -13,6 +13,7 @@ from secure_fl.federation.messages import Metrics, Scores, SiteReply
 from secure_fl.network.bodies import Caller
 from secure_fl.protocol.position import Position, Readiness
 from secure_fl.protocol.wire import Kind
+from secure_fl.results.sums import Figures
 from tests.audit.kit import plan, verified
 from tests.federation.harness import Rig
 from tests.studies import tiny_study
@@ -23,6 +24,7 @@ TABLES = {
     Caller: (fields.CALLER, "reply"),
     Metrics: (fields.METRICS, "metrics"),
     Scores: (fields.SCORES, "metrics"),
+    Figures: (fields.FIGURES, "results"),
 }
 
 
@@ -53,7 +55,7 @@ def test_exactly_the_fields_that_can_leave_are_disclosed(record):
 def test_exactly_the_messages_and_sums_that_a_site_can_send_are_disclosed():
     messages = {kind.word for kind in Kind} - {"sum"}
     other_sums = {kind.name for kind in (*programme.KINDS[1:], programme.STEP)}
-    assert KINDS.keys() == messages | other_sums | {"reply", "metrics"}
+    assert KINDS.keys() == messages | other_sums | {"pooling", "reply", "metrics"}
 
 
 def test_every_reason_for_holding_back_has_its_words():

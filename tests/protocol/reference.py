@@ -197,7 +197,7 @@ def messages(epoch):
     invalid = {
         "not in secure-fl's format": message(6, "b", b"\1", start=b"PKL\4"),
         **versions,
-        "unknown kind": message(8, "b", b"\1"),
+        "unknown kind": message(99, "b", b"\1"),
         "cut short": decision[:20],
         "not as long as it says": decision + b"\0",
         "malformed sender": message(6, "../b", b"\1"),

@@ -17,6 +17,7 @@ from secure_fl.data.layouts.columns import Columns, Template, choose_columns, is
 from secure_fl.data.layouts.locate import Paths
 from secure_fl.data.layouts.table import Table, is_comment, read_table
 from secure_fl.data.layouts.words import RATER, mentions
+from secure_fl.data.subgroups import column_in
 
 _NO_VALUE = {"", "na", "n/a", "nan", "null", "none", "unknown", "-", "?"}
 _NO_VALUE |= {"#n/a", "#ref!", "#value!"}
@@ -112,6 +113,7 @@ class _Rows:
             self._patient(cells),
             None if columns.split is None else _side(self._cell(cells, columns.split)),
             names if all(names) and names[1:] else (),
+            cells,
         )
 
     def is_comment(self, cells: Sequence[str]) -> bool:
@@ -153,7 +155,12 @@ def _once_each(table: Table, columns: Columns) -> Table:
 
 
 def read_manifest(
-    path: Path, task: str, layout: LayoutConfig, is_class: Callable[[str], bool], concerns: Concerns
+    path: Path,
+    task: str,
+    layout: LayoutConfig,
+    is_class: Callable[[str], bool],
+    concerns: Concerns,
+    subgroups: Sequence[str] = (),
 ) -> Listing:
     """List a case for each valid row. Raises `Unusable` if the file cannot be read at all."""
     masks, paths = task == "segmentation", Paths(path.parent)
@@ -186,9 +193,11 @@ def read_manifest(
         concerns.warn(f"{path.name}: {text}", "left_out")
     if len(skipped) == len(table.rows):
         raise Unusable("lists no images. Add a row for each")
-    if unread := [repr(table.headings[index]) for index in columns.unread]:
+    others = (table.headings[index] for index in columns.unread)
+    if unread := [repr(each) for each in others if column_in(subgroups, each) is None]:
         concerns.warn(f"the manifest's columns {some(unread)} are not read", None)
-    return _listing(table, columns, _joined(cases, task), asked=bool(layout.patient))
+    listing = _listing(table, columns, _joined(cases, task), asked=bool(layout.patient))
+    return replace(listing, headings=tuple(table.headings))
 
 
 def _listing(table: Table, columns: Columns, cases: Sequence[Case], asked: bool) -> Listing:

@@ -45,6 +45,8 @@ class Wanted:
     layout: LayoutConfig = _UNSTATED
     labels: Labels | None = None
     """None before there is a study, when `init` looks."""
+    subgroups: tuple[str, ...] = ()
+    """Further columns of a manifest, for the study's results."""
 
     @property
     def masks(self) -> bool:
@@ -258,7 +260,9 @@ def _file(path: Path, wanted: Wanted, concerns: Concerns) -> Listing:
     if suffix_of(path):
         raise Unusable("is one image. Name a folder or a manifest")
     if path.suffix.lower() != ".json":
-        return read_manifest(path, wanted.task, wanted.layout, wanted.is_class, concerns)
+        return read_manifest(
+            path, wanted.task, wanted.layout, wanted.is_class, concerns, wanted.subgroups
+        )
     if wanted.layout != _UNSTATED:
         raise Unusable("lists its own files, so a layout has no use. Remove the layout")
     return _described(path, wanted, concerns)

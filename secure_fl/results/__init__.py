@@ -1,0 +1,1 @@
+"""A study's pooled results. A gate imports only `sums`, `names`, `withholding` and `release`."""
