@@ -10,8 +10,6 @@ from pydantic import Field
 
 from secure_fl.config.cohorts import Cohorts
 from secure_fl.config.dp import DpConfig
-from secure_fl.config.learning import FcaConfig, TrainingConfig
-from secure_fl.config.runtime import QuantisationConfig
 from secure_fl.config.scope import Scope
 from secure_fl.merge.table import MergeRule
 
@@ -45,20 +43,44 @@ class Model(Part, Protocol):
     weights: str | None
 
 
+class Training(Part, Protocol):
+    steps: int | None
+    fewest_steps: int | None
+    epochs: float | None
+    batch_size: int
+    learning_rate: float
+    optimiser: Any
+    schedule: Any
+    metrics: Any
+
+
+class Fca(Protocol):
+    warmup_rounds: int
+    max_local_share: float
+
+
+class Quantisation(Protocol):
+    weights: float
+    moments: float
+
+
 class Study(Part, Protocol):
     task: Any
     classes: tuple[str, ...]
     regions: Any
-    training: TrainingConfig
     rounds: int
     allow_peer_visibility: bool
     absence: Any
-    fca: FcaConfig
     global_model: bool
     dp: DpConfig | None
-    quantisation: QuantisationConfig
     rehearsal: bool
 
+    @property
+    def training(self) -> Training: ...
+    @property
+    def fca(self) -> Fca: ...
+    @property
+    def quantisation(self) -> Quantisation: ...
     @property
     def model(self) -> Model: ...
     @property
