@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from statistics import fmean
 
+from secure_fl.config.alone import without_dp
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.samples import SiteData
 from secure_fl.evaluation.evaluate import evaluate
@@ -24,10 +25,12 @@ def compare_with_alone(
     if not (site.trains and data.test.patients) or _rounds_in(path) == rounds:
         return
     note(home, f"Training a model alone for {rounds} round(s), to compare the study's with.")
+    # A model that is made for DP would be a poor stand-in for what the site could train by itself.
+    alone = without_dp(config, site) if config.dp_at(site.name) else config
     site = site.model_copy(update={"dp": None, "fault": None})
     changes = {"sites": (site,), "dp": None, "merge": "none", "rounds": rounds}
     changes |= {"cohorts": None, "global_model": False}
-    learner = Learner(config.model_copy(update=changes), site, data, device=device)
+    learner = Learner(alone.model_copy(update=changes), site, data, device=device)
     for round_ in range(1, rounds + 1):
         learner.train(round_)
         learner.merge(round_, [])
