@@ -4,6 +4,7 @@ The console runs this module as a process of its own, since it opens every image
 """
 
 import sys
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class Findings(Versioned):
 
 
 def findings_folder(home: Path, dataset: Dataset) -> Path:
-    return home / SHEETS / dataset.name
+    return home / SHEETS / dataset.name / home.name
 
 
 def is_approved_on(study: Study, dataset: Dataset) -> bool:
@@ -50,7 +51,8 @@ def is_approved_on(study: Study, dataset: Dataset) -> bool:
 
 
 def check_dataset(home: Path, name: str, study_hash: str) -> None:
-    from secure_fl.data.report import SHEET, check_site
+    from secure_fl.data.report import SHEET
+    from secure_fl.jobs.check import check_study
 
     study = find_study(home, study_hash)
     dataset = next((each for each in list_datasets(home) if each.name == name), None)
@@ -60,7 +62,14 @@ def check_dataset(home: Path, name: str, study_hash: str) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for earlier in (FINDINGS, SHEET):
         (folder / earlier).unlink(missing_ok=True)
-    found, _ = check_site(config, config.site(home.name), dataset.folder(home), folder / SHEET)
+    check = check_study(
+        config, lambda _: dataset.folder(home), sites=[home.name], out=folder.parent, model=False
+    )
+    found = replace(
+        own := check.sites[0],
+        problems=(*own.problems, *check.study_problems),
+        warnings=(*own.warnings, *check.study_warnings),
+    )
     findings = Findings(
         time=datetime.now(UTC),
         study=title_of(config),

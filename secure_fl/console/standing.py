@@ -88,7 +88,7 @@ def run_folders(home: Path) -> Iterator[tuple[str, Path]]:
 def read_run(home: Path, key: str, folder: Path, studies: list[Study]) -> Run:
     log = journal(folder, home.name)
     # A run that was amended or extended has had several approvals. The latest counts.
-    own = [each for each in studies if each.run == folder and each.state != "proposed"]
+    own = [each for each in studies if each.run == folder and each.state in ("approved", "revoked")]
     study = max(own, key=lambda each: (each.state == "approved", each.offered), default=None)
     try:
         config = read_site_state(folder).config

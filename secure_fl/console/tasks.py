@@ -88,7 +88,7 @@ class Task:
 def _start(party: Party, module: tuple[str, ...]) -> "subprocess.Popen[str]":
     homes = {"SECURE_FL_HOME": str(party.folder.parent)} if party.is_site else {}
     return subprocess.Popen(
-        [sys.executable, "-m", *module],
+        [sys.executable, "-P", "-m", *module],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

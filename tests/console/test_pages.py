@@ -107,11 +107,12 @@ def test_a_check_lists_problems_and_is_dropped_once_the_labels_are_corrected(nor
     data = write_images(tmp_path / "liver", [f"{PATIENT}-{n}" for n in range(12)])
     (tmp_path / "liver" / f"{PATIENT}-3.png").write_bytes(b"not a picture")
     north.post("datasets", name="liver", data=data)
-    approve(north, study := propose(), dataset="liver")
+    study = propose(image_size=(), model={}, training={}, channels=None)  # It configures itself.
+    approve(north, study, dataset="liver")
     report = north.post(f"datasets/liver/check/{study.hash}")
     assert "1 problem" in report and f"{PATIENT}-3.png" in report
     assert north.get("datasets/liver/files/contact-sheet.png").content.startswith(b"\x89PNG")
-    kept = (site_home("north") / "sheets" / "liver").iterdir()
+    kept = (site_home("north") / "sheets" / "liver" / "north").iterdir()
     assert {path.stat().st_mode & 0o077 for path in kept} == {0}
     north.post("datasets/liver/labels", label_map="0: background, 1: organ")
     assert "liver Not checked" in north.text("datasets")
