@@ -9,7 +9,7 @@ from urllib.parse import quote
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from secure_fl.console import coordinator, datasets, privacy, runs, studies
+from secure_fl.console import coordinator, datasets, privacy, runs, studies, withdrawing
 from secure_fl.console.downloads import Offer, send
 from secure_fl.console.pages import render
 from secure_fl.console.parties import Party
@@ -40,6 +40,9 @@ SITE: dict[str, View] = {
     "POST datasets/{dataset}/labels": datasets.relabel,
     "POST datasets/{dataset}/remove": datasets.remove,
     "GET privacy": privacy.page,
+    "GET withdraw": withdrawing.page,
+    "POST withdraw/trace": withdrawing.trace,
+    "POST withdraw": withdrawing.withdraw,
 }
 COORDINATOR: dict[str, View] = {
     "GET ": coordinator.page,

@@ -11,6 +11,8 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 import secure_fl
+from secure_fl.data.layouts.split import read_kept
+from secure_fl.data.layouts.withdrawn import read_withdrawn
 from secure_fl.federation import work
 from secure_fl.jobs.finish import finish
 from secure_fl.storage.home import site_home
@@ -203,6 +205,23 @@ def test_a_hospital_goes_from_its_invitation_to_its_audit_by_keyboard(stack, tmp
     site.press("Check the data")
     site.check("dataset-checked", "Do the labels fit the images?")
     site.page.wait_for_function("() => document.querySelector('figure img').naturalWidth > 0")
+
+    site.follow("Privacy")
+    site.follow("Withdraw a patient")
+    site.type("Patient's id", "p100")
+    site.press("Look up the patient")
+    site.check("withdraw-unknown", "Similar ids are")
+    sides = read_kept(site_home("north")).patients
+    patient = next(name for name, side in sides.items() if side == "train")
+    site.type("Patient's id", patient)
+    site.press("Look up the patient")
+    site.check("withdraw-found", "The model trained on them")
+    assert not read_withdrawn(site_home("north")).patients
+    site.press("Yes, withdraw this patient")
+    site.check("withdraw-done", "The patient is withdrawn")
+    assert list(read_withdrawn(site_home("north")).patients) == [patient]
+    site.follow("Datasets")
+    site.shows("Not checked")
 
 
 def test_a_risky_proposal_stays_text_on_a_phone_and_a_stranger_sees_nothing(stack, browse):

@@ -80,6 +80,7 @@ def test_each_action_names_a_command_that_exists(north, monkeypatch):
     monkeypatch.setattr("secure_fl.console.tasks.Tasks.start", lambda *a: actions.append(a[2]))
     posts = [key.removeprefix("POST ") for key in SITE if key.startswith("POST")]
     options = ("dataset", "name", "data", "loosen", "share_metrics", "weights", "ca", "trust_code")
+    options += ("patient", "unseen")
     for page in posts:
         page = page.format(study=study.hash, dataset="scans", run="one")
         north.post(page, **dict.fromkeys(options, "x"))
