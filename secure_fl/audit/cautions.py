@@ -43,7 +43,7 @@ def cautions(config: StudyConfig, exposures: Sequence[Exposure]) -> Cautions:
             f"The learning rate or clipping norm of {listed(idle)} is far below a cohort-mate's. "
             "A site that hardly learns does not hide the others in a sum.",
         )
-    yield from (("weak_hiding", text) for text in weak_hiding(config))
+    yield from (("weak_hiding", text) for text in weak_hiding(config) if config.rounds)
     if exposures:
         yield from _robustness(config)
     if config.code:

@@ -163,7 +163,7 @@ def print_summary(summary: Summary) -> None:
         console.print(_table(rows))
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
     rounds = f"{summary.rounds_completed} of {count(summary.rounds, 'round')}"
-    print(f"{rounds} in {duration(summary.seconds)}.")
+    print(f"{rounds if summary.rounds else 'Evaluated'} in {duration(summary.seconds)}.")
     for line in summary.warning_lines():
         print(line)
     _print_data_warnings(summary)

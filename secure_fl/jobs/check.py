@@ -146,7 +146,7 @@ def check_study(
     views = {n: usual_view([e.origin.view for e in s.entries]) for n, s in surveys.items()}
     compare_views(views, "sites", len(config.image_size), study)
     between_sites(uses, config.classes, study)
-    estimates = _try_training(config, surveys, study) if model else {}
+    estimates = _try_training(config, surveys, study) if model and config.rounds else {}
     problems, warnings = tuple(study.problems), tuple(study.warnings)
     return Check(tuple(reports), problems, warnings, config, estimates, planned)
 
@@ -155,7 +155,7 @@ def _never_learnt(config: StudyConfig) -> Iterator[str]:
     """Yield a warning for each output that no training site labels."""
     outputs = config.outputs
     taught = {i for site in config.sites if site.trains for i in outputs.annotated(site.annotates)}
-    for index in sorted(set(outputs.annotated(None)) - taught):
+    for index in sorted(set(outputs.annotated(None)) - taught) if config.rounds else ():
         yield (
             f"no site that trains has {outputs.names[index]!r} in its `annotates`, so no model "
             "will learn it, and what one predicts of it means nothing"

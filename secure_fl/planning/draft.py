@@ -111,5 +111,5 @@ class Draft:
     @property
     def _operations_a_round(self) -> float:
         study = self.study
-        rounds = study.rounds + math.ceil(_TAILORING_PASSES * study.tailoring_rounds)
+        rounds = max(study.rounds, 1) + math.ceil(_TAILORING_PASSES * study.tailoring_rounds)
         return 3600 * (study.planning.hours or self.tier.hours) * self.tier.operations / rounds

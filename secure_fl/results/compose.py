@@ -76,11 +76,13 @@ def _exact_cells(config: StudyConfig, figures: Figures) -> tuple[Drafts, list[di
         name = {"score": score, "global": "global_model"}.get(measure, measure)
         draft = drafts[cell, index]
         draft |= {name: estimate.mean, f"{name}_interval": _interval(config, name, estimate)}
-        if index is not None and by_class and cell == 0:
+        if measure == "sensitivity" and by_class and index is not None and cell == 0:
             draft["patients"] = tested[by_class[index]]
         elif "patients" not in draft and measure != "specificity":
             draft["patients"] = estimate.patients
             draft |= {} if estimate.patients == tested[cell] else {"at_least": True}
+        elif estimate.patients != draft.get("patients"):
+            draft.setdefault("patients_by_measure", {})[name] = estimate.patients
     for index, estimate in figures.auc:
         drafts[0, index] |= {"auc": estimate.mean, "auc_interval": intervals.of_auc(estimate)}
     for index, images, predicted, observed in figures.calibration:

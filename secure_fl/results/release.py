@@ -48,16 +48,21 @@ def _exact(scope: Scope, values: Names) -> Stages[Figures]:
     ]
     *measured, validated = totals["measured"].reshape(-1, 2).tolist()
     by_class = columns[0] if scope.task == "classification" else range(0)
+    # The accuracy less a rare finding's specificity would give its sensitivity.
+    small = (each for each, count in zip(measures, measured, strict=True) if not is_large(*count))
+    rare = {index for name, index in small if name in ("sensitivity", "specificity")}
     scores, counts, everyone = [], {}, shown[0].get(0)
     for number, (name, index) in enumerate(measures if everyone else ()):
         whole = measured[number][0] == everyone
-        hidden = by_class and index is not None and by_class[index] not in shown[0]
+        hidden = index in rare or (
+            by_class and index is not None and by_class[index] not in shown[0]
+        )
         # The global model may be the sites' own, so its score at some would give that at the rest.
         if is_large(*measured[number]) and not hidden and (whole or name != "global"):
             scores += [(c, number) for c in shown[0] if c == 0 or (whole and c not in by_class)]
             counts[name, index] = measured[number][0]
-    sides = ((c, counts.get(("sensitivity", c))) for c in range(scope.classes))
-    classes = {c: (yes, no) for c, yes in sides if yes and (no := counts.get(("specificity", c)))}
+    opened = (c for c in range(scope.classes) if ("sensitivity", c) in counts)
+    classes = {c: (counts["sensitivity", c], counts["specificity", c]) for c in opened}
     curves, bins = is_large(*validated), sums.bins_of(scope)
     order = Order(stage="scores", values=values, scores=scores, classes=[*classes], curves=curves)
     lengths = {"scores": 2 * 6 * len(scores), "curves": 2 * (1 + 2 * scope.rounds * curves)}

@@ -45,6 +45,8 @@ class Cell(Record):
     patients: int
     at_least: bool = False
     """Whether `patients` is rounded down to ten."""
+    patients_by_measure: dict[str, int] = Field(default={})
+    """For a measure that covers other patients than those: about how many, rounded down to ten."""
     dice: float | None = None
     dice_interval: Interval = None
     accuracy: float | None = None
@@ -171,8 +173,10 @@ def _cell_rows(cell: Cell | None) -> Iterator[dict[str, object]]:
     if cell is None:
         yield {"table": "scores", "note": "withheld"}
         return
-    count = {"patients": cell.patients, "note": "at least this many patients" * cell.at_least}
     for measure, (value, ends) in cell.figures().items():
+        rounded = cell.at_least or measure in cell.patients_by_measure
+        patients = cell.patients_by_measure.get(measure, cell.patients)
+        count = {"patients": patients, "note": "at least this many patients" * rounded}
         interval = dict(zip(("low", "high"), ends or (), strict=False))
         yield {"table": "scores", "measure": measure, "estimate": value, **interval, **count}
     for group in cell.calibration:

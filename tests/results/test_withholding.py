@@ -107,9 +107,20 @@ def test_a_rare_class_opens_no_histogram():
     assert not pooled.totals("scores")[1]["histograms"].size
 
 
+def test_a_rare_finding_opens_neither_of_its_sides():
+    def patient(present):
+        side = "sensitivity" if present else "specificity"
+        return Patient((), scores={("score", None): (1, 1), (side, 0): (1, 1)})
+
+    config = study(task="multilabel", classes=["rare", "other"])
+    pooled = pool(config, [[patient(n == 0) for n in range(15)]] * 4)
+    assert [measure for _, measure, _ in pooled.figures.scores] == [0]
+
+
 def test_a_measure_that_one_site_lacks_has_no_exact_count_and_no_subgroups():
     sites = dealt({"a": 22, "b": 22})
     for patient in (each for site in sites[:3] for each in site):
+        patient.scores["hd95", None] = 4.0, 1
         patient.scores["dice", 2] = patient.scores["global", None] = 0.5, 1
     config = study("x", classes=["background", "organ", "lesion"], global_model=True)
     results = pool(config, sites).results
@@ -117,6 +128,7 @@ def test_a_measure_that_one_site_lacks_has_no_exact_count_and_no_subgroups():
     assert (lesion.patients, lesion.at_least, lesion.dice) == (30, True, 0.5)
     assert results.subgroups["x"]["a"].by_class["lesion"] is None
     assert results.overall.global_model is None
+    assert results.overall.patients_by_measure == {"hd95": 30}
 
 
 def test_the_population_and_the_curves_are_withheld_like_the_scores():

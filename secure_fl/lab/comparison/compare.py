@@ -172,6 +172,8 @@ def compare(
     """
     if not 1 <= seeds <= 1000 or config.seed + seeds > 2**32:
         raise InputError(f"--seeds {seeds}: give 1 to 1000, and keep `seed` + that below 2^32")
+    if not config.rounds:
+        raise ConfigError("rounds: with 0 nothing trains, so there is nothing to compare. Raise it")
     _check_sites(config)
     config = _planned(config) if config.needs_survey else config
     scenarios = parse_scenarios(config, faults, faulty, placements)
