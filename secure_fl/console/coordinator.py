@@ -7,7 +7,14 @@ from secure_fl.audit.log import AGGREGATOR
 from secure_fl.audit.words import listed
 from secure_fl.console.auditing import AUDIT_FILES, audit_action
 from secure_fl.console.downloads import Offer, offers
-from secure_fl.console.records import events, journal, last_audit, seconds_left
+from secure_fl.console.records import (
+    events,
+    journal,
+    last_audit,
+    pooled_results,
+    results_page,
+    seconds_left,
+)
 from secure_fl.console.tasks import Action
 from secure_fl.console.visits import Page, Visit
 from secure_fl.console.words import State, roughly
@@ -19,10 +26,12 @@ from secure_fl.network.live import STATUS, CoordinatorLive, Presence
 from secure_fl.network.waits import CAUSES
 from secure_fl.operations.status import read_live
 from secure_fl.reports.run import titled_scores
+from secure_fl.results.report import RESULTS, TABLE
 from secure_fl.storage.run_state import AGGREGATOR_FOLDER, RUN, RunState, read_run_state
+from secure_fl.storage.site_state import GLOBAL_FOLDER
 from secure_fl.storage.summary import SUMMARY, Summary, read_summary
 
-_FILES = (*AUDIT_FILES, "results.html", "results.json", SUMMARY)
+_FILES = (*AUDIT_FILES, RESULTS, TABLE, GLOBAL_FOLDER)
 _ANSWERS = {
     "invited": State("Invited", "warning", "It has not used its invitation yet."),
     "enrolled": State("Enrolled", "warning", "It has not approved the study yet."),
@@ -78,6 +87,7 @@ def page(visit: Visit) -> Page:
     scores = {name: titled_scores(each.metrics) for name, each in shared.items()}
     context = {
         "known": known,
+        "results": pooled_results(folder, warnings),
         "state": _state(known),
         "hospitals": [_hospital(name, known) for name in dict.fromkeys(names)],
         "seconds_left": seconds_left(log.all(Sums), left),
@@ -90,6 +100,10 @@ def page(visit: Visit) -> Page:
         "files": offers(folder, _FILES),
     }
     return Page("coordinator.html", context)
+
+
+def results(visit: Visit) -> Page:
+    return results_page(visit.folder)
 
 
 def file(visit: Visit) -> Offer:
@@ -114,10 +128,12 @@ def _read(folder: Path) -> _Known:
 def _state(known: _Known) -> State:
     run, live = known.run, known.live
     if run and run.status == "finished":
-        return State("Finished", "good", "Each hospital keeps its own model.")
+        return State(
+            "Finished", "good", "Each hospital keeps its own model." * bool(run.config.rounds)
+        )
     if known.summary:
         text = "To collect the rest, start `secure-fl coordinate` again with `--resume`."
-        return State("Ended without some hospitals", "warning", text)
+        return State("Ended, but incomplete", "warning", text)
     if known.enrolling:
         text = f"{listed(known.enrolling)} must still enrol, which needs `secure-fl coordinate`"
         return State("Inviting", "busy", f"{text} to be running.")
@@ -138,7 +154,7 @@ def _state(known: _Known) -> State:
     if live.round > run.completed:
         return State("Running", "busy", f"Round {live.round} is under way.")
     if run.completed >= run.config.rounds:
-        return State("Finishing", "busy", "The hospitals are testing and exporting their models.")
+        return State("Finishing", "busy", "The hospitals are testing the models.")
     if live.round:
         return State("Running", "busy", f"Round {run.completed + 1} is about to begin.")
     return State("Starting", "busy", "It goes on once every hospital is connected and ready.")
@@ -153,7 +169,7 @@ def _hospital(name: str, known: _Known) -> Hospital:
 def _standing(name: str, known: _Known, presence: Presence | None) -> State:
     if known.summary and (result := known.summary.sites.get(name)):
         return {
-            "finished": State("Finished", "good", "It has its model."),
+            "finished": State("Finished", "good", "It has done its part."),
             "capped": State("Finished early", "warning", "Its privacy budget was spent."),
             "absent": State("No model", "bad", "It has not reported a model."),
         }[result.status]

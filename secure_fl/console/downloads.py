@@ -13,7 +13,12 @@ from aiohttp import web
 
 from secure_fl.console.guard import POLICY, STORED_PAGE
 
-_TYPES = {".html": "text/html", ".json": "application/json", ".png": "image/png"}
+_TYPES = {
+    ".csv": "text/csv",
+    ".html": "text/html",
+    ".json": "application/json",
+    ".png": "image/png",
+}
 
 
 @dataclass(frozen=True)

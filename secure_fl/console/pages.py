@@ -1,6 +1,5 @@
 """Fills the console's templates. As in the reports, whatever they are given is escaped."""
 
-import threading
 from functools import cache, lru_cache
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader
@@ -9,9 +8,6 @@ from markupsafe import Markup
 from secure_fl.console import words
 from secure_fl.reports import charts
 from secure_fl.reports.pages import report_environment
-
-# Matplotlib's style is global, and pages are filled in several threads.
-_DRAWING = threading.Lock()
 
 
 def render(template: str, **context: object) -> str:
@@ -36,5 +32,4 @@ def _environment() -> Environment:
 
 @lru_cache(maxsize=64)
 def _curve(points: tuple[tuple[float, float], ...], label: str) -> Markup:
-    with _DRAWING:
-        return charts.by_round({label: points}, label, width=400)
+    return charts.by_round({label: points}, label, width=400)

@@ -1,4 +1,4 @@
-"""What the pages of sites and coordinators both take from a run's journal and audit."""
+"""What the pages of sites and coordinators both take from a run's journal, results and audit."""
 
 import contextlib
 from collections.abc import Iterable
@@ -12,10 +12,14 @@ from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.incidents import Incident, incidents
 from secure_fl.audit.log import AGGREGATOR, Log, read_log
 from secure_fl.audit.result import Audit
+from secure_fl.console.visits import NotFound, Page
 from secure_fl.console.words import State
 from secure_fl.federation.events import InRound
 from secure_fl.files.records import StorageError, read_record
 from secure_fl.reports.audit import AUDIT_FILE
+from secure_fl.reports.results import results_context
+from secure_fl.results.report import PAGE as RESULTS_PAGE
+from secure_fl.results.report import Results, read_results
 from secure_fl.storage.journal import HEAD, JOURNAL
 
 _RECENT_ROUNDS = 6
@@ -53,6 +57,22 @@ def seconds_left(lines: Iterable[InRound], rounds_left: int) -> float | None:
     ends = list({line.round: line.time for line in lines if line.round}.values())[-_RECENT_ROUNDS:]
     paces = [(later - earlier).total_seconds() for earlier, later in pairwise(ends)]
     return max(median(paces), 0) * rounds_left if paces and rounds_left > 0 else None
+
+
+def results_page(folder: Path) -> Page:
+    """Make the page from results.json, which the coordinator and each site hold alike."""
+    if not (results := read_results(folder)):
+        raise NotFound
+    return Page(RESULTS_PAGE, results_context(results))
+
+
+def pooled_results(folder: Path, warnings: list[str]) -> Results | None:
+    """If they cannot be read, say so in `warnings`, and let the rest of the page be shown."""
+    try:
+        return read_results(folder)
+    except StorageError as error:
+        warnings.append(str(error))
+        return None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ SITE: dict[str, View] = {
     "POST studies/{study}/revoke": studies.revoke,
     "POST studies/{study}/forget": studies.forget,
     "GET runs/{run}": runs.page,
+    "GET runs/{run}/results": runs.results,
     "GET runs/{run}/files/{file}": runs.file,
     "POST runs/{run}/audit": runs.audit,
     "POST runs/{run}/finish": runs.finish,
@@ -46,6 +47,7 @@ SITE: dict[str, View] = {
 }
 COORDINATOR: dict[str, View] = {
     "GET ": coordinator.page,
+    "GET results": coordinator.results,
     "GET files/{file}": coordinator.file,
     "POST audit": coordinator.audit,
 }

@@ -11,7 +11,7 @@ from secure_fl.caveat_sentences import SENTENCES
 from secure_fl.config.exported import rounds_warnings
 from secure_fl.console.auditing import AUDIT_FILES, audit_action
 from secure_fl.console.downloads import Offer, offers
-from secure_fl.console.records import events, last_audit
+from secure_fl.console.records import events, last_audit, pooled_results, results_page
 from secure_fl.console.standing import Run, read_run, run_folders
 from secure_fl.console.tasks import Action
 from secure_fl.console.visits import Page, Visit
@@ -20,11 +20,15 @@ from secure_fl.errors import SecureFLError
 from secure_fl.federation.events import DataWarning, Sent, Shared
 from secure_fl.operations.studies import list_studies
 from secure_fl.reports.run import own_scores, titled_scores
+from secure_fl.results.patients import ALONE_SCORES, GLOBAL_SCORES
+from secure_fl.results.report import RESULTS, TABLE
+from secure_fl.storage.earlier_models import IN_HOUSE, IN_HOUSE_SCORES
 from secure_fl.storage.metrics import RoundMetrics, read_metrics
 from secure_fl.storage.site_state import GLOBAL_FOLDER
 
-_MODELS = ("model", GLOBAL_FOLDER, "in-house")
-_PAGES = ("examples.png", "labels.png", "survey.html", "results.html", "results.json")
+_MODELS = ("model", GLOBAL_FOLDER, IN_HOUSE)
+_PAGES = ("examples.png", "labels.png", "survey.html", RESULTS, TABLE)
+_SCORES = {GLOBAL_FOLDER: GLOBAL_SCORES, IN_HOUSE: IN_HOUSE_SCORES, "alone": ALONE_SCORES}
 _CURVES = {
     "validation_score": ("Score on validation patients (higher is better)", "score out of 100"),
     "validation_loss": ("Loss on validation patients (lower is better)", "loss"),
@@ -58,16 +62,22 @@ def page(visit: Visit) -> Page:
     warnings += [f"Round {e.round}: {e.text}" for e in happened if e.kind in _SERIOUS]
     context = {
         "run": run,
+        "results": pooled_results(folder, warnings),
         "warnings": list(dict.fromkeys(warnings)),
         "events": happened,
         "curves": list(_curves(metrics)),
         "scores": titled_scores(own_scores(folder)),
+        "other_scores": {key: titled_scores(own_scores(folder, f)) for key, f in _SCORES.items()},
         "departures": departures(log),
         "journal_limit": JOURNAL_LIMIT,
         "audit": last_audit(folder, log),
         "files": _offers(folder),
     }
     return Page("run.html", context)
+
+
+def results(visit: Visit) -> Page:
+    return results_page(visit.find("run", run_folders(visit.folder)))
 
 
 def file(visit: Visit) -> Offer:

@@ -59,8 +59,10 @@ class Run:
         if is_unbounded(self.log):
             return "none"
         site = self.log.pinned.party
-        dp = self.config.dp_at(site) if site in self.config.site_names else None
-        return f"epsilon at most {dp.epsilon:g}" if dp else "none"
+        dp = self.config.dp_charged(site) if site in self.config.site_names else None
+        if not dp:
+            return "none"
+        return f"epsilon at most {dp.epsilon:g}" + ", with shared noise" * (dp.noise == "shared")
 
     @property
     def finished(self) -> bool:
@@ -99,7 +101,7 @@ def read_run(home: Path, key: str, folder: Path, studies: list[Study]) -> Run:
         text = f"Its signed journal does not verify: {sentence(log.problem)}"
         state = State("Records damaged", "bad", text)
     elif _is_finished(folder, log):
-        state = State("Finished", "good", "This hospital has its model.")
+        state = finished_state(config)
     elif live:
         state = _connection(live)
     elif study and study.state == "revoked":
@@ -110,8 +112,16 @@ def read_run(home: Path, key: str, folder: Path, studies: list[Study]) -> Run:
     return Run(key, folder, config, log, state, live is not None, study)
 
 
+def finished_state(config: StudyConfig | None) -> State:
+    outcome = "has its model" if config and config.rounds else "has done its part"
+    return State("Finished", "good", f"This hospital {outcome}.")
+
+
 def _is_finished(folder: Path, log: Log) -> bool:
-    return log.sound and log.finished is not None and (folder / "model").is_dir()
+    """A study without rounds only reports, and leaves no model."""
+    if not (log.sound and log.finished):
+        return False
+    return not log.pinned.config.rounds or (folder / "model").is_dir()
 
 
 def _connection(live: SiteLive) -> State:

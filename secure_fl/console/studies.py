@@ -9,7 +9,7 @@ from pathlib import Path
 from secure_fl.audit.words import listed
 from secure_fl.config.study import StudyConfig
 from secure_fl.console.budget import budgets
-from secure_fl.console.standing import Run, read_run, run_folders, service_state
+from secure_fl.console.standing import Run, finished_state, read_run, run_folders, service_state
 from secure_fl.console.tasks import Action
 from secure_fl.console.terms import exceptions, granted
 from secure_fl.console.visits import NotFound, Page, Visit
@@ -22,6 +22,7 @@ from secure_fl.operations.serving import read_service
 from secure_fl.operations.studies import Study
 from secure_fl.privacy.budget import CapShare, cap_share
 from secure_fl.reports.plan import PLAN_PAGE, StudyPlan, page_context, plan_from_settings
+from secure_fl.results.words import released
 from secure_fl.storage.policy_file import load_terms
 
 _STATES = {
@@ -85,7 +86,7 @@ def _state(home: Path, study: Study) -> State:
     if study.state != "approved":
         return _STATES[study.state]
     if study.finished:
-        return State("Finished", "good", "This hospital has its model.")
+        return finished_state(study.config)
     if not study.coordinator:
         return State("Approved", "good", "It runs when `secure-fl join` is started with its file.")
     if not study.offered:
@@ -108,15 +109,18 @@ def page(visit: Visit) -> Page:
     except SecureFLError as error:
         problem = explain(error)
     warnings = [each.text for each in plan.warnings if each.code not in _NOT_HERE] if plan else []
+    releases = released(study.config) if study.config else []
+    warnings = [*(review.warnings if review else ()), *warnings]
     context = {
         "study": study,
+        "releases": releases,
         "config": study.config,
         "state": _state(home, study),
         "plan": plan,
         "costs": costs,
         "review": review,
         "problem": problem,
-        "warnings": list(dict.fromkeys([*(review.warnings if review else ()), *warnings])),
+        "warnings": [text for text in dict.fromkeys(warnings) if text != " ".join(releases)],
         "needed": exceptions(review.loosened) if review else [],
         "shown": _shown(review) if review else "",
         "granted": granted(study.approval) if study.approval else [],

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import yaml
 
+from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.config.load import load_config
+from secure_fl.config.plan import Plan
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.run import refuse_simulation_settings
 from secure_fl.crypto.certificates import self_signed
@@ -22,6 +24,7 @@ from secure_fl.files.cache_claims import cache_variables
 from secure_fl.files.records import read_record
 from secure_fl.network.keys import study_keys
 from secure_fl.network.live import STATUS, CoordinatorLive
+from secure_fl.planning.complete import completed
 from secure_fl.simulation.simulate import permissive_policy
 from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy_file import write_policy
@@ -89,7 +92,11 @@ def _stop(parties: Mapping[str, PartyProcess], config: StudyConfig) -> None:
 
 def _fetch_weights(config: StudyConfig) -> None:
     """Build a pretrained model once, which fills the cache: `join` downloads nothing."""
-    if config.model.has_decoder or config.model.weights:
+    if config.needs_survey:
+        # The plan may choose a model without weights. If not, the sites say what they lack.
+        with contextlib.suppress(InputError, ValueError):
+            _fetch_weights(completed(config, Plan(image_size=(64, 64))))
+    elif config.model.backbone in USUAL_WEIGHTS or config.model.weights:
         from secure_fl.models.build import build_network
 
         build_network(config)

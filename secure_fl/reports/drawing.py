@@ -1,6 +1,7 @@
 """Turns a matplotlib figure into SVG that a page can hold: no file, font or script is fetched."""
 
 import io
+import threading
 from collections.abc import Callable
 
 from markupsafe import Markup
@@ -26,6 +27,8 @@ _STYLE = {
     "grid.color": RULE,
 }
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+# Matplotlib's style is global, and the console fills pages in several threads.
+_DRAWING = threading.Lock()
 
 Draw = Callable[[Figure], object]
 
@@ -33,7 +36,7 @@ Draw = Callable[[Figure], object]
 def svg_file(width: float, height: float, draw: Draw) -> str:
     """Return the text of an SVG file. Sizes, of fonts too, are in the page's pixels."""
     # "default" first, so that the user's matplotlibrc changes nothing.
-    with style.context(["default", _STYLE]), io.StringIO() as text:
+    with _DRAWING, style.context(["default", _STYLE]), io.StringIO() as text:
         figure = Figure(figsize=(width / _POINTS_AN_INCH, height / _POINTS_AN_INCH))
         draw(figure)
         figure.savefig(text, format="svg", metadata=_NO_METADATA)

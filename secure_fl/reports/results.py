@@ -18,6 +18,11 @@ _ROW, _SIDE = 19, 150
 
 def write_results_page(path: Path, results: Results) -> None:
     """`path` must be named results.html."""
+    write_page(path, **results_context(results))
+
+
+def results_context(results: Results) -> dict[str, object]:
+    """Return what the template results.html needs."""
     overall, cells = results.overall, list(results.cells())
     classes = overall.by_class if overall else {}
     shown = [cell for _, _, cell in cells if cell]
@@ -25,21 +30,20 @@ def write_results_page(path: Path, results: Results) -> None:
     if results.task == "classification" and len(calibrated) == 2 == len(classes):
         calibrated.pop(next(iter(calibrated)))  # The two curves mirror each other.
     calibrated = dict(list(calibrated.items())[: len(_COLOURS)])
-    write_page(
-        path,
-        results=results,
-        titles=MEASURES,
-        threshold=THRESHOLD,
-        figure=_figure,
-        subgroup_measures=_measures(shown[1:]),
-        classes=classes,
-        class_measures=_measures([each for each in classes.values() if each]),
-        forest=_forest(results) if shown[1:] else "",
-        calibration=_calibration(calibrated) if calibrated else "",
-        colours=dict(zip(calibrated, _COLOURS, strict=False)),
-        score_curve=[(each.round, 100 * each.validation_score) for each in results.curves],
-        loss_curve=[(each.round, each.validation_loss) for each in results.curves],
-    )
+    return {
+        "results": results,
+        "titles": MEASURES,
+        "threshold": THRESHOLD,
+        "figure": _figure,
+        "subgroup_measures": _measures(shown[1:]),
+        "classes": classes,
+        "class_measures": _measures([each for each in classes.values() if each]),
+        "forest": _forest(results) if shown[1:] else "",
+        "calibration": _calibration(calibrated) if calibrated else "",
+        "colours": dict(zip(calibrated, _COLOURS, strict=False)),
+        "score_curve": [(each.round, 100 * each.validation_score) for each in results.curves],
+        "loss_curve": [(each.round, each.validation_loss) for each in results.curves],
+    }
 
 
 def _measures(cells: Sequence[Cell]) -> list[str]:

@@ -106,10 +106,10 @@ def _own_result(site: SiteEvidence) -> SiteSummary:
     )
 
 
-def own_scores(folder: Path) -> dict[str, Any]:
+def own_scores(folder: Path, name: str = scores.FILE_NAME) -> dict[str, Any]:
     """Read only the summary in evaluation.json: the rest of that file names patients."""
     with contextlib.suppress(StorageError, KeyError, TypeError, ValueError):
-        path = folder / scores.FILE_NAME
+        path = folder / name
         return dict(scores.FORMAT.parse(read_bytes(path), path.name)["summary"])
     return {}
 

@@ -130,7 +130,7 @@ def held_before_round_3(go):
 
 
 def test_a_hospital_goes_from_its_invitation_to_its_audit_by_keyboard(stack, tmp_path, browse):
-    config = study_of(*NAMES, rounds=4, about=ABOUT, classes=["background", "liver"])
+    config = study_of(*NAMES, rounds=4, about=ABOUT, classes=["background", "liver"], results={})
     coordinator, go = Coordinator(stack, tmp_path / "out"), threading.Event()
     lines = coordinator.invite(config)
     coordinator.start(config)
@@ -149,7 +149,7 @@ def test_a_hospital_goes_from_its_invitation_to_its_audit_by_keyboard(stack, tmp
 
     for number, name in enumerate(NAMES[1:]):
         secure_fl.enrol(lines[name])
-        secure_fl.save_dataset("scans", site=name, data=f"phantom:{number}:12")
+        secure_fl.save_dataset("scans", site=name, data=f"phantom:{number}:30")
     site.press("Look for new proposals")
     site.check("studies-proposed", "Waiting for your decision")
     site.follow("Datasets")
@@ -183,10 +183,16 @@ def test_a_hospital_goes_from_its_invitation_to_its_audit_by_keyboard(stack, tmp
     centre.shows("The rest should take")
     go.set()
     site.check("run-finished", "This hospital has its model")
-    with zipfile.ZipFile(site.download("Download")) as archive:
+    with zipfile.ZipFile(site.download("This hospital's model")) as archive:
         archive.extractall(tmp_path / "model")
     (model,) = (tmp_path / "model").iterdir()
     assert secure_fl.load_model(model).classes == ("background", "liver")
+
+    site.check("run-results", "Results over all hospitals")
+    site.shows("Guard it like the images")
+    site.follow("Read all the results")
+    site.check("results", ABOUT["title"], tolerated=("minor", "moderate"))
+    site.page.go_back()
 
     site.tick("Also attack the model")
     site.press("Make the audit")
@@ -199,6 +205,8 @@ def test_a_hospital_goes_from_its_invitation_to_its_audit_by_keyboard(stack, tmp
     site.follow("Privacy")
     site.check("privacy", "of the budget is left")
     centre.check("coordinator-finished", "Each hospital keeps its own model")
+    released = (coordinator.out / "results.json").read_bytes()
+    assert centre.download("results.json").read_bytes() == released
 
     site.follow("Datasets")
     site.follow("Open")
