@@ -166,8 +166,9 @@ class Programme:
         claims = [positions[site] for site in self.trainers if site in positions]
         turns, bases = sorted(p.turn for p in claims), sorted(p.basis for p in claims)
         going = [p.turn for p in claims if p.onward not in ("capped", "finished")]
-        # A site that has outlasted all the others needs nobody to vouch for it.
-        vouched = bases[-1 if going == turns[-1:] else -2 :][0] if claims else 0
+        # Nobody can vouch for one of two sites, nor for one that has outlasted all the others.
+        alone = len(self.trainers) == 2 or going == turns[-1:]
+        vouched = bases[-1 if alone else -2 :][0] if claims else 0
         credible = (t for t in turns if t in self._known and t.round <= vouched + self.most_alone)
         return max(credible, default=START)
 

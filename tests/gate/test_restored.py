@@ -128,6 +128,13 @@ def test_a_copy_from_the_middle_of_the_round_before_gives_no_second_update(tmp_p
     assert (driver.rounds_trained("a"), charged("a")) == ([1, 2], [1, 2])
 
 
+def test_of_two_sites_one_with_a_much_older_home_rejoins(tmp_path):
+    config = tiny_study(2, rounds=6, allow_peer_visibility=True)
+    stop = once("kills_driver", "position", 6)
+    summary = restored_run(tmp_path, config, 2, stop, smallest_cohort=2).run(config, resume=True)
+    assert summary.sites["site-a"].rounds == 6
+
+
 def test_of_two_sites_one_that_is_far_behind_believes_the_others_ending(tmp_path):
     config = tiny_study(2, rounds=6, allow_peer_visibility=True)
     rig = restored_run(tmp_path, config, 2, once("kills_driver", "finish"), smallest_cohort=2)
