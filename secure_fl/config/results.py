@@ -92,6 +92,11 @@ def check_results(config: "StudyConfig") -> None:
     if not config.rounds and (wanted.against_alone or wanted.release_model):
         key = "against_alone" if wanted.against_alone else "release_model"
         raise ValueError(f"results.{key}: needs training, and `rounds` is 0. Remove it")
+    if config.surveys and not config.rounds:
+        raise ValueError(
+            "image_size: is missing, and a study with `rounds: 0` surveys nothing. State the "
+            "model's settings, which the survey.json of its run lists"
+        )
     if not (config.rounds or wanted.of_run or config.model.weights):
         raise ValueError(
             "rounds: with 0 there is no model to evaluate. Name one in `model.weights`, or an "

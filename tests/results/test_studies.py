@@ -198,6 +198,7 @@ def test_a_study_that_only_evaluates_scores_an_earlier_run_or_a_given_model(stud
     [
         ({"rounds": 0}, "needs `results`"),
         ({"rounds": 0, "results": {}}, "no model to evaluate"),
+        ({"rounds": 0, "results": {"of_run": "x"}, "image_size": []}, "surveys nothing"),
         ({"results": {"of_run": "x"}}, "Set `rounds: 0`"),
         ({"results": {"release_model": True}}, "global_model: true"),
         ({"results": {"bands": {"age": [40]}}}, "list 'age' in `subgroups`"),
