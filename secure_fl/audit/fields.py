@@ -36,6 +36,7 @@ REPLY: Fields = {
     "stopped trusting that cohort, and whether it needs new keys",
     " ".join(f"plan.{name}" for name in Plan.model_fields): "in a study without `image_size`, the "
     "settings that follow from the survey's total, which are the same at every site",
+    "voucher": "its signature of that plan, for a site that lacks the total",
     "ending": "once it has finished, a signed statement of that, with its last round and the "
     "global model that it holds",
     "metrics": "metrics, if its policy shares them",

@@ -126,6 +126,11 @@ class Parties:
         left_out = {s for c, members in chosen.items() for s in cohorts[c] if s not in members}
         return tuple(site for site in self.present if site not in left_out | self.suspended)
 
+    def vouchers(self) -> dict[str, str]:
+        """The sites' signatures of the survey's plan."""
+        replies = (*self.opened.items(), *self.latest.items())
+        return self.state.vouchers | {site: each.voucher for site, each in replies if each.voucher}
+
     def missing(self) -> tuple[str, ...]:
         there = self._present - self.suspended
         return tuple(site for site in self._config.site_names if site not in there)
@@ -279,6 +284,7 @@ class Parties:
         request = OpenSite(
             run=state.run,
             config=without_paths(self._config),
+            vouchers=self.vouchers(),
         )
         self._opening[site] = self._dispatcher.submit(site, request, (), seconds, SiteReply)
         self._listener(SiteProgress(site, "loading"))

@@ -51,7 +51,10 @@ class Rounds:
 
     def play(self) -> Played | None:
         """Play the next turn, repeating it if need be. Returns None once the study has no more."""
-        return self._retries.keep_trying(f"Round {self._parties.state.completed + 1}", self._play)
+        what = f"Round {self._parties.state.completed + 1}"
+        return self._retries.keep_trying(
+            "The survey" if self._config.needs_survey else what, self._play
+        )
 
     def _start(self, again: bool) -> None:
         parties, new = self._parties, self._parties.state.status == "starting"

@@ -116,9 +116,7 @@ def conduct(
             dispatcher = Dispatcher(transport, clock)
             parties = Parties(state, out, dispatcher, listener, waits_for_sites)
             if config.needs_survey:
-                planned = {"config": survey(parties, out, listener), "status": "running"}
-                state = state.model_copy(update=planned)
-                write_run_state(out, state)
+                state = survey(parties, out, listener)
                 # Every party is opened again, with the complete settings.
                 parties = Parties(state, out, dispatcher, listener, waits_for_sites)
             return _Study(parties, out, listener, lambda: stored.seconds + clock() - began).run()

@@ -84,7 +84,7 @@ class HttpTransport:
         if not (step.step == "contribute" or (step.step == "merge" and step.cohorts)):
             return describe_step(step)
         if self._turn.slot and self._turn.slot not in STEP_SLOTS:
-            return "voting"
+            return "voting" if self._turn.round else "summing its survey"
         return f"{describe_step(step)} round {self._turn.belongs_to}"
 
     def _first_ended(self, calls: Sequence[CallId]) -> CallId | None:

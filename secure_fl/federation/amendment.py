@@ -9,6 +9,8 @@ from secure_fl.config.agreed import WITHHELD, AnyStudy, Study
 from secure_fl.errors import ConfigError
 
 _GROUPING = ("cohort_size", "cohorts", "allow_peer_visibility")
+BATCH = "training.batch_size"
+"""The one setting that a study may begin to state after it has been planned."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def changed_settings(old: Study, new: Study) -> list[str]:
     staying = set(old.site_names) & set(new.site_names)
     for fields in (before, after):
         fields["sites"] = {s["name"]: s for s in fields["sites"] if s["name"] in staying}
+        if (planning := fields["planning"])["plan"]:
+            planning["stated"] = [key for key in planning["stated"] if key != BATCH]
         for key in _GROUPING if amended else ():
             del fields[key]
     changes = list(_differences(before, after, ()))

@@ -13,6 +13,7 @@ from secure_fl.protocol.position import Position, Readiness
 
 Device = Literal["cpu", "cuda", "mps"]
 Rollback = Literal["non_finite", "out_of_range", "worse", "unmoved"]
+Voucher = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
 Ending = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){1,8192}$")]
 """In hexadecimal, the position that a site signed when it had finished the run."""
 _Interval = tuple[float, float] | None
@@ -117,7 +118,9 @@ class SiteReply(Reply):
     needs_keys: bool = False
     """After a failed tag the site decrypts nothing until a new epoch."""
     plan: Plan | None = None
-    """Until the run has its complete settings: what follows from the total of the survey."""
+    """When it opens, and until the study is complete: what follows from the total of the survey."""
+    voucher: Voucher | None = None
+    """Its signature of that plan."""
     ending: Ending | None = None
     metrics: Metrics | None = None
 

@@ -9,7 +9,7 @@ from secure_fl.config.agreed import WITHHELD
 from secure_fl.config.base import Section
 from secure_fl.config.hashed import PLACEMENT, SITE_PLACEMENT
 from secure_fl.config.study import StudyConfig
-from secure_fl.federation.amendment import roster_change
+from secure_fl.federation.amendment import BATCH, roster_change
 from secure_fl.planning.complete import as_written
 
 
@@ -28,6 +28,9 @@ def resumed(stored: StudyConfig, stated: StudyConfig) -> StudyConfig:
     if stored.planning.plan and "image_size" in stated.model_fields_set and stated.needs_survey:
         stated = as_written(stated)
     fields = _overlaid(stored, stated, PLACEMENT | {"rehearsal"})
+    if stored.planning.plan:
+        listed = {*stored.planning.stated, *({BATCH} & {*stated.planning.stated})}
+        fields["planning"]["stated"] = sorted(listed)
     fields["sites"] = [
         _overlaid(stored.site(site.name), site, SITE_PLACEMENT)
         if site.name in stored.site_names

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from secure_fl.federation.messages import Ending
+from secure_fl.federation.messages import Ending, Voucher
 from secure_fl.files.records import Versioned
 from secure_fl.storage.place import RunId
 
@@ -20,6 +20,8 @@ class OpenSite(Versioned):
     run: RunId
     config: dict[str, Any]
     """The configuration, with no site's data path."""
+    vouchers: dict[str, Voucher] = Field(default={})
+    """Each site's signature of the survey's plan."""
 
 
 class ShakeHands(Versioned):

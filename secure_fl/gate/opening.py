@@ -51,7 +51,7 @@ def open_gate(
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock_folder(place.folder, LOCK_PATIENCE))
         with _removed_on_failure(place.folder):
-            file = open_record(config, stored.read, policy, place, simulated)
+            file = open_record(config, stored.hashes(), stored.read, policy, place, simulated)
             journal = Recorder(place.folder, identity)
             if more := file.record.extension:
                 length = {"rounds_before": more.rounds_before, "rounds": config.rounds}

@@ -44,7 +44,7 @@ class RunRecord(Versioned):
     salt: int = 0
     """Mixed into batches and augmentation. 0 in a simulation."""
     first_batch: int
-    """The batch size with which the run began."""
+    """The batch size with which the run began. It is 0 until a survey has planned it."""
     first_listed: tuple[str, ...] = ()
     """The studies that the site's policy listed then."""
     hashes: tuple[str, ...] = ()

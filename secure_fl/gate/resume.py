@@ -1,7 +1,7 @@
 """Beginning a run at a site, or going on with it: under the same settings, or with more rounds."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from secure_fl.config.agreed import Study
 from secure_fl.errors import ConfigError
@@ -20,17 +20,26 @@ from secure_fl.storage.strike_book import StrikeBook
 
 
 def open_record(
-    config: Study, begun: Callable[[], Study], policy: Policy, place: RunPlace, simulated: bool
+    config: Study,
+    approving: Set[str],
+    begun: Callable[[], Study],
+    policy: Policy,
+    place: RunPlace,
+    simulated: bool,
 ) -> RecordFile:
-    """Return the run's record. Raises `Refusal` unless the run may go on under `config`."""
+    """Return the run's record. Raises `Refusal` unless the run may go on under `config`.
+
+    `approving` are the hashes that approve it. A planned study is approved by that of its file.
+    """
     folder, book = place.folder, StrikeBook(place.home)
     if not any((folder / name).exists() for name in (RECORD, HEAD, SITE)):
-        file = RecordFile(folder, RunRecord(first_batch=config.training.batch_size))
+        batch = 0 if config.needs_survey else config.training.batch_size
+        file = RecordFile(folder, RunRecord(first_batch=batch))
         salt = 0 if simulated else secrets.randbits(63)
         file.update(salt=salt, first_listed=policy.configurations, cleared=book.read().cleared)
     else:
         file = RecordFile(folder, read_run_record(folder))
-    record, digest = file.record, config.digest().hex()
+    record, hashes = file.record, {config.digest().hex(), *(approving if config.surveys else ())}
     if record.state.turn > START and not (folder / HEAD).exists():
         raise Refusal("damaged", f"{folder} lacks this run's journal. Restore it.")
     if record.struck and not book.path.exists():
@@ -38,15 +47,20 @@ def open_record(
     changes = {}
     if record.state.turn > START or (folder / SITE).exists():
         try:
-            changes = _amended(begun(), config, policy, place, record)
+            changes = _amended(begun(), config, hashes, policy, place, record)
         except ConfigError as error:
             raise Refusal("changed", str(error)) from None
-    file.update(hashes=tuple(dict.fromkeys((*record.hashes, digest))), **changes)
+    file.update(hashes=tuple(dict.fromkeys((*record.hashes, *sorted(hashes)))), **changes)
     return file
 
 
 def _amended(
-    begun: Study, config: Study, policy: Policy, place: RunPlace, record: RunRecord
+    begun: Study,
+    config: Study,
+    longer: Set[str],
+    policy: Policy,
+    place: RunPlace,
+    record: RunRecord,
 ) -> dict[str, object]:
     """What changes in the record. Only the site's own operator can allow more rounds."""
     state, before = record.state, begun.rounds if record.state.finished else None
@@ -55,14 +69,14 @@ def _amended(
         before = record.extension.rounds_before
     if before is None or config.rounds <= before or config.digest() == begun.digest():
         # The batch may grow back to its first size, since a peer may have refused the smaller one.
-        check_resumable(with_batch_size(begun, record.first_batch), config)
-        return {}
+        batch = record.first_batch or begun.training.batch_size
+        check_resumable(with_batch_size(begun, batch), config)
+        return {} if config.needs_survey else {"first_batch": batch}
     check_extension(begun, config)
-    longer = config.digest().hex()
-    if longer not in policy.configurations:
+    if config.digest().hex() not in policy.configurations:
         raise Refusal("policy_configurations")
-    shorter = set(record.hashes) - {longer}
-    if longer in record.first_listed and not shorter.isdisjoint(policy.configurations):
+    shorter = set(record.hashes) - longer
+    if not (longer.isdisjoint(record.first_listed) or shorter.isdisjoint(policy.configurations)):
         raise Refusal(
             "policy_configurations",
             "The policy listed both lengths of this study when the run began, which is no consent "

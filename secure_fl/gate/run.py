@@ -110,7 +110,6 @@ class Run:
         self, session: Session, others: Mapping[str, Position]
     ) -> tuple[Readiness, Parcel]:
         """Play the turn that follows from the positions. Only `Send` lets values leave the site."""
-        self._require_plan(others)
         before, parts, values = self.state, tuple[bytes, ...](), cast(Values, {})
         readiness: Readiness = "ready"
         self._positions = {**others, self.role.site: self.position(session)}
@@ -172,7 +171,7 @@ class Run:
         self._see(dict.fromkeys(self.state.members, 2 * turn.belongs_to) if own_hash else {})
         self.apply(st.Summed(own_hash, bool(opened.keys() - {own_cohort})))
         if self.state.turn == self.role.programme.survey and not opened:
-            return None  # Closing this turn tells the peers that the site has the total.
+            return None  # The survey is summed again, until the site has the total or a plan.
         if kind is not UPDATE and self.state.phase == "closed" and not opened:
             return None  # The job may hold this turn's totals, and must not hear that it has none.
         self._means = opened if kind is UPDATE and whole else {}
@@ -215,16 +214,6 @@ class Run:
     @property
     def _outcome(self) -> str:
         return self.state.outcome if self.state.settled else ""
-
-    def _require_plan(self, others: Mapping[str, Position]) -> None:
-        """A site that has missed the survey takes the plan from its peers, not the coordinator."""
-        config, survey = self._config, self.role.programme.survey
-        if config.surveys and not (config.needs_survey or self._file.record.plan):
-            done = [
-                (each.turn, each.phase == "closed") > (survey, False) for each in others.values()
-            ]
-            if self.state.turn <= survey and sum(done) < max(1, min(2, len(config.sites) - 1)):
-                raise Refusal("protocol", "Too few sites have signed for the plan of the survey.")
 
     def _see(self, progress: Mapping[str, int]) -> None:
         seen, last = self._file.record.seen, 2 * self._config.rounds + 1

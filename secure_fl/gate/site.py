@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from secure_fl.config.agreed import Study
 from secure_fl.crypto.derive import digest
 from secure_fl.crypto.identity import Identity
-from secure_fl.federation import events, steps, work
+from secure_fl.federation import events, steps, vouchers, work
 from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.messages import Attendance, Metrics, SiteReply
@@ -126,7 +126,7 @@ class Gate:
 
     def opened(self) -> SiteReply:
         device = self._loaded.model_dump(include={"device", "gpu_unusable"})
-        return self._reply(roster=self._policy.roster, **device)
+        return self._reply(roster=self._policy.roster, **device).model_copy(update=self._plan())
 
     def handle(self, step: steps.SiteStep, parcels: Sequence[Parcel]) -> _Result:
         run, messages = self.run, tuple(chain.from_iterable(parcels))
@@ -254,6 +254,13 @@ class Gate:
         body = dataclasses.replace(own, phase="closed", onward="finished").body()
         return self._reply(results, ending=self._signed(wire.Kind.POSITION, body).hex())
 
+    def _plan(self) -> dict[str, Any]:
+        """The plan from the total that this site opened itself, if any, and its signature."""
+        if not (plan := self._file.record.plan):
+            return {}
+        subject = vouchers.subject(self._config, self._place.run, plan)
+        return {"plan": plan, "voucher": self._identity.sign(vouchers.LABEL, subject).hex()}
+
     def _reply(self, metrics: Metrics | None = None, **fields: Any) -> SiteReply:
         run, session, attendance = self.run, self._session, None
         if metrics and self._has_dp:
@@ -272,8 +279,8 @@ class Gate:
             attendance=attendance,
             failed_tag=run.sums.failed_tag,
             needs_keys=bool(session and session.halted),
-            plan=self._file.record.plan if self._config.needs_survey else None,
             metrics=metrics if self._policy.share_metrics else None,
+            **(self._plan() if self._config.needs_survey else {}),
             **fields,
         )
 

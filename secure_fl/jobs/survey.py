@@ -14,6 +14,7 @@ from secure_fl.federation.site_log import note
 from secure_fl.jobs.gate_link import GateLink
 from secure_fl.planning.report import write_survey
 from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from secure_fl.storage.survey_warnings import write_survey_warnings
 
 OWN_SURVEY = "survey.safetensors"
 NO_MODEL = Shape(digest=hashlib.sha256(b"survey").hexdigest(), weights=0, units=0)
@@ -38,7 +39,9 @@ class Surveying:
                 return work.Made()
             case work.Take():
                 total = request.arrays["all/histograms"].astype(np.int64)
-                for text in write_survey(self._folder, total, self._own, self._config):
+                warnings = write_survey(self._folder, total, self._own, self._config)
+                write_survey_warnings(self._folder, warnings)
+                for text in warnings:
                     note(self._home, f"Warning: {text}")
                 return work.Taken()
         return work.Work()

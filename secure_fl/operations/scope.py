@@ -40,7 +40,9 @@ def scope_of(
     """A run that has begun gets other data only if the operator says so, or its own is gone."""
     home, file, resumed = enrolment.home, enrolment.config, enrolment.resuming()
     folder, joined = resumed.run_folder(), resumed.current()
-    config = file if joined else resumed.config
+    # The file of a study that configures itself covers the plan of its run.
+    covers = file.needs_survey and file.digest() == unplanned(resumed.config).digest()
+    config = file if joined or covers else resumed.config
     before = _data_until_now(home, earlier, config, folder)
     if not (folder and (begun := begun_in(folder))):
         return Scope((config,), folder, before)
@@ -63,7 +65,7 @@ def scope_of(
                 "on other data, add --replace-data. Give a second study its own `about.title`."
             )
     # `join` goes on with an unfinished run, whose defaults may be an earlier release's.
-    differs = unfinished and resumed.config.digest() != file.digest()
+    differs = unfinished and not covers and resumed.config.digest() != file.digest()
     if differs and (replace_data or _is_switched(home, earlier, resumed.config, folder)):
         return Scope((file, resumed.config), folder, before)
     # Under `run` it is the driver that chooses between resuming the run and starting the file anew.

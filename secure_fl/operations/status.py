@@ -26,6 +26,7 @@ from secure_fl.storage.policy_file import load_terms
 from secure_fl.storage.run_state import RUN, read_run_state
 from secure_fl.storage.site_state import read_site_state
 from secure_fl.storage.summary import SUMMARY, read_summary
+from secure_fl.storage.survey_warnings import read_survey_warnings
 
 _Live = TypeVar("_Live", bound=LiveState)
 _BARS = "▁▂▃▄▅▆▇█"
@@ -168,6 +169,7 @@ def _of_site(home: Path, folder: Path | None, whole_home: bool = False) -> Statu
         state = read_site_state(folder)
         run = state.run
         lines = [f"{state.site}, run {run}: {completed} of {state.config.rounds} rounds stored."]
+        lines += [f"Warning: {text}" for text in read_survey_warnings(folder)]
         if (folder / "model").is_dir():
             lines.append(f"Its model is in {folder / 'model'}.")
             lines += [f"Warning: {text}" for text in rounds_warnings(folder / "model")]

@@ -1,5 +1,6 @@
 """From a study without `image_size` and its plan to the complete study, and back."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -55,9 +56,12 @@ def completed(config: StudyConfig, plan: Plan) -> StudyConfig:
 
 
 def unplanned(config: StudyConfig) -> StudyConfig:
-    """Return the study as it was approved, without its plan.
+    """Return the study that its plan completes to `config`, whose approval therefore covers it.
 
-    This forgets any change to a setting that the study left out. So only
-    `completed(config, plan) == config` shows that a study is the approved one with that plan.
+    If a setting is neither stated nor what the plan gives, there is none, and `config` is returned.
     """
-    return StudyConfig.model_validate(_as_approved(config)) if config.planning.plan else config
+    if plan := config.planning.plan:
+        with contextlib.suppress(ValueError):
+            if completed(config, plan).digest() == config.digest():
+                return StudyConfig.model_validate(_as_approved(config))
+    return config

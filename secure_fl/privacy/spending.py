@@ -68,6 +68,8 @@ class Budget:
     def charge_up_to(self, last: int) -> bool:
         """Charge rounds that may be spent already, as far as the cap. False if it added none."""
         entries = len(self.ledger.record.entries)
+        if not self.charged("survey", 0):
+            self.charge("survey", 0)
         for round_ in range(self.last_charged() + 1, last + 1):
             if self.charge("gradients", round_):
                 self.charge("moments", round_)

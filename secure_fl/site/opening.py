@@ -27,7 +27,7 @@ from secure_fl.gate.site import Gate
 from secure_fl.planning.complete import unplanned
 from secure_fl.site.own_reading import with_own_reading
 from secure_fl.site.running import require_room
-from secure_fl.site.stored_settings import Settings, as_approved
+from secure_fl.site.stored_settings import Settings, as_approved, require_vouchers
 from secure_fl.site.terms import place_of, policy_for, require_own_data
 from secure_fl.site.upgrade import check_old_runs, upgrade_run
 from secure_fl.storage.home import load_identity, site_home
@@ -71,6 +71,7 @@ class Sites:
                 own = with_own_reading(approved, policy, home, place.folder, own_copy=own_copy)
                 config = config.model_copy(update={"sites": own.sites})
                 require_room(config, policy, place)
+            require_vouchers(config, policy, place, request.vouchers)
             stored = Settings(config, approved, place, self.simulated, self.deployment)
             start_job = partial(self.job, config)
             gate = open_gate(config, identity, policy, place, stored, start_job, self.simulated)

@@ -85,7 +85,8 @@ def _still_due(
         return []
     plans = possible_plans(config, site, Earlier.of(ledger, run, extended_after))
     dearest = max(plans, key=lambda plan: epsilon(plan.releases_from(paid + 1), plan.delta))
-    return dearest.releases_from(paid + 1)
+    surveyed = ledger and any(each.kind == "survey" for each in ledger.releases(run))
+    return [r for r in dearest.releases_from(paid + 1) if not (surveyed and r.kind == "survey")]
 
 
 def _limit(config: StudyConfig, policy: Policy) -> tuple[float, float]:

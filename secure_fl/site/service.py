@@ -20,6 +20,7 @@ from secure_fl.gate.site import Gate
 from secure_fl.network.bodies import NumberedCall, PollResponse, RequestRefused
 from secure_fl.network.live import SiteLive
 from secure_fl.network.waits import ORDINARY, Reminder, describe_waits
+from secure_fl.planning.report import PAGE
 from secure_fl.results.report import RESULTS
 from secure_fl.site.activity import Activity
 from secure_fl.site.enrolment import Enrolment
@@ -27,6 +28,7 @@ from secure_fl.site.heartbeats import Heartbeats
 from secure_fl.site.link import Link, Unreachable
 from secure_fl.site.terms import hashes_of, is_dismissed
 from secure_fl.site.words import explain
+from secure_fl.storage.survey_warnings import read_survey_warnings
 
 _BEFORE_EXPORT_SECONDS = 30.0
 """How long a site tries to deliver its last decision before it exports its model anyway."""
@@ -51,7 +53,7 @@ class Service:
         self._activity = activity
         self._code: Code = "ok"
         self._crashes = self._round = 0
-        self._asked_since = math.inf
+        self._asked_since, self._has_told_of_survey = math.inf, False
         self._heartbeats = Heartbeats(link, enrolment.config.deadlines.stall)
         self._reminder, self._waiting = Reminder(link.tell, link.timing.clock), ""
         joined = enrolment.current() or enrolment.exported_before_amendment()
@@ -158,6 +160,8 @@ class Service:
         ):
             answer, parcel = self._host.call(site, raw, parcels)
         self._note(reply := SiteReply.model_validate_json(answer))
+        if reply.plan and not self._has_told_of_survey:
+            self._tell_of_survey()
         if reply.round > self._round:
             self._round, self._crashes = reply.round, self._crashes * (not self._round)
             self._tell(f"{site} has stored round {reply.round} of {config.rounds}.")
@@ -166,6 +170,12 @@ class Service:
             self._enrolment.record(self._link.client.run, "exported")
             self._tell("The model is exported. Waiting for the other sites to finish.")
         return answer, parcel
+
+    def _tell_of_survey(self) -> None:
+        self._has_told_of_survey, folder = True, self._enrolment.folder(self._link.client.run)
+        self._tell(f"The plan from the survey, and its reasons, are in {folder / PAGE}.")
+        for text in read_survey_warnings(folder):
+            self._tell(f"Warning: {text}")
 
     def _record(self) -> RunRecord | None:
         joined = self._enrolment.current()

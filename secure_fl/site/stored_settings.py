@@ -1,6 +1,7 @@
 """A run's settings, as a site keeps them in site.json and in its journal."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from secure_fl.config.plan import Plan
 from secure_fl.config.planning import PlanningConfig
 from secure_fl.config.study import StudyConfig
+from secure_fl.crypto.identity import BadSignature, PublicKey
+from secure_fl.federation import vouchers
 from secure_fl.federation.codes import Refusal
 from secure_fl.federation.pinned import pin
 from secure_fl.federation.recorder import Recorder
@@ -28,12 +31,33 @@ def as_approved(config: StudyConfig, folder: Path) -> StudyConfig:
     plan = config.planning.plan
     if plan is None or ((begun := begun_in(folder)) and not begun.config.needs_survey):
         return config
-    own = read_run_record(folder).plan if (folder / RECORD).exists() else None
-    with contextlib.suppress(ValueError):
-        # Without a plan of its own, the gate waits until two peers vouch for this one.
-        if own in (None, plan) and completed(config, plan).digest() == config.digest():
-            return unplanned(config)
+    if _own_plan(folder) in (None, plan) and (approved := unplanned(config)).needs_survey:
+        return approved
     raise Refusal("protocol", "The settings are not those that the survey gave.")
+
+
+def require_vouchers(
+    config: StudyConfig, policy: Policy, place: RunPlace, signed: Mapping[str, str]
+) -> None:
+    """A site without the survey's total reads no data under a plan that two sites have not signed.
+
+    Of two sites, the other one is the only witness that there can be.
+    """
+    plan, begun = config.planning.plan, begun_in(place.folder)
+    if not plan or (begun and (not begun.config.needs_survey or _own_plan(place.folder))):
+        return
+    subject, witnesses = vouchers.subject(config, place.run, plan), 0
+    for site in signed.keys() & policy.roster.keys() & {*config.site_names}:
+        with contextlib.suppress(BadSignature):
+            key = PublicKey.parse(policy.roster[site])
+            key.verify(vouchers.LABEL, subject, bytes.fromhex(signed[site]))
+            witnesses += 1
+    if witnesses < (2 if len(config.sites) > 2 else 1):
+        raise Refusal("protocol", "Too few sites have signed for the plan of the survey.")
+
+
+def _own_plan(folder: Path) -> Plan | None:
+    return read_run_record(folder).plan if (folder / RECORD).exists() else None
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class RunState(Versioned):
     mask_agreed: bool = False
     endings: dict[str, str] = Field(default_factory=dict)
     """What each finished site has signed, from which a site that returns learns of the end."""
+    vouchers: dict[str, str] = Field(default_factory=dict)
+    """Each site's signature of the survey's plan, for a site that lacks the total."""
     seconds: float = 0.0
     config: StudyConfig
 

@@ -9,6 +9,7 @@ from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.files.records import StorageError, Versioned, read_record, write_record
 from secure_fl.files.versions import Fields, Format
+from secure_fl.planning.complete import unplanned
 from secure_fl.storage.place import SITE, RunId, RunPlace
 
 GLOBAL_FOLDER = "global"
@@ -60,8 +61,9 @@ def run_hashes(folder: Path, config: StudyConfig) -> set[str]:
     """Return the hashes that approve `config` for the run in `folder`.
 
     A release that adds a setting changes every hash. A run keeps the approval that it had before,
-    for as long as its settings stay the same.
+    for as long as its settings stay the same. A run's plan needs no approval of its own.
     """
     begun = begun_in(folder)
     earlier = begun.hashes if begun and begun.config.digest() == config.digest() else ()
-    return {*approved_as(config), *earlier}
+    has_plan = begun and begun.config.planning.plan == config.planning.plan
+    return {*approved_as(config), *earlier, *(approved_as(unplanned(config)) if has_plan else ())}

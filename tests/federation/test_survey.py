@@ -121,5 +121,25 @@ def test_a_coordinator_cannot_skip_the_survey_and_choose_the_plan(tmp_path, monk
     with pytest.raises(RunError):
         Rig(tmp_path).run(config)
     for name in config.site_names:
-        assert "Too few sites have signed" in (site_home(name) / "site.log").read_text()
-        assert not entries(run_folder(name), "update_stored")
+        assert read_site_state(run_folder(name)).config.needs_survey
+    assert "Too few sites have signed" in (site_home("site-a") / "site.log").read_text()
+
+
+@pytest.mark.parametrize("lie", ["one voucher twice", "another plan"])
+def test_a_site_without_the_total_opens_only_with_a_plan_that_two_have_signed(tmp_path, lie):
+    make_homes(config := study())
+    with pytest.raises(DriverKilled):
+        Rig(tmp_path, once("kills_driver", "merge", party="site-b", **SURVEY)).run(config)
+
+    def meddle(exchange):
+        if exchange.party != "site-c" or not exchange.request.get("config", {}).get("image_size"):
+            return
+        if lie == "another plan":
+            lying(config, SMALLER, {})(exchange)
+        else:
+            exchange.request["vouchers"]["site-b"] = exchange.request["vouchers"]["site-a"]
+
+    with pytest.raises(RunError, match="site-c"):
+        Rig(tmp_path, meddle).run(config, resume=True)
+    assert "Too few sites have signed" in (site_home("site-c") / "site.log").read_text()
+    assert read_site_state(run_folder("site-c")).config.needs_survey
