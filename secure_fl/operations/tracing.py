@@ -91,6 +91,8 @@ def entered(folder: Path, begun: SiteState, keys: Collection[str]) -> EnteredRun
     if 0 in sent and stay.first == 1 and (stay.side == "train" or not config.dp_at(begun.site)):
         sums.add(0)
     results = any(turn.slot >= STEP_SLOTS.stop for turn in turns) and stay.last is None
+    if not (certain or played or sums or since or results):
+        return None  # Only the survey has been held, and it did not count them.
     return EnteredRun(
         folder,
         config.about.title,
