@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 
+from secure_fl.config.alone import without_dp
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation import work
+from secure_fl.federation.amendment import without_paths
 from secure_fl.gate.job import JobProcess, child
 
 _Jobs = AbstractContextManager[Callable[[], work.Job]]
@@ -46,8 +48,18 @@ class _FetchingJob:
         self._job, self._start_fetcher, self.close = job, start_fetcher, job.close
 
     def call(self, request: work.Work, answer: work.Ask) -> work.Work:
-        result = self._job.call(request, answer)
-        if not (isinstance(request, work.Describe) and isinstance(result, work.Failed)):
+        if not isinstance(request, work.Describe):
+            return self._job.call(request, answer)
+        config = StudyConfig.model_validate(request.config)
+        if config.dp_at(request.site) and not config.needs_survey:
+            # The in-house model may start from other weights. The study can do without it.
+            alone = without_dp(config, config.site(request.site))
+            if alone.model.backbone != config.model.backbone:
+                self._describe(request.model_copy(update={"config": without_paths(alone)}), answer)
+        return self._describe(request, answer)
+
+    def _describe(self, request: work.Describe, answer: work.Ask) -> work.Work:
+        if not isinstance(result := self._job.call(request, answer), work.Failed):
             return result
         with contextlib.closing(self._start_fetcher()) as fetcher:
             result = fetcher.call(request, answer)

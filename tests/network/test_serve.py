@@ -12,6 +12,7 @@ from secure_fl.cli.main import main
 from secure_fl.crypto.certificates import self_signed
 from secure_fl.errors import InputError
 from secure_fl.federation import work
+from secure_fl.federation.amendment import without_paths
 from secure_fl.jobs.finish import finish
 from secure_fl.operations.join_process import JoinProcess
 from secure_fl.operations.serving import read_service
@@ -249,12 +250,23 @@ def test_studies_take_turns_on_the_device_and_neither_keeps_it(tmp_path):
     assert "".join(turns[:8:2]) in ("abab", "baba")
 
 
-def test_missing_weights_are_fetched_by_a_job_that_is_told_of_no_data():
-    fetched, failed = [], work.Failed(code="config")
-    trainer = Scripted(lambda request: work.Work() if fetched else failed)
-    job = _FetchingJob(trainer, lambda: Scripted(lambda request: fetched.append(request)))
+def test_missing_weights_are_fetched_once_by_a_job_that_is_told_of_no_data():
+    fetched, failed, asked = [], work.Failed(code="config"), []
+
+    def backbone(request):
+        return request.config["model"]["backbone"] if isinstance(request, work.Describe) else None
+
+    def train(request):
+        asked.append(request)
+        return work.Work() if backbone(request) in fetched else failed
+
+    job = _FetchingJob(
+        Scripted(train), lambda: Scripted(lambda each: fetched.append(backbone(each)))
+    )
     assert job.call(work.Check(round=1), None) is failed
-    describe = work.Describe(config={}, site="north", home="")
+    config = study_of("north", "south", "west", model={"backbone": "probe"}, training={})
+    describe = work.Describe(config=without_paths(config), site="north", home="")
     for _ in range(2):
-        assert job.call(describe, None) == work.Work()
-    assert fetched == [describe]
+        assert (job.call(describe, None), asked[-1]) == (work.Work(), describe)
+    # The first is for the in-house model.
+    assert fetched == ["resnet18", "probe"]
