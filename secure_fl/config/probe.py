@@ -38,7 +38,7 @@ def probe_defaults(config: "StudyConfig") -> dict[str, object]:
 
 def _dp(config: "StudyConfig", dp: DpConfig) -> DpConfig:
     steps = min(-(-_STEPS_IN_ALL // max(config.rounds, 1)), _MOST_STEPS_A_ROUND)
-    dp = dp.with_defaults(sample_rate=1.0, steps=steps)
+    dp = dp.with_defaults(steps=steps)
     outputs = config.outputs
     if outputs.per_pixel:
         return dp

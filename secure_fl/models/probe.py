@@ -17,7 +17,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.models.adapters import CONVOLUTIONS
 from secure_fl.models.decoder import resize
 from secure_fl.models.network import Features, Network
-from secure_fl.models.probe_context import CONTEXTS, EDGES, context, edges, guide
+from secure_fl.models.probe_context import CONTEXTS, EDGES, context, edges, guide, stretched
 from secure_fl.models.trunks import Trunk, as_map, blank_trunk, pretrained_trunk
 
 _SPREAD = 0.55
@@ -31,7 +31,7 @@ LOGITS_A_WEIGHT = _LENGTH * _GAIN
 
 # In log-odds. Most of a scan is background, which would take many steps to learn.
 _BACKGROUND_ODDS = 2.0
-_USUAL_PATCHES = 16
+_USUAL_PATCHES = 14
 _MOST_ENLARGED = 3
 """A patch covers at least this many pixels of the image."""
 _MOST_SLICES = 16
@@ -59,7 +59,8 @@ class Probe(Network):
 
     def _centred(self, tokens: Tensor) -> Tensor:
         centre = self.centre.weight.detach().view(1, -1, *[1] * (tokens.ndim - 2))
-        return (tokens - centre).mul_(_LENGTH / _SPREAD)
+        scale = _LENGTH / _SPREAD
+        return torch.add(-scale * centre, tokens, alpha=scale)
 
     def _tokens(self, images: Tensor, blocks: range) -> Tensor:
         """(images * slices * groups, tokens, channels): the mean of these blocks' outputs."""
@@ -96,8 +97,8 @@ class _Segmenter(Probe):
         with torch.no_grad():
             bias = self.readout.get_parameter("bias").fill_(-_BACKGROUND_ODDS / _GAIN)
             bias[0] *= not config.outputs.has_background
-        # The last blocks know more of what a thing is, and less of where it ends.
-        self.blocks = range(trunk.depth // 2, math.ceil(trunk.depth * 5 / 6))
+        # For masks, the last quarter of the blocks costs time and adds next to nothing.
+        self.blocks = range(trunk.depth * 5 // 12, math.ceil(trunk.depth * 3 / 4))
 
     @property
     def head(self) -> nn.Module:
@@ -118,11 +119,11 @@ class _Segmenter(Probe):
     def decode(self, features: Features) -> Tensor:
         tokens, fine, coarse = self._centred(features[0]), features[1], features[2]
         logits = _GAIN * self.readout(tokens)
-        whole = context(self._odds(logits), tokens / _LENGTH)
+        whole = context(self._odds(logits), tokens, _LENGTH)
         logits = logits + _GAIN * self.context(_LENGTH * whole)
         near = edges(self._odds(logits).sigmoid(), fine, coarse)
-        logits = resize(logits, fine.shape[2:]) + _GAIN * self.edges(_LENGTH * near)
-        return resize(logits, self.size)
+        logits = stretched(logits, fine.shape[2:]) + _GAIN * self.edges(_LENGTH * near)
+        return stretched(logits, self.size)
 
     def _odds(self, logits: Tensor) -> Tensor:
         """The log-odds of each output. No gradient flows back through them."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from secure_fl.models.decoder import resize
+from secure_fl.models.devices import send
 
 CONTEXTS = 4
 EDGES = 2
@@ -22,10 +22,26 @@ _WINDOW = 5
 _FLAT_IMAGE, _FLAT_WINDOW = 1e-4, 0.05
 
 
-def context(odds: Tensor, tokens: Tensor) -> Tensor:
+def stretched(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Linear interpolation as products with matrices, which on few channels is far quicker."""
+    for axis, new in enumerate(size, 2):
+        if (old := int(x.shape[axis])) != new:
+            x = _along(x, axis, F.interpolate(torch.eye(old)[None], int(new), mode="linear")[0])
+    return x
+
+
+def _along(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
+    matrix = send(matrix, x.device).type_as(x)
+    if axis == x.ndim - 2:
+        return matrix.T @ x
+    return (x.movedim(axis, -1) @ matrix).movedim(-1, axis)
+
+
+def context(odds: Tensor, tokens: Tensor, length: float) -> Tensor:
     """For each output, `CONTEXTS` maps of how a patch relates to the best guess in its image.
 
     They are the distance from that guess, the likeness to it, its strength and its area.
+    `length` is the usual one of a token.
     """
     grid, odds, tokens = odds.shape[2:], odds.flatten(2), tokens.detach().flatten(2)
     focus, area = odds.softmax(2), odds.sigmoid().mean(2, keepdim=True)
@@ -33,10 +49,10 @@ def context(odds: Tensor, tokens: Tensor) -> Tensor:
     places = torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1).type_as(odds)
     distance = (places - (focus @ places.T).unsqueeze(-1)).square().sum(2).sqrt()
     typical = (focus - focus.mean(2, keepdim=True)).type_as(tokens) @ tokens.mT
-    likeness = F.normalize(typical, dim=2, eps=1e-3) @ tokens
+    likeness = F.normalize(typical, dim=2, eps=1e-3 * length) @ tokens
     maps = (
         0.6 * (distance - 0.2),
-        0.3 * (likeness - likeness.mean(2, keepdim=True)),
+        0.3 / length * (likeness - likeness.mean(2, keepdim=True)),
         0.03 * odds.amax(2, keepdim=True).expand_as(odds),
         (area * (1 - area)).expand_as(odds),
     )
@@ -50,7 +66,7 @@ def guide(images: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
     strides = [math.ceil(side / (_PIXELS_A_PATCH * n)) for side, n in zip(sides, grid, strict=True)]
     fine = _pooled(grey, strides)
     fine = F.layer_norm(fine, [int(side) for side in fine.shape[2:]], eps=_FLAT_IMAGE)
-    whole = resize(torch.cat([fine, fine.square()], 1), [_PIXELS_A_PATCH * n for n in grid])
+    whole = stretched(torch.cat([fine, fine.square()], 1), [_PIXELS_A_PATCH * n for n in grid])
     return fine, _pooled(whole, [_PIXELS_A_PATCH] * len(grid))
 
 
@@ -62,11 +78,13 @@ def edges(probabilities: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
     """
     grey, square = coarse[:, :1], coarse[:, 1:]
     size, axes = fine.shape[2:], list(range(2, fine.ndim))
-    mean = _nearby(grey)
-    covariance = _nearby(grey * probabilities) - mean * _nearby(probabilities)
-    slope = covariance / (_nearby(square) - mean.square() + _FLAT_WINDOW)
-    local = resize(slope, size) * (fine - resize(mean, size))
-    overall = (grey * probabilities).mean(axes, keepdim=True)
+    parts = (grey, square, probabilities, grey * probabilities)
+    mean, square, share, product = _nearby(torch.cat(parts, 1)).split(
+        [p.shape[1] for p in parts], 1
+    )
+    slope = (product - mean * share) / (square - mean.square() + _FLAT_WINDOW)
+    local = stretched(slope, size) * (fine - stretched(mean, size))
+    overall = parts[-1].mean(axes, keepdim=True)
     overall = 0.2 * overall / (overall.abs() + 0.02) * fine
     return torch.stack([local, overall], 2).flatten(1, 2)
 
@@ -78,6 +96,8 @@ def _pooled(x: Tensor, strides: Sequence[int]) -> Tensor:
 
 def _nearby(x: Tensor) -> Tensor:
     """The mean over a window of patches, within each slice."""
-    slices = x.movedim(-1, 1).flatten(1, 2) if x.ndim == 5 else x
-    means = F.avg_pool2d(slices, _WINDOW, 1, _WINDOW // 2, count_include_pad=False)
-    return means.unflatten(1, (x.shape[-1], -1)).movedim(1, -1) if x.ndim == 5 else means
+    for axis in (2, 3):
+        places = torch.arange(int(x.shape[axis]))
+        near = ((places[:, None] - places).abs() <= _WINDOW // 2).float()
+        x = _along(x, axis, near / near.sum(0))
+    return x

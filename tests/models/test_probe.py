@@ -47,7 +47,7 @@ def test_it_is_the_default_only_for_joint_steps_without_a_model(settings, backbo
     assert config.model.backbone == backbone
     assert StudyConfig.model_validate(config.model_dump()).digest() == config.digest()
     if dp := config.dp_at("site-0"):
-        assert (dp.sample_rate, dp.steps) == ((1, 2) if backbone == "probe" else (0.5, 4))
+        assert dp.steps == (2 if backbone == "probe" else 4)
 
 
 def test_what_a_study_states_wins():

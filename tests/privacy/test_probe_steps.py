@@ -27,7 +27,7 @@ def test_it_encodes_once_finds_the_centre_and_learns(tmp_path, monkeypatch, prob
 
     monkeypatch.setattr(Probe, "_tokens", counted)
     monkeypatch.setattr(ProbeDescent, "part", watched)
-    dp = {"epsilon": 1000, "noise": "shared"}
+    dp = {"epsilon": 1000, "noise": "shared", "sample_rate": 1}
     config = tiny_study(4, model=probe, dp=dp, image_size=[24, 24], at={3: {"role": "test_only"}})
     summary = Rig(tmp_path, learners=None).simulate(config)
     assert {step for step, images in parts if images} == {0}
