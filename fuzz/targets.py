@@ -33,6 +33,7 @@ from secure_fl.protocol.errors import PeerError
 from secure_fl.protocol.position import Position, read_position
 from secure_fl.protocol.session import Session
 from secure_fl.protocol.sums import Turn
+from secure_fl.storage import chain
 from secure_fl.storage import journal as journal_module
 from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from secure_fl.storage.policy_file import load_policy
@@ -129,8 +130,8 @@ class Journals:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._identity = folder, Identity.generate()
-        self._paths = folder / journal_module.JOURNAL, folder / journal_module.HEAD
-        journal = journal_module.Journal(folder, self._identity)
+        self._paths = folder / chain.JOURNAL, folder / chain.HEAD
+        journal = chain.Journal(folder, self._identity)
         journal.record("sent", kind="upload", size=3)
         journal.sync()
         self._intact = [path.read_bytes() for path in self._paths]
@@ -147,13 +148,13 @@ class Journals:
             with suppress(ValueError, TypeError, RecursionError):
                 link = {"seq": 2, "prev": hashlib.sha256(contents[0]).hexdigest()}
                 fields = {**link, **json.loads(data[1:])}
-                contents[0] += journal_module._signed(
-                    fields, self._identity, journal_module._LINE_LABEL
+                contents[0] += chain._signed(
+                    fields, self._identity, chain._LINE_LABEL
                 )
         for path, content in zip(self._paths, contents, strict=True):
             path.write_bytes(content)
         with suppress(StorageError):
-            journal_module.Journal(self._folder, self._identity)
+            chain.Journal(self._folder, self._identity)
 
 
 class Checkpoints:

@@ -19,8 +19,8 @@ from secure_fl.federation.refusals import read_refusals
 from secure_fl.files.ledger_folders import home_around, ledger_folders
 from secure_fl.files.records import StorageError
 from secure_fl.privacy.ledger import LedgerError, LedgerRecord, read_ledger
+from secure_fl.storage.chain import HEAD, JOURNAL
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS, RUNS
-from secure_fl.storage.journal import HEAD, JOURNAL
 from secure_fl.storage.place import SITE
 from secure_fl.storage.run_state import AGGREGATOR_FOLDER, RUN, SITES, RunState, read_run_state
 from secure_fl.storage.site_state import SiteState, read_site_state

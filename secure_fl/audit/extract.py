@@ -17,7 +17,7 @@ from secure_fl.files.records import (
     read_bytes,
 )
 from secure_fl.privacy.ledger import LedgerRecord
-from secure_fl.storage.journal import HEAD, JOURNAL
+from secure_fl.storage.chain import HEAD, JOURNAL
 
 _LABEL = "extract/v1"
 

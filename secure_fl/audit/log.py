@@ -13,7 +13,8 @@ from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.programme import KINDS, VOTE
 from secure_fl.federation.recorder import typed
 from secure_fl.files.records import StorageError
-from secure_fl.storage.journal import JournalEntry, journal_key, read_journal
+from secure_fl.storage.chain import JournalEntry
+from secure_fl.storage.journal import journal_key, read_journal
 
 AGGREGATOR = "the aggregator"
 """No site can have this name."""

@@ -10,8 +10,8 @@ from secure_fl.errors import InputError, RunError
 from secure_fl.files.folders import output_folder
 from secure_fl.files.ledger_folders import home_around
 from secure_fl.files.records import read_bytes
+from secure_fl.storage.chain import HEAD, JOURNAL
 from secure_fl.storage.home import REHEARSALS, RUNS, load_identity
-from secure_fl.storage.journal import HEAD, JOURNAL
 
 
 def make_extract(

@@ -20,7 +20,7 @@ from secure_fl.reports.audit import AUDIT_FILE
 from secure_fl.reports.results import results_context
 from secure_fl.results.report import PAGE as RESULTS_PAGE
 from secure_fl.results.report import Results, read_results
-from secure_fl.storage.journal import HEAD, JOURNAL
+from secure_fl.storage.chain import HEAD, JOURNAL
 
 _RECENT_ROUNDS = 6
 _VERDICTS = {

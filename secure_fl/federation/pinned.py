@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from secure_fl import __version__
 from secure_fl.config.agreed import SiteName
@@ -14,7 +14,10 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.federation.amendment import roster_change, without_paths
 from secure_fl.federation.events import Delta, Line, Members
 from secure_fl.federation.recorder import Recorder
+from secure_fl.files.records import StorageError
 from secure_fl.protocol.wire import VERSION as WIRE_VERSION
+from secure_fl.storage.chain import JOURNAL
+from secure_fl.storage.journal import migrated
 from secure_fl.storage.place import RunId
 
 
@@ -102,7 +105,7 @@ def pin(
         wire=WIRE_VERSION,
         **{name: value for name, value in terms.items() if value is not None},
     )
-    before = journal.last(Pinned)
+    before = _last_pinned(journal)
     if before and before.stored() == pinned.stored():
         return
     if before and (change := roster_change(before.config, config)):
@@ -115,3 +118,14 @@ def pin(
             )
         )
     journal.record(pinned)
+
+
+def _last_pinned(journal: Recorder) -> Pinned | None:
+    last = journal.last(Pinned.event)
+    try:
+        return Pinned.model_validate(migrated(Pinned.event, *last, JOURNAL)) if last else None
+    except ValidationError:
+        raise StorageError(
+            f"{JOURNAL} holds a 'pinned' entry that this release cannot read. "
+            "Resume with the release that began the run."
+        ) from None

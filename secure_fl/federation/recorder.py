@@ -1,17 +1,16 @@
 """Writing typed events to a party's journal, and reading them back."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.events import KINDS, Line
 from secure_fl.files.records import StorageError
-from secure_fl.storage.journal import JOURNAL, Journal, JournalEntry
-
-_L = TypeVar("_L", bound=Line)
+from secure_fl.storage.chain import FORMAT, JOURNAL, Journal, JournalEntry
 
 
 class Recorder:
@@ -34,16 +33,10 @@ class Recorder:
             self.record(line)
         return is_new
 
-    def last(self, kind: type[_L]) -> _L | None:
-        """The latest event of this kind, also from before a restart."""
-        fields = self._journal.latest.get(kind.event)
-        try:
-            return None if fields is None else kind.model_validate(fields)
-        except ValidationError:
-            raise StorageError(
-                f"{JOURNAL} holds a {kind.event!r} entry that this release cannot read. "
-                "Resume with the release that began the run."
-            ) from None
+    def last(self, event: str) -> tuple[Mapping[str, Any], int] | None:
+        """The fields and the format of the latest such event, also from before a restart."""
+        fields = self._journal.latest.get(event)
+        return None if fields is None else (fields, self._journal.older.get(event, FORMAT.version))
 
     def sync(self) -> None:
         self._journal.sync()

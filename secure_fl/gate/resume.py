@@ -13,7 +13,7 @@ from secure_fl.gate.budget import check_further_rounds
 from secure_fl.gate.record import RECORD, Extension, RecordFile, RunRecord, read_run_record
 from secure_fl.gate.state import Extended, Role
 from secure_fl.protocol.position import START
-from secure_fl.storage.journal import HEAD
+from secure_fl.storage.chain import HEAD
 from secure_fl.storage.place import SITE, RunPlace
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.strike_book import StrikeBook

@@ -15,8 +15,8 @@ from secure_fl.gate.record import read_run_record
 from secure_fl.liveness import Clock
 from secure_fl.simulation.hosts import simulated_host
 from secure_fl.simulation.in_process import InProcess
+from secure_fl.storage.chain import HEAD
 from secure_fl.storage.home import IDENTITY, load_identity
-from secure_fl.storage.journal import HEAD
 from secure_fl.storage.new_identity import create_identity
 from secure_fl.storage.policy import Policy
 from secure_fl.storage.policy_file import write_policy

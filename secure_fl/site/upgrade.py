@@ -29,10 +29,11 @@ from secure_fl.gate.state import State
 from secure_fl.privacy.ledger import Mark
 from secure_fl.protocol.position import Phase
 from secure_fl.protocol.sums import Turn
+from secure_fl.storage.chain import HEAD, JOURNAL, LONGEST_LINE
 from secure_fl.storage.checkpoints import Checkpoints, read_checkpoint
 from secure_fl.storage.earlier_models import note_export
 from secure_fl.storage.home import RUNS
-from secure_fl.storage.journal import HEAD, JOURNAL, LONGEST_LINE, read_journal
+from secure_fl.storage.journal import read_journal
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.place import Endorsed, RunPlace
 from secure_fl.storage.strike_book import StrikeBook, StrikeCounts

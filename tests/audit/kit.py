@@ -8,8 +8,9 @@ from pathlib import Path
 from secure_fl.audit.evidence import gather
 from secure_fl.audit.verify import verify
 from secure_fl.cli.main import main
+from secure_fl.storage.chain import Journal
 from secure_fl.storage.home import load_identity
-from secure_fl.storage.journal import Journal, read_journal
+from secure_fl.storage.journal import read_journal
 from tests.studies import tiny_study
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)">{{7*7}}'

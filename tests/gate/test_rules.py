@@ -16,8 +16,8 @@ from secure_fl.jobs.stored_update import read_update
 from secure_fl.protocol.position import Position
 from secure_fl.protocol.sums import Turn
 from secure_fl.protocol.wire import Kind, Message, parse, sign
+from secure_fl.storage.chain import Journal
 from secure_fl.storage.home import load_identity, site_home
-from secure_fl.storage.journal import Journal
 from tests.federation.harness import Rig, amend_policy, entries, host, states
 from tests.gate.driver import RUNS, charged, restated
 from tests.protocol.kit import forge_sum, shift_sum

@@ -12,7 +12,7 @@ import pytest
 
 import secure_fl
 from secure_fl.cli.main import main
-from secure_fl.storage.journal import JOURNAL
+from secure_fl.storage.chain import JOURNAL
 from secure_fl.storage.site_state import read_site_state
 from tests.releases.keep import outputs
 

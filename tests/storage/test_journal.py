@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from secure_fl.crypto.identity import Identity
 from secure_fl.files.records import StorageError
-from secure_fl.storage.journal import HEAD, JOURNAL, Journal, journal_key, read_journal
+from secure_fl.storage.chain import HEAD, JOURNAL, Journal
+from secure_fl.storage.journal import journal_key, read_journal
 
 IDENTITY = Identity.generate()
 
