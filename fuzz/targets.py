@@ -34,7 +34,6 @@ from secure_fl.protocol.position import Position, read_position
 from secure_fl.protocol.session import Session
 from secure_fl.protocol.sums import Turn
 from secure_fl.storage import chain
-from secure_fl.storage import journal as journal_module
 from secure_fl.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from secure_fl.storage.policy_file import load_policy
 
@@ -148,9 +147,7 @@ class Journals:
             with suppress(ValueError, TypeError, RecursionError):
                 link = {"seq": 2, "prev": hashlib.sha256(contents[0]).hexdigest()}
                 fields = {**link, **json.loads(data[1:])}
-                contents[0] += chain._signed(
-                    fields, self._identity, chain._LINE_LABEL
-                )
+                contents[0] += chain._signed(fields, self._identity, chain._LINE_LABEL)
         for path, content in zip(self._paths, contents, strict=True):
             path.write_bytes(content)
         with suppress(StorageError):

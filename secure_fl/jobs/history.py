@@ -7,7 +7,8 @@ from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.federation.course import cause_of_end
 from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.recorder import typed
-from secure_fl.storage.journal import JOURNAL, journal_key, read_journal
+from secure_fl.storage.chain import JOURNAL
+from secure_fl.storage.journal import journal_key, read_journal
 from secure_fl.storage.metrics import read_metrics
 
 
