@@ -1,4 +1,5 @@
 # One site sends broken updates from round 3, and screening rejects the sum of its cohort.
+# The site then finds that it is the one at fault, and stands aside.
 # The images are synthetic phantoms. Runs offline:
 #   secure-fl simulate configs/faulty-site.yaml --out runs/faulty
 # Add `--set screening=none merge=average` to see the study without that protection.

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 Vector = NDArray[np.float32]
 
+WHOLE_BOUND = 2**30 - 1
+"""The largest whole number that every site of the largest study can add to a sum."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Update:
@@ -23,3 +26,6 @@ class Source:
     cohort: int
     sites: int
     mean: Update
+    size: int | None = None
+    figures: NDArray[np.int64] | None = None
+    """With `size`, those members' totals for the second opinion. See `screening.pooled`."""

@@ -45,7 +45,9 @@ _KINDS = (
         type="upload",
         title="Encrypted update",
         content="How far training has moved the model's shared parameters and, where merging is "
-        "tailored (FCA), the mean and spread of each unit's activation. Padded, encrypted, signed.",
+        "tailored (FCA), the mean and spread of each unit's activation. Without differential "
+        "privacy, also the update's size, a coarse score of the site's model, and two bits about "
+        "its labels, for the second opinion. Padded, encrypted, signed.",
         readers="The aggregator cannot read it. Sites decrypt only the sum over its cohort.",
         when="Every round.",
     ),
@@ -137,7 +139,7 @@ _KINDS = (
         title="Status reply",
         content=f"From the site: {fields.in_words(fields.REPLY)}. Never an error's text. Under "
         f"`join`, its polls and heartbeats hold: {fields.in_words(fields.CALLER)}.",
-        readers="The coordinator, which passes the statement of having finished to every site, "
+        readers="The coordinator, which passes the signed statements to every site, "
         "and tells each, in fixed words, which sites the study waits for and why.",
         when="After every step.",
     ),

@@ -16,6 +16,7 @@ POSITION: Fields = {
     "changes most_changes": "how often its cohort's members have changed, and its limit on that",
     "sum_round receipt": "the round of its cohort's last sum, and a keyed hash of that sum",
     "outcome settled": "a keyed hash of the result of a vote, and whether that is in force",
+    "at_fault": "whether it has found its own labels or weights at fault, unless it has DP",
     "seen": "how far it has seen each site come",
     "endorsed": "the round and the cohorts of the global model that it holds",
 }
@@ -39,6 +40,7 @@ REPLY: Fields = {
     "voucher": "its signature of that plan, for a site that lacks the total",
     "ending": "once it has finished, a signed statement of that, with its last round and the "
     "global model that it holds",
+    "finding": "if it has found that, a signed statement of the round, and of whether it goes on",
     "metrics": "metrics, if its policy shares them",
 }
 

@@ -10,6 +10,7 @@ from secure_fl.audit.evidence import Evidence
 from secure_fl.audit.gaps import gap_cautions
 from secure_fl.audit.history import end_cautions, start_cautions
 from secure_fl.audit.home import earlier_findings, home_cautions
+from secure_fl.audit.labels import label_cautions
 from secure_fl.audit.log import ONE_SUM_WIRE
 from secure_fl.audit.members import member_changes, sums_seen
 from secure_fl.audit.old_release import old_release_cautions
@@ -27,6 +28,7 @@ def findings(facts: Facts, evidence: Evidence, approved: Approved | None) -> tup
     """List the failures and then the warnings, the gravest first."""
     failures = [(check.name, text) for check in facts.checks for text in check.problems]
     warnings = [
+        *label_cautions(evidence),
         *_plan(evidence, approved),
         *_leakage(facts),
         *start_cautions(evidence),

@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 from typing import Literal
 
 from secure_fl.audit.evidence import Evidence
+from secure_fl.audit.labels import STANDINGS
 from secure_fl.audit.log import Log
 from secure_fl.audit.members import member_changes
 from secure_fl.audit.words import listed
@@ -18,6 +19,7 @@ from secure_fl.federation.events import (
     Failed,
     HeldBack,
     KeepsRejecting,
+    LabelsChecked,
     Line,
     LocalUnitsAdopted,
     Opened,
@@ -54,6 +56,7 @@ Kind = Literal[
     "extended",
     "ended",
     "keeps_rejecting",
+    "labels",
 ]
 
 _ROLLBACKS = {
@@ -74,6 +77,7 @@ _HELD_BACK = {
     "stopped": "it had stopped trusting its cohort's sums",
     "undone": "it had undone its training, and its last model would have hidden nobody",
     "unmatched": "another member had not signed that it was ready",
+    "aside": "it had found its own labels or weights at fault",
     "capped": "its privacy budget was spent",
     "retired": "it had trained on alone",  # Only release 0.2.0 wrote this.
 }
@@ -146,6 +150,8 @@ def _own(log: Log) -> _Told:
         )
     for alone in log.all(KeepsRejecting):
         yield alone, "keeps_rejecting", "Had rejected every sum for several rounds running."
+    for checked in log.all(LabelsChecked):
+        yield checked, "labels", f"{checked.site or 'It'} {STANDINGS[checked.standing]}."
     for more in log.all(Extended):
         length = f"from {more.rounds_before} rounds to {more.rounds}"
         yield more, "extended", f"Its operator approved extending the finished run, {length}."

@@ -5,6 +5,8 @@ site notices before its next round.
 
 import argparse
 
+from secure_fl.errors import InputError
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
@@ -16,6 +18,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     what.add_argument(
         "--cache", action="store_true", help="instead delete all of this user's cached images"
+    )
+    parser.add_argument(
+        "--labels",
+        action="store_true",
+        help="instead let a site that reports `labels_disagree` go on with its data as it is",
     )
 
 
@@ -33,9 +40,17 @@ def _clear_cache() -> int:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.cache and args.labels:
+        raise InputError("--labels: needs a site, and does not go with --cache. Remove one.")
     if args.cache:
         return _clear_cache()
-    from secure_fl.operations.clearing import clear_strikes
+    from secure_fl.operations.clearing import clear_findings, clear_strikes
+
+    if args.labels:
+        for finding in clear_findings(args.site):
+            kept = " Its model will still carry the warning." * (finding.kind != "weights")
+            print(f"The site goes on, in spite of what it found in round {finding.round}.{kept}")
+        return 0
 
     for cohort, strikes in clear_strikes(args.site).items():
         what = (

@@ -116,10 +116,10 @@ def start_warnings(config: StudyConfig) -> list[str]:
 
 
 def rounds_warnings(folder: Path) -> list[str]:
-    """Say whether the model in `folder`, if there is one, ended early or is untrained."""
+    """Say if the model in `folder` rests on wrong labels, ended early or is untrained."""
     model = read_exported(str(folder))
     studies = model.history.studies[-1:] if model else ()
-    return [text for study in studies if (text := study.rounds.warning)]
+    return [text for study in studies for text in study.warnings]
 
 
 def _is_another_programs(content: bytes) -> bool:

@@ -30,7 +30,10 @@ CAUSES: dict[Cause, str] = {
     "budget": "the site's privacy budget was spent",
     "absence": "the site was absent from the later rounds",
 }
+LABELS_DISAGREE = "labels_disagree"
 WARNINGS = {
+    LABELS_DISAGREE: "The site found that its labels, or the weights that it sent, disagree with "
+    "its peers' (`labels_disagree`). Do not rely on its model or its scores.",
     "untrained": "The model is untrained: it holds nothing from any round of the study.",
     "ended_early": "The model's training ended before the study's last round.",
 }
@@ -97,6 +100,12 @@ class PastStudy(Record):
     dp_required: bool
     """Whether every site had to use DP, even one that left and is not in `protection`."""
     rounds: Rounds
+    findings: tuple[Literal["labels_disagree"], ...] = ()
+    """What the site that made the model had found wrong with its own part."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*(WARNINGS[code] for code in self.findings), *filter(None, [self.rounds.warning])]
 
     @property
     def without_dp(self) -> list[str]:

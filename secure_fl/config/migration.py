@@ -17,6 +17,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "evaluation": {"slices_as_volume": False, "slice_spacing": None},
         "absence": "wait",
         "global_model": False,
+        "second_opinion": False,
         "rehearsal": False,
     },
     ".preprocessing": {"slices": "auto", "bits": 32, "dicom_padding": "ignored"},

@@ -144,6 +144,8 @@ class StudyConfig(Section):
     screening: Literal["guarded", "ntk", "none"] = "guarded"
     """How a site decides which cohort means to accept."""
     guard: GuardConfig = GuardConfig()
+    second_opinion: bool = True
+    """Each site checks its labels against its peers' model, and stands aside if they are wrong."""
     gamma: Annotated[float, Field(gt=0, le=1)] = 1.0
     """In round r a site moves gamma^(r - 1) of the way to the merged model."""
     global_model: bool = False
@@ -312,6 +314,17 @@ class StudyConfig(Section):
     def scope(self) -> Scope | None:
         """What the sites release at the end, if anything."""
         return scope_of(self) if self.results else None
+
+    @property
+    def seeks_opinions(self) -> bool:
+        """Whether the sites take a second opinion, which rests on screening and on peers."""
+        peers = self.merge_rule.uploads and len(self.sites) - len(self.testers) > 1
+        return self.second_opinion and self.screening != "none" and peers
+
+    @property
+    def pools_opinions(self) -> bool:
+        """Whether they also add figures for it to their sums. DP would not cover those."""
+        return self.seeks_opinions and not any(map(self.dp_at, self.site_names))
 
     @property
     def tailoring_rounds(self) -> int:

@@ -23,6 +23,7 @@ from secure_fl.reports.run import own_scores, titled_scores
 from secure_fl.results.patients import ALONE_SCORES, GLOBAL_SCORES
 from secure_fl.results.report import RESULTS, TABLE
 from secure_fl.storage.earlier_models import IN_HOUSE, IN_HOUSE_SCORES
+from secure_fl.storage.finding import read_finding
 from secure_fl.storage.metrics import RoundMetrics, read_metrics
 from secure_fl.storage.site_state import GLOBAL_FOLDER
 
@@ -55,6 +56,8 @@ def page(visit: Visit) -> Page:
     happened, warnings, metrics = events(folder, log), [], []
     try:
         metrics = read_metrics(folder)
+        if (finding := read_finding(folder)) and finding.disagrees:
+            warnings.append(finding.warning)
         warnings += rounds_warnings(folder / "model")
     except SecureFLError as error:
         warnings.append(explain(error))

@@ -22,7 +22,8 @@ from secure_fl.liveness import note_progress
 from secure_fl.protocol.aggregator import Aggregator
 from secure_fl.protocol.decisions import read_decision
 from secure_fl.protocol.errors import PeerError
-from secure_fl.protocol.position import START
+from secure_fl.protocol.position import START, Standing, finding_label, read_position
+from secure_fl.protocol.wire import Kind, receive
 from secure_fl.storage.home import IDENTITY, load_identity
 from secure_fl.storage.lock import lock_folder
 from secure_fl.storage.new_identity import create_identity
@@ -45,9 +46,10 @@ class AggregatorParty:
     def __init__(self, request: steps.OpenAggregator, folder: Path, deployment: str | None) -> None:
         self._config = StudyConfig.model_validate(request.config)
         self._roster = roster_of(self._config, request.roster)
-        self._turn, self._folder = START, folder
+        self._turn, self._folder, self._label = START, folder, finding_label(request.run)
         self._current: Aggregator | None = None
         self._sums: Mapping[int | None, Sequence[bytes]] = {}
+        self._findings: dict[str, str] = {}
         self._rejections: Counter[int] = Counter()
         folder.mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -92,6 +94,8 @@ class AggregatorParty:
                 take = store_model if model else agreed_figures
                 released = take(self._roster, messages, self._folder, self._record_refusal)
                 return AggregatorReply(released=released), ()
+            case steps.RecordFindings():
+                self._record_findings(step.findings)
             case steps.EndRun():
                 self.journal.record(events.Finished(round=step.round))
         return _OK, ()
@@ -149,6 +153,25 @@ class AggregatorParty:
         for cohort in rejected:
             self.journal.record(KeepsBeingRejected(round=round_, cohort=cohort))
         return AggregatorReply(decisions=decisions, cohorts=rejected), ()
+
+    def _record_findings(self, findings: Iterable[str]) -> None:
+        for finding in findings:
+            try:
+                data = bytes.fromhex(finding)
+                message = receive(data, self._roster, Kind.POSITION, epoch=self._label)
+                said = read_position(message)
+            except PeerError as error:
+                self._record_refusal(error)
+                continue
+            standing: Standing = "aside" if said.onward == "aside" else "overruled"
+            line = events.LabelsChecked(
+                round=said.turn.round,
+                standing=standing if said.at_fault else "sound",
+                site=message.sender,
+            )
+            if self._findings.get(message.sender) != finding:
+                self._findings[message.sender] = finding
+                self.journal.record(line)
 
     def _keep_being_rejected(self, decisions: Sequence[Mapping[int, bool]]) -> tuple[int, ...]:
         """The cohorts that half or more of their judges have now rejected several times running."""

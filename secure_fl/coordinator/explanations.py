@@ -23,6 +23,8 @@ _CLEAR = "Its operator can look into that, and then run `secure-fl clear`."
 
 HELD_BACK: dict[Readiness, str] = {
     "passed": "is past this round, which the other sites have yet to reach.",
+    "aside": "has found that its labels, or the weights that it sent, disagree with its peers' "
+    "(`labels_disagree`), and stands aside until its operator has put that right.",
     "lost": "cannot send this round's update",
     "undone": "undid this round's training, and a sum with its last model would expose its mates",
     "regrouped": "has sent this round's update for other members",

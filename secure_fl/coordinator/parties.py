@@ -90,7 +90,13 @@ class Parties:
 
     @property
     def training(self) -> tuple[str, ...]:
-        return tuple(site for site in self.playing if site not in self._done)
+        return tuple(site for site in self.playing if site not in self._done | self.aside)
+
+    @property
+    def aside(self) -> set[str]:
+        """The sites that have found their own labels or weights at fault, and wait for a remedy."""
+        at = ((site, reply.position) for site, reply in self.latest.items())
+        return {site for site, each in at if each.onward == "aside" and each.turn < self.turn}
 
     @property
     def _done(self) -> set[str]:
@@ -109,7 +115,7 @@ class Parties:
     def members(self, sites: Collection[str] | None = None) -> dict[int, tuple[str, ...]]:
         """The members of each sum that `sites` can give. By default, the sites present."""
         able = set(self._present if sites is None else sites) - self.suspended
-        able -= self._done
+        able -= self._done | self.aside
         chosen = (self._members(cohort, able) for cohort in self._config.summed_cohorts)
         return {index: members for index, members in enumerate(chosen) if members}
 

@@ -83,7 +83,9 @@ class Retries:
             self._pause = None
             self._listener(Resumed())
 
-    def _cause(self, site: str) -> Literal["fault", "suspended", "holding_back"]:
+    def _cause(self, site: str) -> Literal["fault", "suspended", "holding_back", "aside"]:
+        if site in self._parties.aside:
+            return "aside"
         if site in self._parties.suspended:
             return "suspended"
         return "holding_back" if site in self._parties.present else "fault"

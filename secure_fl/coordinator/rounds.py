@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from secure_fl.coordinator import epochs
 from secure_fl.coordinator.explanations import HELD_BACK, LACKS_UNITS
+from secure_fl.coordinator.findings import Findings
 from secure_fl.coordinator.parties import Parties, Setback
 from secure_fl.coordinator.retries import Retries, SitesHoldBack, SitesMissing
 from secure_fl.errors import RunStopped
@@ -24,7 +25,9 @@ from secure_fl.protocol.sums import Turn
 
 _THIS_TURN_ONLY: frozenset[Readiness] = frozenset({"lost", "regrouped", "undone"})
 """A site that says one of these will never contribute to this turn, but may to the next."""
-_UNTIL_FURTHER_NOTICE: frozenset[Readiness] = frozenset({"members", "waiting", "stopped", "passed"})
+_UNTIL_FURTHER_NOTICE: frozenset[Readiness] = frozenset(
+    {"members", "waiting", "stopped", "passed", "aside"}
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class Played:
 
 
 class Rounds:
-    def __init__(self, parties: Parties, retries: Retries, listener: Listener) -> None:
+    def __init__(
+        self, parties: Parties, retries: Retries, findings: Findings, listener: Listener
+    ) -> None:
+        self._findings = findings
         self._parties, self._retries, self._listener = parties, retries, listener
         self._config, self._programme = parties.state.config, parties.programme
         self._readiness: dict[str, Readiness] = {}
@@ -71,9 +77,12 @@ class Rounds:
     def _play(self, again: bool) -> Played | None:
         parties = self._parties
         parties.read_suspensions()
+        self._findings.ask_again()
         parties.open_sites()
+        self._findings.report()
         if self._had_ended():
             return None
+        self._findings.require_a_sum()
         signed, turn = self._prepare()
         self._name_bystanders()
         if given_up := self._given_up_before(turn):
@@ -214,7 +223,8 @@ class Rounds:
         learns = self._programme.kind(turn) in (STEP, UPDATE)
         sites = parties.training if learns else parties.playing
         relayed = parties.ask_aggregator(hub.Relay(to=sites), positions).take()
-        for ticket in parties.ask_sites(steps.Contribute(), sites, [relayed], seconds):
+        step = steps.Contribute(findings=self._findings.signed())
+        for ticket in parties.ask_sites(step, sites, [relayed], seconds):
             site, self._readiness[ticket.party] = ticket.party, ticket.reply.readiness
             if ticket.reply.readiness == "ready":
                 self._listener(SiteProgress(site, "uploaded"))

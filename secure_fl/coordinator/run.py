@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from secure_fl.config.history import warning_codes
+from secure_fl.config.history import LABELS_DISAGREE, warning_codes
 from secure_fl.config.study import StudyConfig
 from secure_fl.coordinator.dispatch import Dispatcher
 from secure_fl.coordinator.explanations import UNSURE, describe_global
+from secure_fl.coordinator.findings import Findings
 from secure_fl.coordinator.folder import claim, reporting_a_full_disk, settings_for
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.results import Pooling
@@ -126,7 +127,8 @@ class _Study:
     def __init__(self, parties: Parties, out: Path, listener: Listener, elapsed: Clock) -> None:
         self._parties, self._out, self._listener, self._elapsed = parties, out, listener, elapsed
         self._config, self._retries = parties.state.config, Retries(parties, listener)
-        self._rounds = Rounds(parties, self._retries, listener)
+        self._findings = Findings(parties, out, listener, self._summarise_so_far)
+        self._rounds = Rounds(parties, self._retries, self._findings, listener)
         self._began: float | None = None
 
     @property
@@ -198,7 +200,13 @@ class _Study:
             self._listener(
                 RoundFinished(turn.round, self._elapsed() - began, skipped, played.sites)
             )
+        self._findings.report()
         return played is not None
+
+    def _summarise_so_far(self) -> None:
+        """A study that waits for a site's labels may never end, and its summary must say why."""
+        summary = self._summarise(self._finished_earlier())
+        write_summary(self._out, summary.model_copy(update={"left_out": {}}))
 
     def _missed(self, played: Played | None) -> dict[str, tuple[int, ...]]:
         parties, missed = self._parties, dict(self._state.missed)
@@ -221,6 +229,7 @@ class _Study:
                 # A site may need its peers' endings: if it is behind, and for the global model.
                 self._collect(finished, is_last=not self._config.global_model)
                 self._collect(finished, is_last=True)
+            self._findings.report()
             write_summary(self._out, summary := self._summarise(finished))
             absent = tuple(site for site in self._config.site_names if site not in finished)
             unsure = [f"Site {site} {UNSURE}" for site in absent if site in parties.present]
@@ -311,7 +320,8 @@ class _Study:
         return SiteSummary(
             status="absent" if not finished else "capped" if site in parties.capped else "finished",
             rounds=rounds,
-            warnings=warning_codes(rounds, self._config.rounds) if finished else (),
+            warnings=(LABELS_DISAGREE,) * last.position.at_fault
+            + warning_codes(rounds, self._config.rounds) * finished,
             lost_rounds=last.lost_rounds,
             bytes_sent=last.bytes_sent,
             bytes_received=last.bytes_received,

@@ -192,8 +192,8 @@ def _with_history(privacy: str, history: History) -> str:
 
 
 def _warning(description: Description) -> str:
-    text = description.history.studies[-1].rounds.warning
-    return f"**Warning: {text}**\n\n" if text else ""
+    texts = description.history.studies[-1].warnings
+    return "".join(f"**Warning: {text}**\n\n" for text in texts)
 
 
 def _limits(config: StudyConfig, site: SiteConfig, data: SiteData) -> str:

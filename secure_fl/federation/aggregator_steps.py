@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, TypeAdapter
 
-from secure_fl.federation.messages import Reply
+from secure_fl.federation.messages import Ending, Reply
 from secure_fl.files.records import Versioned
 from secure_fl.protocol.sums import Turn
 from secure_fl.storage.place import RunId
@@ -68,6 +68,11 @@ class TakeRelease(Versioned):
     model: bool = False
 
 
+class RecordFindings(Versioned):
+    step: Literal["findings"] = "findings"
+    findings: tuple[Ending, ...]
+
+
 class EndRun(Versioned):
     step: Literal["end"] = "end"
     round: int
@@ -92,6 +97,7 @@ AggregatorStep = (
     | GiveSum
     | RecordDecisions
     | TakeRelease
+    | RecordFindings
     | EndRun
 )
 AGGREGATOR_REQUESTS: TypeAdapter[OpenAggregator | AggregatorStep] = TypeAdapter(

@@ -13,6 +13,7 @@ from secure_fl.caveats import Caveat
 from secure_fl.config.agreed import SiteName
 from secure_fl.config.base import Positive
 from secure_fl.privacy.ledger import Mark
+from secure_fl.protocol.position import Standing
 from secure_fl.storage.place import RunId
 
 Members = tuple[SiteName, ...]
@@ -209,6 +210,15 @@ class KeepsRejecting(InRound):
     """This site has rejected every sum for several rounds running, and so is training alone."""
 
     event = "keeps_rejecting"
+
+
+class LabelsChecked(InRound):
+    """A site stood aside after this round, or has since gone on. The aggregator records it too."""
+
+    event = "labels"
+    standing: Standing
+    site: SiteName | None = None
+    """Only in the aggregator's journal."""
 
 
 class RoundMerged(InRound):

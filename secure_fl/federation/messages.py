@@ -122,6 +122,8 @@ class SiteReply(Reply):
     voucher: Voucher | None = None
     """Its signature of that plan."""
     ending: Ending | None = None
+    finding: Ending | None = None
+    """If it has ever stood aside: its signed word on when, and on whether it still does."""
     metrics: Metrics | None = None
 
 

@@ -20,11 +20,14 @@ from secure_fl.planning.bins import SENSITIVITY, survey_length
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.protocol.position import START, Hash, Position
 from secure_fl.protocol.sums import STEP_SLOTS, Quantity, Turn, Values, widest
+from secure_fl.update import WHOLE_BOUND
 
 MOST_ALONE = 3
 """The rounds that a site trains without a sum, and so the most that it can be ahead of the rest."""
 RESULTS_SLOT = 2**16 - 64
 """The results' sums take the slots from here on. They follow the export, in `results.release`."""
+CHECKS = {"size": 1, "figures": 4}
+"""The whole numbers that go with an update, for the second opinion. See `screening.pooled`."""
 
 
 class Shape(Record):
@@ -57,9 +60,11 @@ class SumKind:
 def _update(config: Study, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
     kept = sum(size for size, is_local in zip(shape.unit_sizes, local, strict=False) if is_local)
     moments = moments_length(shape.units) if config.uploads_moments and not local else 0
+    checks = (Quantity(name, length, WHOLE_BOUND, exact=True) for name, length in CHECKS.items())
     return (
         Quantity("weights", shape.weights - kept, config.quantisation.weights),
         Quantity("moments", moments, config.quantisation.moments),
+        *(checks if config.pools_opinions else ()),
     )
 
 

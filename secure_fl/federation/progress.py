@@ -71,7 +71,7 @@ class Paused:
     missing: tuple[str, ...]
     reason: str = ""
     """Why each of them is, in whole sentences, and what can be done."""
-    causes: Mapping[str, Literal["fault", "suspended", "holding_back"]] = field(
+    causes: Mapping[str, Literal["fault", "suspended", "holding_back", "aside"]] = field(
         default_factory=dict
     )
 

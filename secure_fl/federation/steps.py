@@ -40,6 +40,7 @@ class Contribute(Versioned):
     """Read everyone's position, play the turn that follows from them, and send the upload."""
 
     step: Literal["contribute"] = "contribute"
+    findings: tuple[Ending, ...] = ()
 
 
 class TakeSums(Versioned):

@@ -20,6 +20,7 @@ from secure_fl.federation.programme import Shape
 from secure_fl.files.records import Record
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.plan import Plan
+from secure_fl.protocol.position import Standing
 from secure_fl.storage.place import Endorsed
 
 _TYPES: dict[str, type["Work"]] = {}
@@ -98,6 +99,8 @@ class Make(Work):
     names: tuple[str, ...]
     outcome: str
     """The outcome that is in force, in hexadecimal."""
+    goes_back: bool = False
+    """Whether to train from the last good model, because a peer has stood aside."""
 
 
 class Made(Work):
@@ -185,11 +188,15 @@ class Warns(Work):
     count: NonNegativeInt | None = None
 
 
+class Stands(Work):
+    standing: Standing
+
+
 class Progress(Work):
     """A sign of life, which is not answered."""
 
 
-ASKS = (SecureSum, Plans, Noise, Warns)
+ASKS = (SecureSum, Plans, Noise, Warns, Stands)
 
 
 def send(link: socket.socket, message: Work) -> None:

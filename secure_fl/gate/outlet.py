@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from secure_fl.config.agreed import Study
 from secure_fl.federation import work
 from secure_fl.federation.codes import JobFailed, Refusal
-from secure_fl.federation.events import DataWarning, DpPlan, Spent
+from secure_fl.federation.events import DataWarning, DpPlan, LabelsChecked, Spent
 from secure_fl.federation.messages import Scores
 from secure_fl.federation.recorder import Recorder
 from secure_fl.gate.noise import noised
@@ -18,6 +18,7 @@ from secure_fl.gate.record import RecordFile
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.spending import Budget
 from secure_fl.protocol.errors import LocalError
+from secure_fl.protocol.position import Standing
 from secure_fl.protocol.sums import Quantity, Turn, Values, check_values
 
 _Answer = TypeVar("_Answer", bound=work.Work)
@@ -119,9 +120,19 @@ class Outlet:
             case work.Warns():
                 count = None if self._budget_for else ask.count
                 self._journal.record(DataWarning(code=ask.caveat, count=count))
+            case work.Stands(standing=standing):
+                # Under DP the finding has no noise, so it must change nothing that leaves.
+                if not self._budget_for and standing != self._file.record.standing:
+                    self._stand(standing)
             case _:
                 raise _misbehaved(f"asked for a {type(ask).__name__} that is not allowed now")
         return work.Work()
+
+    def _stand(self, standing: Standing) -> None:
+        record = self._file.record
+        round_ = record.state.turn.round if record.standing == "sound" else record.stood_aside
+        self._journal.record(LabelsChecked(round=round_, standing=standing))
+        self._file.update(standing=standing, stood_aside=round_)
 
 
 def checked(scores: Scores, config: Study) -> Scores:

@@ -11,6 +11,7 @@ from secure_fl.files.versions import Format
 from secure_fl.gate.state import State
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.ledger import Mark
+from secure_fl.protocol.position import Standing
 from secure_fl.protocol.sums import Turn
 from secure_fl.storage.place import Endorsed
 
@@ -64,6 +65,9 @@ class RunRecord(Versioned):
     """The time of the last `secure-fl clear` that this run has taken in."""
     plan: Plan | None = None
     """What it has worked out from the total of the survey."""
+    standing: Standing = "sound"
+    stood_aside: int = 0
+    """The round after which it last did."""
     endorsed: Endorsed | None = None
     """The global model that the job holds."""
     results: Metrics | None = None

@@ -24,9 +24,11 @@ def step(role: Role, state: State, event: Event) -> Outcome:
             return _restarted(role, state, event), _owed(state)
         case st.Extended():
             return replace(state, finished=False, phase="closed"), []
-        case st.Heard(now, others):
+        case st.Heard(now, others, findings):
             current = _caught_up(role, state, others)
             after, actions = _heard(role, current, now, others)
+            if goes_back(role, current, after, findings):
+                after = replace(after, back=after.turn.round)
             return after, _owed(current) * (current is not state) + actions
         case st.Made(digest) if is_second_contribution(state, digest):
             return state, [st.Refuse()]
@@ -158,7 +160,7 @@ def _steps_go_unanswered(case: Case) -> bool:
 
 
 def _regrouped(case: Case) -> bool:
-    may_have_sent = case.again and bool(case.state.contribution and case.state.members)
+    may_have_sent = case.again and _is_bound(case.state) and bool(case.state.members)
     return may_have_sent and case.state.members != case.members
 
 
@@ -171,6 +173,7 @@ Rules = dict[str, tuple[Readiness, Callable[[Case], bool]]]
 
 STOPS_WORK: Rules = {
     "finished is final": ("finished", lambda c: c.state.finished and not c.again),
+    "stand aside": ("aside", lambda c: c.trains and c.now.aside and not c.again),
     "never go back": ("passed", lambda c: c.turn < c.state.turn),
     "a closed turn stays closed": (
         "lost",
@@ -210,6 +213,25 @@ def is_worth_working(case: Case, why: Readiness) -> bool:
     merges = case.now.other_sums and case.alone < case.role.programme.most_alone - 1
     heard = len(case.others) >= _witnesses(case.role)
     return case.trains and (_is_deserted(case) or (merges and heard and why != "waiting"))
+
+
+def goes_back(role: Role, before: State, after: State, findings: Iterable[tuple[str, int]]) -> bool:
+    """Whether the round that the site has just begun starts from its last good model.
+
+    Two sums from nearly the same start show well what differs between their members. So it happens
+    once, and only if no site but those that have signed for it has been missing from any sum.
+    """
+    signed = {site for site, round_ in findings if round_ == after.turn.round - 1}
+    begun = after.turn != before.turn and role.programme.kind(after.turn) is UPDATE
+    fixed = role.programme.config.absence == "wait"
+    first = after.changes <= (after.members != role.cohort)
+    whole = first and bool(after.members) and signed.union(after.members).issuperset(role.cohort)
+    return bool(signed) and begun and (fixed or whole) and not before.back
+
+
+def _is_bound(state: State) -> bool:
+    """Whether the members that the site has stored for this turn are final."""
+    return bool(state.contribution) or 0 < state.back == state.turn.round
 
 
 def is_over(role: Role, state: State, ending: st.Ending) -> bool:
@@ -308,7 +330,7 @@ def _play(case: Case, why: Readiness | None, settles: bool) -> Outcome:
             state = replace(state, unanswered=state.unanswered + 1)
     actions += [st.Charge(turn.belongs_to)] * _needs_charge(case) + [st.Make(turn)]
     if why or not role.contributes(turn):
-        state = state if state.contribution else replace(state, members=())
+        state = state if _is_bound(state) else replace(state, members=())
         return state, [*actions, st.HoldBack(turn, why)] if why else actions
     if not case.everyone:
         state = replace(state, last_members=case.members, changes=case.changes)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fl.config.cohorts import SMALLEST_HIDING_COHORT
 from secure_fl.config.plan import Plan
 from secure_fl.crypto.derive import digest
 from secure_fl.federation import events, work
@@ -95,7 +96,7 @@ class Run:
         return Sum(turn, cohort, self.quantities(turn), context)
 
     def sizes(self) -> dict[str, int]:
-        weights, moments = (each.length for each in self.quantities(Turn(1, 0)))
+        weights, moments, *_ = (each.length for each in self.quantities(Turn(1, 0)))
         return {"shared_parameters": weights, "moments": moments}
 
     def position(self, session: Session | None) -> Position:
@@ -104,17 +105,19 @@ class Run:
             rules.position(self.role, self.state, now),
             endorsed=(held.round, *held.cohorts) if held else (),
             seen=tuple(self._file.record.seen.get(site, 0) for site in self._config.site_names),
+            at_fault=self._file.record.standing != "sound",
         )
 
     def contribute(
-        self, session: Session, others: Mapping[str, Position]
+        self, session: Session, others: Mapping[str, Position], findings: Mapping[str, Position]
     ) -> tuple[Readiness, Parcel]:
         """Play the turn that follows from the positions. Only `Send` lets values leave the site."""
         before, parts, values = self.state, tuple[bytes, ...](), cast(Values, {})
         readiness: Readiness = "ready"
         self._positions = {**others, self.role.site: self.position(session)}
         self._see({site: each.progress for site, each in others.items()})
-        actions = self.apply(st.Heard(self._situation(session), others))
+        aside = frozenset((site, each.turn.round) for site, each in findings.items())
+        actions = self.apply(st.Heard(self._situation(session), others, aside))
         self._sent, self._means, self._cpu_seconds = None, {}, {}
         self._report_changes(before, session.cohort)
         lacks_units = not before.outcome and any(each.settled for each in others.values())
@@ -133,8 +136,8 @@ class Run:
                     if withheld:
                         self._report_holding_back(turn, "undone", worked=True)
                         return "undone", ()
-                case st.Send(turn):
-                    began = time.process_time()
+                case st.Send(turn, members):
+                    began, values = time.process_time(), self._for(members, values)
                     self._sent = self.sum_of(turn, session, session.cohort), values
                     parts = tuple(session.contribute(*self._sent))
                     self._cpu_seconds["encrypt"] = time.process_time() - began
@@ -215,6 +218,11 @@ class Run:
     def _outcome(self) -> str:
         return self.state.outcome if self.state.settled else ""
 
+    def _for(self, members: st.Members, values: Values) -> Values:
+        """A site's figures hardly change, so sums with and without it would give them away."""
+        hidden = members == self.role.cohort and len(members) >= SMALLEST_HIDING_COHORT
+        return {n: 0 * v if n == "figures" and not hidden else v for n, v in values.items()}
+
     def _see(self, progress: Mapping[str, int]) -> None:
         seen, last = self._file.record.seen, 2 * self._config.rounds + 1
         later = {site: each for site, each in progress.items() if seen.get(site, 0) < each <= last}
@@ -251,6 +259,7 @@ class Run:
             charged=budget.last_charged() if budget else 0,
             capped=self._capped(),
             banned=counts.bans(self.role.cohort),
+            aside=self._file.record.standing == "aside",
         )
         if session is None:
             return now
@@ -269,10 +278,10 @@ class Run:
         kind, fresh = self.role.programme.kind(turn), not self.state.contribution
         quantities = self.quantities(turn) if self.role.contributes(turn) else ()
         names = tuple(quantity.name for quantity in quantities)
-        step = self.role.programme.step(turn)
+        step, back = self.role.programme.step(turn), 0 < self.state.back == turn.round
         request = work.Make(
             kind=kind.name, round=turn.round, step=step, names=names, outcome=self._outcome
-        )
+        ).model_copy(update={"goes_back": back})
         values, made = self._outlet.contribution(request, quantities)
         if kind.release:
             values = self._outlet.noised(kind.release, turn, quantities, values)

@@ -31,9 +31,10 @@ from secure_fl.protocol.decisions import decision_body, read_decision
 from secure_fl.protocol.epoch import Terms, run_digest
 from secure_fl.protocol.errors import PeerError
 from secure_fl.protocol.handshake import Handshake
-from secure_fl.protocol.position import Position, read_position
+from secure_fl.protocol.position import Position, Readiness, finding_label, read_position
 from secure_fl.protocol.roster import Roster
 from secure_fl.protocol.session import Session
+from secure_fl.protocol.sums import Turn
 from secure_fl.results.sums import Figures
 from secure_fl.storage.home import LEDGER_FOLDER, LEDGER_WITNESS
 from secure_fl.storage.place import RunPlace
@@ -136,9 +137,11 @@ class Gate:
                 said = self._shake_hands(step, messages)
                 return self._reply(), said
             case steps.StatePosition():
-                position = run.position(_needed(self._session))
                 # Before anyone is charged, this finds a job that has died and a disk that is full.
-                self._outlet.ask(work.Check(round=position.turn.round + 1), work.Work)
+                self._outlet.ask(work.Check(round=run.state.turn.round + 1), work.Work)
+                if self._session is None and self._file.record.stood_aside:
+                    return self._reply(), ()  # It is asked whether it returns, and is in no epoch.
+                position = run.position(_needed(self._session))
                 signed = _needed(self._session).sign(
                     wire.Kind.POSITION, position.turn, position.body()
                 )
@@ -146,7 +149,9 @@ class Gate:
             case steps.Contribute():
                 session = _needed(self._session)
                 others = self._positions(messages, session.epoch.id)
-                readiness, upload = run.contribute(session, others)
+                signed_findings = list(map(bytes.fromhex, step.findings))
+                findings = self._positions(signed_findings, finding_label(self._place.run))
+                readiness, upload = run.contribute(session, others, findings)
                 return self._reply(readiness=readiness), upload
             case steps.TakeSums():
                 return self._take_sums(step.cohorts, parcels)
@@ -261,6 +266,14 @@ class Gate:
         subject = vouchers.subject(self._config, self._place.run, plan)
         return {"plan": plan, "voucher": self._identity.sign(vouchers.LABEL, subject).hex()}
 
+    def _finding(self) -> str | None:
+        standing, turn = self._file.record.standing, Turn(self._file.record.stood_aside, 0)
+        onward: Readiness = "aside" if standing == "aside" else "ready"
+        body = Position(turn, onward=onward, at_fault=standing != "sound").body()
+        label = finding_label(self._place.run)
+        message = wire.Message(wire.Kind.POSITION, label, body, self._policy.site, turn)
+        return wire.sign(message, self._identity).hex() if turn.round else None
+
     def _reply(self, metrics: Metrics | None = None, **fields: Any) -> SiteReply:
         run, session, attendance = self.run, self._session, None
         if metrics and self._has_dp:
@@ -277,6 +290,7 @@ class Gate:
             shared_parameters=run.sizes()["shared_parameters"],
             lost_rounds=len(run.state.lost),
             attendance=attendance,
+            finding=self._finding(),
             failed_tag=run.sums.failed_tag,
             needs_keys=bool(session and session.halted),
             metrics=metrics if self._policy.share_metrics else None,

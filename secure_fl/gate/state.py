@@ -52,6 +52,8 @@ class State:
     """In hexadecimal, what it has worked out from a sum over all sites."""
     settled: bool = False
     finished: bool = False
+    back: int = 0
+    """The round that it trains from its last good model, because a peer had stood aside."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Situation(NamedTuple):
     banned: bool = False
     other_sums: bool = False
     """Whether this epoch can give it the sum of another cohort."""
+    aside: bool = False
 
 
 # Events.
@@ -126,6 +129,8 @@ class Heard(NamedTuple):
     now: Situation
     others: Mapping[str, Position]
     """The positions that other sites have signed in this epoch."""
+    findings: frozenset[tuple[str, int]] = frozenset()
+    """The sites that have signed that they stood aside, each with the round after which it did."""
 
 
 class Made(NamedTuple):

@@ -9,6 +9,7 @@ from secure_fl.caveats import Caveat
 from secure_fl.federation import work
 from secure_fl.privacy.accounting import ReleaseKind
 from secure_fl.privacy.plan import Plan
+from secure_fl.protocol.position import Standing
 
 
 class GateLink:
@@ -16,6 +17,7 @@ class GateLink:
     plan: Plan
     spent = 0.0
     """The epsilon that the gate last reported."""
+    _standing: Standing | None = None
 
     def secure_sum(self, name: str, vector: NDArray[Any]) -> None:
         """A job's one way out. The gate knows the name's length, range and members from the study.
@@ -30,6 +32,12 @@ class GateLink:
 
     def warn(self, caveat: Caveat, count: int | None) -> None:
         self.ask(work.Warns(caveat=caveat, count=count))
+
+    def stands(self, standing: Standing) -> None:
+        """Tell the gate what came of the second opinion, if that is news."""
+        if standing != self._standing:
+            self.ask(work.Stands(standing=standing))
+            self._standing = standing
 
     def budget(self, patients: int) -> Self:
         """Have the gate plan DP. This link is then a `NoiseSource`.

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from secure_fl.config.history import PastStudy, Rounds, past_study
+from secure_fl.config.history import LABELS_DISAGREE, PastStudy, Rounds, past_study
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.federation.course import cause_of_end
 from secure_fl.federation.pinned import Pinned
 from secure_fl.federation.recorder import typed
 from secure_fl.storage.chain import JOURNAL
+from secure_fl.storage.finding import read_finding
 from secure_fl.storage.journal import journal_key, read_journal
 from secure_fl.storage.metrics import read_metrics
 
@@ -28,7 +29,15 @@ def own_study(config: StudyConfig, site: SiteConfig, folder: Path, kept: int | N
     )
     versions = [*(line.config for line in lines if isinstance(line, Pinned)), config]
     everyone = dict.fromkeys(name for each in versions for name in each.site_names)
-    return past_study(versions, everyone if config.merge_rule.uploads else [site.name], rounds)
+    study = past_study(versions, everyone if config.merge_rule.uploads else [site.name], rounds)
+    # The finding has no noise, so it is kept out of a model that DP covers.
+    return study if config.dp_at(site.name) else with_finding(study, folder)
+
+
+def with_finding(study: PastStudy, folder: Path) -> PastStudy:
+    finding = read_finding(folder)
+    found = (LABELS_DISAGREE,) if finding and finding.disagrees else ()
+    return study.model_copy(update={"findings": found})
 
 
 def global_study(config: StudyConfig, round_: int) -> PastStudy:

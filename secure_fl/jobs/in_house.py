@@ -10,14 +10,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from secure_fl.config.history import PastStudy, Protection
+from secure_fl.config.history import LABELS_DISAGREE, WARNINGS, PastStudy, Protection
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.export.bundle import write_bundle
 from secure_fl.export.in_house_card import in_house_card
 from secure_fl.export.model_files import write_model
 from secure_fl.files.atomic import write_atomically
 from secure_fl.jobs.drafts import files_an_image, new_draft, swap
-from secure_fl.jobs.history import own_study
+from secure_fl.jobs.history import own_study, with_finding
 from secure_fl.models.network import Features
 from secure_fl.storage.earlier_models import IN_HOUSE, IN_HOUSE_SCORES
 from secure_fl.training.in_house import train_in_house
@@ -71,6 +71,7 @@ def _export(learner: Learner, folder: Path) -> None:
     made, site, data = train_in_house(learner), learner.site, learner.data
     evaluation = evaluate(made.network, learner.task, data, "test")
     study = _unprotected(own_study(learner.config, site, folder, None), site.name)
+    study = with_finding(study, folder)
     files, draft = files_an_image(data), new_draft(folder)
     try:
         draft.chmod(0o700)
@@ -78,7 +79,7 @@ def _export(learner: Learner, folder: Path) -> None:
             made.network, made.config, draft, site, files, data.channels, data.units, study
         )
         write_bundle(made.network, description, draft)
-        warning = None
+        warning = WARNINGS[LABELS_DISAGREE] if study.findings else None
         card = in_house_card(
             description, made.share, made.shortened, evaluation, data.identified, warning
         )

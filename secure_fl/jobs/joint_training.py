@@ -58,8 +58,8 @@ class JointTraining(Training):
         stepped = Checkpoint(request.round, state.arrays, {"learner": state.values})
         write_checkpoint(self.folder / STEPPED, stepped)
 
-    def train(self, round_: int, local_units: bytes) -> StoredUpdate:
-        stored = super().train(round_, local_units)
+    def train(self, round_: int, local_units: bytes, goes_back: bool = False) -> StoredUpdate:
+        stored = super().train(round_, local_units, goes_back)
         for name in (GRADIENT, STEPPED):
             (self.folder / name).unlink(missing_ok=True)
         return stored

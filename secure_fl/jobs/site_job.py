@@ -28,6 +28,7 @@ from secure_fl.files.cache_claims import release
 from secure_fl.jobs.data_record import recorded, require_split
 from secure_fl.jobs.device import choose_device, free_device
 from secure_fl.jobs.evaluating import check_earlier_run, check_given_model, evaluate_given
+from secure_fl.jobs.finding import Findings
 from secure_fl.jobs.finish import finish
 from secure_fl.jobs.gate_link import GateLink
 from secure_fl.jobs.joint_training import JointTraining
@@ -55,15 +56,16 @@ class SumWork(NamedTuple):
 
 
 def _make_update(training: Training, gate: GateLink, request: work.Make) -> work.Made:
-    trained = training.train(request.round, bytes.fromhex(request.outcome)).trained
-    update, bound = trained.update, training.learner.config.quantisation.moments
+    stored = training.train(request.round, bytes.fromhex(request.outcome), request.goes_back)
+    update, bound = stored.trained.update, training.learner.config.quantisation.moments
     if request.names and np.abs(update.moments).max(initial=0) > np.float32(bound):
         raise ConfigError(
             f"quantisation.moments: the update's moments lie far outside ±{bound:g}. Raise it"
         )
+    values = vars(update) | {name: np.array(each) for name, each in stored.checks.items()}
     for name in request.names:
-        gate.secure_sum(name, getattr(update, name))
-    return work.Made.model_validate({"rollback": trained.rollback})
+        gate.secure_sum(name, values[name])
+    return work.Made.model_validate({"rollback": stored.trained.rollback})
 
 
 def _vote(training: Training, gate: GateLink, request: work.Make) -> work.Made:
@@ -101,6 +103,7 @@ class SiteJob:
     def __init__(self, downloads: bool = True) -> None:
         self._downloads, self._gate, self._stack = downloads, GateLink(), contextlib.ExitStack()
         self.close = self._stack.close
+        self._findings: Findings | None = None
         self._survey: Surveying | None = None
         self._loaded_with: tuple[work.Load, Withdrawn] | None = None
 
@@ -111,7 +114,10 @@ class SiteJob:
         self._gate.ask = answer
         with self.quietly(self._home):
             try:
-                return self._handle(request)
+                reply = self._handle(request)
+                if self._findings and isinstance(request, work.Load | work.Check | work.Take):
+                    self._gate.stands(self._findings.standing())
+                return reply
             except Exception as error:
                 note_failure(self._home, error)
                 return work.Failed(code=code_of(error))
@@ -218,7 +224,10 @@ class SiteJob:
         training = (JointTraining if config.joint_steps else Training)(learner, home, folder)
         self._training = training
         self._stack.callback(training.close)
-        merged = training.resume()
+        merged, self._findings = training.resume(), training.findings
+        # An exported model stays what it is, whatever happens to the data.
+        if not request.exported:
+            training.review()
         for text in privacy.plan.notes if privacy and merged is None else ():
             note(home, text)
         return work.Loaded(

@@ -1,7 +1,8 @@
 """A round's update, with the model that it came from. It is on disk before it leaves the site."""
 
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from secure_fl.federation.codes import Refusal
@@ -25,6 +26,8 @@ _FIRST_UPDATE_IN_CHECKPOINTS = 5
 class StoredUpdate:
     round: int
     trained: Trained
+    checks: Mapping[str, list[int]] = field(default_factory=dict)
+    """See `Learner.checks`."""
 
 
 def require_room(folder: Path) -> None:
@@ -52,6 +55,7 @@ def write_update(folder: Path, stored: StoredUpdate, state: LearnerState) -> Non
         "loss": trained.loss,
         "validation_loss": trained.validation_loss,
         "rollback": trained.rollback,
+        "checks": stored.checks,
     }
     write_checkpoint(folder / UPDATE, Checkpoint(stored.round, arrays, values))
 
@@ -77,4 +81,5 @@ def read_update(folder: Path) -> tuple[StoredUpdate, LearnerState] | None:
     arrays, values = dict(checkpoint.arrays), checkpoint.values
     update = Update(arrays.pop(_WEIGHTS), arrays.pop(_MOMENTS))
     trained = Trained(update, values["loss"], values["validation_loss"], values["rollback"])
-    return StoredUpdate(checkpoint.round, trained), LearnerState(arrays, values["learner"])
+    stored = StoredUpdate(checkpoint.round, trained, values.get("checks", {}))
+    return stored, LearnerState(arrays, values["learner"])

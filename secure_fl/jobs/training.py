@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secure_fl.caveats import SUMMARY_KEY
 from secure_fl.evaluation.scores import Evaluation
@@ -16,6 +17,7 @@ from secure_fl.federation.codes import Refusal
 from secure_fl.federation.messages import Metrics, Scores
 from secure_fl.federation.site_log import note
 from secure_fl.files.cache_claims import release
+from secure_fl.jobs.finding import Findings
 from secure_fl.jobs.finish import export_global, remove_global
 from secure_fl.jobs.stored_update import (
     UPDATE,
@@ -48,6 +50,7 @@ class Training:
     def __init__(self, learner: Learner, home: Path, folder: Path) -> None:
         self.learner, self._home, self.folder = learner, home, folder
         self._checkpoints = Checkpoints(folder)
+        self.findings = Findings(learner, home, folder)
         self._metrics = MetricsLog(folder, learner.config.tensorboard)
         self.close = self._metrics.close
         self._keep_split: Callable[[], None] | None = learner.data.keep_split
@@ -79,7 +82,11 @@ class Training:
         self._map_arrays()
         return self._round
 
-    def train(self, round_: int, local_units: bytes) -> StoredUpdate:
+    def review(self) -> None:
+        """After `resume`, see whether a finding still holds for the data as it now is."""
+        self.findings.review(self._round, self._save_between_rounds)
+
+    def train(self, round_: int, local_units: bytes, goes_back: bool = False) -> StoredUpdate:
         """The round's update: the stored one if there is one, or else a new one, now stored."""
         if self._stored and self._stored.round == round_:
             return self._stored
@@ -87,10 +94,13 @@ class Training:
         self._store_split()
         if local_units:
             self.learner.adopt(np.frombuffer(local_units, np.bool_))
+        if goes_back and self.learner.go_back():
+            cause = "a peer has found its own labels or weights at fault"
+            note(self._home, f"Round {round_} goes on from the last good model, since {cause}.")
         began = time.process_time()
         trained = self.learner.train(round_)
         self._cpu_seconds = {"train": time.process_time() - began}
-        stored = StoredUpdate(round_, trained)
+        stored = StoredUpdate(round_, trained, self.learner.checks())
         write_update(self.folder, stored, self.learner.state(copy=False))
         self._stored = stored
         self._map_arrays()
@@ -127,6 +137,8 @@ class Training:
         if not untrained:
             self._store_split()
         self._ended = True
+        if self._round and self.learner.site.trains and self.learner.config.seeks_opinions:
+            self.findings.list_cases()
         keep_only_upload(self.folder)
         set_aside(self.folder, self._round)
         remove_global(self.folder)
@@ -153,12 +165,17 @@ class Training:
         """Returns whether the site has now rejected every sum for several rounds running."""
         arrays, began = request.arrays, time.process_time()
         sources = [
-            Source(int(key), sites, Update(arrays[f"{key}/weights"], arrays[f"{key}/moments"]))
+            _source(key, sites, arrays)
             for key, sites in sorted(request.sites.items(), key=lambda each: int(each[0]))
         ]
         self.learner.keep_peers_view(self.folder, request.round, sources)
         merged = self.learner.merge(request.round, sources)
         seconds = self._cpu_seconds | request.cpu_seconds | {"merge": time.process_time() - began}
+        if self.learner.config.seeks_opinions:
+            seconds["merge"] -= merged.opinion_seconds
+            seconds["second_opinion"] = merged.opinion_seconds
+        if merged.doubt:
+            self.findings.record(request.round, merged.doubt)
         verdicts = [Verdict(**_finite(dataclasses.asdict(each))) for each in merged.decisions]
         verdicts += [
             Verdict(cohort=c, accepted=False, reason=r) for c, r in request.rejected.items()
@@ -199,6 +216,11 @@ class Training:
         self._checkpoints.write(Checkpoint(self._round, state.arrays, {"learner": state.values}))
         self._map_arrays()
 
+    def _save_between_rounds(self) -> None:
+        """A round that is trained and not merged has its own state, and stores it as it ends."""
+        if self.stored_round <= self._round:
+            self._save()
+
     def _map_arrays(self) -> None:
         """Until they are next needed, leave large arrays in the files that hold them anyway."""
         upload = None
@@ -214,6 +236,12 @@ class Training:
         self.learner.restore(LearnerState(dict(checkpoint.arrays), checkpoint.values["learner"]))
         self._round = checkpoint.round
         self._metrics.drop_after(self._round)
+
+
+def _source(key: str, sites: int, arrays: Mapping[str, NDArray[Any]]) -> Source:
+    size, figures = arrays.get(f"{key}/size"), arrays.get(f"{key}/figures")
+    mean = Update(arrays[f"{key}/weights"], arrays[f"{key}/moments"])
+    return Source(int(key), sites, mean, None if size is None else int(size[0]), figures)
 
 
 def _finite(value: Any) -> Any:

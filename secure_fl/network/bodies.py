@@ -37,7 +37,9 @@ Reason = Literal[
 ]
 Blocked = Literal["upload", "download"]
 """What keeps failing at a site whose small requests pass."""
-Cause = Literal["loading", "working", "away", Blocked, "fault", "suspended", "holding_back"]
+Cause = Literal[
+    "loading", "working", "away", Blocked, "fault", "suspended", "holding_back", "aside"
+]
 """Why the study waits for a site."""
 _Token = Annotated[str, Field(pattern=r"^[0-9a-f]{0,32}$")]
 

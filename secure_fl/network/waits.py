@@ -15,6 +15,7 @@ CAUSES: dict[Cause, str] = {
     "fault": "has met a fault, or refuses the study",
     "suspended": "is suspended by the coordinator",
     "holding_back": "is held back by its own rules",
+    "aside": "has found that its labels or weights disagree with its peers' (`labels_disagree`)",
 }
 ORDINARY: frozenset[Cause] = frozenset({"loading", "working"})
 _FIRST_SECONDS, _AGAIN_SECONDS = 300.0, 1800.0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from secure_fl.config.exported import rounds_warnings
+from secure_fl.config.history import LABELS_DISAGREE
 from secure_fl.coordinator.invitations import read_invitations
 from secure_fl.coordinator.suspension import suspended
 from secure_fl.errors import InputError
@@ -19,6 +20,7 @@ from secure_fl.operations.serving import read_service
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.site.enrolment import JOIN_FOLDER, joined_runs
+from secure_fl.storage.finding import CASES, read_finding
 from secure_fl.storage.home import IDENTITY, LEDGER_FOLDER, LEDGER_WITNESS, REHEARSALS, RUNS
 from secure_fl.storage.metrics import read_metrics
 from secure_fl.storage.place import SITE
@@ -88,8 +90,10 @@ def _of_coordinator(folder: Path) -> Status:
         summary = read_summary(folder)
         lines = describe_gaps(summary.left_out, summary.missed_rounds)
     lines.append(f"Run {state.run}: {state.completed} of {state.config.rounds} rounds stored.")
+    warnings = [*read_summary(folder).warning_lines()] if (folder / SUMMARY).exists() else []
+    lines[:0] = (text for text in warnings if LABELS_DISAGREE in text)
     if state.status == "finished":
-        lines += ["It has finished.", *read_summary(folder).warning_lines()]
+        lines += ["It has finished.", *(text for text in warnings if text not in lines)]
     elif live:
         lines += _describe_coordinator(live, state.completed)
         if set_aside := suspended(folder):
@@ -173,6 +177,10 @@ def _of_site(home: Path, folder: Path | None, whole_home: bool = False) -> Statu
         if (folder / "model").is_dir():
             lines.append(f"Its model is in {folder / 'model'}.")
             lines += [f"Warning: {text}" for text in rounds_warnings(folder / "model")]
+        if (finding := read_finding(folder)) and finding.disagrees:
+            lines.insert(0, finding.warning)
+        if (folder / CASES).exists():
+            lines.append(f"Some cases look mislabelled, or are hard: see {folder / CASES}.")
     joins = [(of, live) for of, live in running_joins(home) if whole_home or of in (run, None)]
     own = [live for of, live in joins if run is None or of in (run, None)]
     lines += [line for live in own for line in _describe_join(live)]

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
+from secure_fl.crypto.derive import digest
 from secure_fl.protocol.sums import Turn
 from secure_fl.protocol.wire import Message, fault
 
@@ -21,12 +22,15 @@ Readiness = Literal[
     "lost",  # It gave this turn up without a contribution.
     "undone",  # It has undone this round's training, so its update would hide nobody.
     "capped",  # Its privacy budget is spent.
+    "aside",  # It has found its own labels or weights at fault.
     "stopped",  # It has stopped trusting its cohort's sums.
     "members",  # The members are too few for its policy, or have changed too often.
     "regrouped",  # It has sent this turn's contribution for other members.
     "waiting",  # It has gone too long without a sum.
     "unmatched",  # Another member has not signed that it is ready.
 ]
+Standing = Literal["sound", "aside", "overruled"]
+"""What came of a site's second opinion. If its operator has overruled that, the site goes on."""
 Number = Annotated[int, Field(ge=0, lt=2**32)]
 Hash = Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")]
 """SHA-256 in hexadecimal, or empty for none."""
@@ -64,6 +68,8 @@ class Position:
     """The round of the global model that it holds, and then the cohorts behind that model."""
     seen: tuple[Number, ...] = ()
     """For each site of the study, the furthest `progress` that this site has seen of it."""
+    at_fault: bool = False
+    """Whether it has found that its own labels or weights disagree with its peers'."""
 
     @property
     def progress(self) -> int:
@@ -90,6 +96,11 @@ def read_position(message: Message) -> Position:
         return _JSON.validate_json(bytes(message.body), strict=True)
     except ValidationError:
         raise fault(message, "it does not hold a position") from None
+
+
+def finding_label(run: str) -> bytes:
+    """Stands for the epoch in a *finding*: a position whose turn is when the site stood aside."""
+    return digest("finding/v1", run)
 
 
 def split_round(positions: Iterable[Position]) -> int | None:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from secure_fl.config.learning import GuardConfig
 from secure_fl.screening.kernel import Rows, agreement
@@ -26,6 +28,8 @@ class Behaviour:
     """The head's input, averaged over positions: one row an image."""
     pixel_rows: Rows | None
     """The head's input at a fixed sample of positions; None for classification."""
+    glimpses: Rows = field(default_factory=lambda: np.zeros(0, np.float32))
+    """The predictions and labels themselves, thinned out, for the second opinion."""
 
     @property
     def beats_guessing(self) -> bool:
@@ -101,14 +105,21 @@ def _agreement(own: Behaviour, candidate: Behaviour) -> float | None:
     return agreement(own.pixel_rows, candidate.pixel_rows)
 
 
-def tolerated_loss(own: Behaviour, shared_loss: float, guard: GuardConfig) -> float:
+def tolerated_loss(
+    own: Behaviour, shared_loss: float, guard: GuardConfig, round_: int = 1
+) -> float:
     """The loss up to which a site keeps sharing. `shared_loss` is its best merged model's so far.
 
     Its own model is a poor yardstick, having just been fitted to the site's kind of images. Few
     validation patients are a noisy judge, so they widen the margin.
+
+    If every merge so far was bad, so is the best of them. Hence the limit that no merge can move:
+    the site gives up at most half of its lead over guessing, and later little more than a third.
     """
-    usual = max(own.loss, shared_loss)
-    return usual + guard.margin * (1 + 2 / math.sqrt(own.patients)) * max(usual, _LOSS_FLOOR)
+    margin = guard.margin * (1 + 2 / math.sqrt(own.patients))
+    near_own, near_shared = (x + margin * max(x, _LOSS_FLOOR) for x in (own.loss, shared_loss))
+    limit = own.loss + (1 / 3 + 1 / (6 * round_)) * (own.guessing_loss - own.loss)
+    return max(near_own, min(near_shared, limit))
 
 
 def loss_change(before: float, after: float) -> float:

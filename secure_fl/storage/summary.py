@@ -28,7 +28,7 @@ class SiteSummary(Record):
     lost_rounds: int = 0
     """Rounds that its privacy ledger was charged for, and whose training never ended."""
     warnings: tuple[str, ...] = ()
-    """Codes, such as `ended_early` and `untrained`."""
+    """Codes, the gravest first: `labels_disagree`, `untrained` and `ended_early`."""
     bytes_sent: int = 0
     bytes_received: int = 0
     shared_parameters: int = 0

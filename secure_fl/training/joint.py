@@ -1,6 +1,7 @@
 """A learner whose every step follows a noised sum of all sites' gradients."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -16,11 +17,13 @@ from secure_fl.models.probe import Probe
 from secure_fl.privacy.randomness import draw
 from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.totals import own_noise
+from secure_fl.screening.doubts import Doubt
 from secure_fl.training.agreement import GRID, agrees, norm, sketch, within_clipping
 from secure_fl.training.descent import Descent
 from secure_fl.training.learner import Learner
 from secure_fl.training.probe_descent import ProbeDescent
 from secure_fl.training.records import LearnerState, Merged, Screened, Trained
+from secure_fl.training.second_opinion import Round
 from secure_fl.update import Source, Update, Vector
 
 Totals = Mapping[str, NDArray[np.int64]]
@@ -143,7 +146,9 @@ class JointLearner(Learner):
         )
         course.behind, course.lags, course.rejected = course.behind // (1 + bool(sources)), {}, {}
         self._history.end_round([each.accepted for each in decisions], None)
-        return Merged(decisions, None, None, None, self._history.rejecting)
+        began, doubt = time.process_time(), self._consult_shared(round_)
+        seconds = time.process_time() - began
+        return Merged(decisions, None, None, None, self._history.rejecting, doubt, seconds)
 
     def state(self, *, copy: bool = True) -> LearnerState:
         state = super().state(copy=copy)
@@ -159,6 +164,14 @@ class JointLearner(Learner):
 
     def use_memory_mapped(self, state: Mapping[str, NDArray[Any]], upload: Vector | None) -> None:
         """The next step follows at once, and changes the optimiser's state in place."""
+
+    def _consult_shared(self, round_: int) -> Doubt | None:
+        """The sites hold one model, which its peers' patients have shaped more than its own."""
+        if not (self.seeks_opinion and self.config.seeks_opinions and self.site.trains):
+            return None
+        peers = Source(0, self._trainers - 1, Update(weights := self.weights(), self._moments))
+        with self.trying(weights):
+            return self._opinion.of_labels(Round(round_, weights, None, [peers], {}, None))
 
     def _sketch(self) -> NDArray[np.int64]:
         return sketch(self.weights(), self._grid, self._sketched.length, self._sketched.bound)

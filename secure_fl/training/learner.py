@@ -2,7 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +20,11 @@ from secure_fl.merge.scores import Moments
 from secure_fl.merge.table import local_units, moments_length
 from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
+from secure_fl.screening.doubts import Doubt, Doubts
 from secure_fl.screening.history import History
+from secure_fl.screening.last_good import LastGood
+from secure_fl.screening.pooled import Pooled, Scatter, figures
+from secure_fl.screening.reasons import Reason
 from secure_fl.screening.screen import Behaviour, loss_change
 from secure_fl.tasks.own_code import vet_own_code
 from secure_fl.tasks.table import task_of
@@ -26,13 +32,14 @@ from secure_fl.training.best import Best
 from secure_fl.training.ending import Ending
 from secure_fl.training.following import follow
 from secure_fl.training.leakage_inputs import keep_for_leakage
-from secure_fl.training.merging import Merger, Own
+from secure_fl.training.merging import Merge, Merger, Own
 from secure_fl.training.moments import measure_moments, withholds_moments
 from secure_fl.training.pace import PaceScreen
 from secure_fl.training.parameters import Parameters
 from secure_fl.training.peers_view import PeersView, step_seen
 from secure_fl.training.picture import write_units
 from secure_fl.training.records import LearnerState, Merged, Screened, Trained
+from secure_fl.training.second_opinion import Round, SecondOpinion
 from secure_fl.training.trainer import Snapshot, Trainer
 from secure_fl.training.validate import Panel, observe
 from secure_fl.training.views import Views
@@ -92,6 +99,12 @@ class Learner:
         self._history = History()
         self._pace = PaceScreen(config) if privacy else None
         self._saturations = 0
+        self._opinion = SecondOpinion(
+            self.task, self.network, self._parameters, self._train, self._val
+        )
+        self._good = LastGood()
+        self.seeks_opinion = False
+        """Whether `merge` takes a second opinion. Whoever would act on that sets it."""
         if privacy:
             privacy.bind(self.network, self.task.losses)
 
@@ -158,7 +171,9 @@ class Learner:
             return merged
         weights, history = self.weights(), self._history
         reach = history.reach(weights, self._parameters.sizes)
-        own = Own(Update(weights, self._moments), self._current(), reach, history.shared_loss or 0)
+        update, now = Update(weights, self._moments), self._current()
+        self._remember(round_, weights, now)
+        own = Own(update, now, reach, history.shared_loss or 0, self._good.lowest or math.inf)
         filled = [self._with_local_units(source, weights) for source in sources]
         start, pace = weights if history.start is None else history.start, self._pace
         sound = [each for each in filled if not pace or pace.passes(round_, start, each)]
@@ -166,6 +181,9 @@ class Learner:
         judged = dict(zip(sound, outcome.decisions, strict=True))
         decisions = (judged.get(each, Screened(each.cohort, False, "too_far")) for each in filled)
         outcome = replace(outcome, decisions=tuple(decisions))
+        began = time.process_time()
+        doubt = self._consult(round_, own, sources, filled, outcome)
+        seconds = time.process_time() - began
         self._parameters.write(outcome.weights)
         self._behaviour, self._locality = outcome.behaviour, outcome.locality
         if outcome.specificity is not None:
@@ -180,7 +198,55 @@ class Learner:
             score,
             outcome.temperature,
             history.rejecting,
+            doubt,
+            seconds,
         )
+
+    def checks(self) -> dict[str, list[int]]:
+        """What the site adds to the round's sum for its peers' second opinions, and its own."""
+        if not (self.config.pools_opinions and self.site.trains):
+            return {}
+        own = self._opinion.read(now.glimpses if (now := self._current()) else None)
+        return {
+            "size": self._scatter().size(self._upload).tolist(),
+            "figures": figures(own, self._opinion.doubts.rounds > 0).tolist(),
+        }
+
+    def go_back(self) -> bool:
+        """Go on from the last good model, unless the present one is as good. Says if it did."""
+        if (weights := self._good.instead_of(self._validation_loss())) is not None:
+            self.assign(weights)
+        return weights is not None
+
+    def reconsider(self, pooled: Pooled | None) -> Reason | None:
+        """Try changed data on the peers' model that doubted it. If all is well, go on from that."""
+        peers = self.weights() if self._good.weights is None else self._good.weights
+        with self.trying(peers):
+            reason = self._opinion.again(peers, pooled)
+        if reason is None:
+            self._opinion.doubts = Doubts()
+        # Under DP the finding must not change the model, from which the uploads come.
+        if reason is None and not self._privacy:
+            # All that the site has learnt and measured so far rests on the wrong labels.
+            self.assign(peers)
+            self._history, self._ending.best = History(), None
+            self._good = LastGood(self._good.weights)
+        return reason
+
+    def overlaps(self, weights: Vector, side: str) -> NDArray[np.float64]:
+        """How well a model agrees with each label of `train` or `val`. See `Reading.overlaps`."""
+        with self.trying(weights):
+            return self._opinion.overlaps(side)
+
+    @contextmanager
+    def trying(self, weights: Vector) -> Iterator[None]:
+        """Put other weights in the network for a while."""
+        own = self._parameters.copy()
+        self._parameters.write(weights)
+        try:
+            yield
+        finally:
+            self._parameters.load(own)
 
     def keep_best(self) -> int | None:
         """Go back to the best round's model, and return that round; None if none was kept."""
@@ -218,9 +284,11 @@ class Learner:
         tensors = self.trainer.tensors().items()
         arrays = {name: np.array(each.cpu().numpy(), copy=copy) for name, each in tensors}
         arrays |= {"specificity": self._specificity, "locality": self._locality}
-        optional = {"mask": self._local, "start": self._history.start}
+        optional = {"mask": self._local, "start": self._history.start, "good": self._good.weights}
         arrays |= {name: array for name, array in optional.items() if array is not None}
-        state = LearnerState(arrays, {"saturations": self._saturations, **self._history.values()})
+        values = {"saturations": self._saturations, **self._history.values()}
+        values |= {"doubts": self._opinion.doubts.values(), "good": self._good.values()}
+        state = LearnerState(arrays, values)
         state = self._pace.added_to(state) if self._pace else state
         return self._ending.best.added_to(state) if self._ending.best else state
 
@@ -233,6 +301,8 @@ class Learner:
         self._moments = np.zeros(self._moment_count, np.float32)
         self._saturations = state.values["saturations"]
         self._history = History.stored(arrays.get("start"), state.values)
+        self._opinion.doubts = Doubts.stored(state.values.get("doubts"))
+        self._good = LastGood(arrays.get("good"), *state.values.get("good", ()))
         if self._pace:
             self._pace.restore(state)
         self._ending.best, self._ending.tailored = Best.stored_in(state), False
@@ -241,6 +311,7 @@ class Learner:
         """Use these stored arrays, which are mapped from files, in place of its own copies."""
         self._upload = self._upload if upload is None else upload
         self._history.start = state.get("start", self._history.start)
+        self._good.weights = state.get("good", self._good.weights)
         self.trainer.use_memory_mapped(state)
 
     def epsilon(self) -> float | None:
@@ -260,6 +331,36 @@ class Learner:
 
     def _fit(self, round_: int) -> float | None:
         return self.trainer.fit(round_)
+
+    def _remember(self, round_: int, weights: Vector, now: Behaviour | None) -> None:
+        """Keep the last good model for as long as a peer may yet stand aside."""
+        is_needed = self.config.pools_opinions and round_ < self.config.rounds
+        if self.seeks_opinion and not is_needed:
+            self._good.weights = None
+        is_needed &= self.seeks_opinion
+        if now:
+            self._good.offer(weights if is_needed else None, now.loss, self.config.guard.margin)
+
+    def _consult(
+        self, round_: int, own: Own, sent: Sequence[Source], filled: Sequence[Source], seen: Merge
+    ) -> Doubt | None:
+        """`sent` are the sources as they came, and `filled` the same as whole models."""
+        if not (self.seeks_opinion and self.config.seeks_opinions and sent):
+            return None
+        share, weights = self._scatter().share(self._upload, sent), own.update.weights
+        now = Round(round_, weights, own.behaviour, filled, seen.seen, share)
+        upload = self._whole(self._upload, weights)
+        doubt = self._opinion.of_weights(now, upload, self._good.lowest)
+        if (doubt := doubt or self._opinion.of_labels(now)) and doubt.peers is not None:
+            # Its own models are spoilt, so the last good one is its peers'.
+            self._good = LastGood(doubt.peers)
+        return doubt
+
+    def _scatter(self) -> Scatter:
+        sizes, sent = self._parameters.sizes, self._sent()
+        if not isinstance(sent, slice):
+            sizes = [int(each.sum()) for each in np.split(sent, np.cumsum(sizes)[:-1])]
+        return Scatter(sizes, self.config.quantisation.weights)
 
     def _check(self, loss_before: float | None) -> str | None:
         """Return the reason to roll the trained model back, or None if it is sound."""
@@ -309,11 +410,15 @@ class Learner:
         return self._units.spread(~self._local, True)
 
     def _with_local_units(self, source: Source, own: Vector) -> Source:
-        if self._local is None:
-            return source
-        weights = own.copy()
-        weights[self._sent()] = source.mean.weights
+        weights = self._whole(source.mean.weights, own)
         return replace(source, mean=Update(weights, source.mean.moments))
+
+    def _whole(self, upload: Vector, own: Vector) -> Vector:
+        if self._local is None:
+            return upload
+        weights = own.copy()
+        weights[self._sent()] = upload
+        return weights
 
     def _observe(self, weights: Vector | None = None) -> Behaviour:
         if weights is not None:

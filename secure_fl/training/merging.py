@@ -1,8 +1,9 @@
 """The end of a round: screen the cohort means, and merge those that pass."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from secure_fl.merge.means import step_towards
 from secure_fl.merge.rules import COMBINE, Offer
 from secure_fl.merge.scores import Floats
 from secure_fl.merge.units import Units
+from secure_fl.screening.kernel import Rows
 from secure_fl.screening.reach import Reach
 from secure_fl.screening.screen import (
     Behaviour,
@@ -38,6 +40,8 @@ class Merge:
     temperature: float | None = None
     specificity: Floats | None = None
     decisions: tuple[Screened, ...] = ()
+    seen: Mapping[int, Rows] = field(default_factory=dict)
+    """By cohort, the `Behaviour.glimpses` of each candidate that was tried."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,6 +54,8 @@ class Own:
     """None if the site does not know where it began the round."""
     shared_loss: float
     """The lowest validation loss of its initial model and of any merge so far; 0 if unknown."""
+    lowest_loss: float = math.inf
+    """The lowest that its own training has reached. A bad merge raises the present one."""
 
 
 class Merger:
@@ -72,8 +78,8 @@ class Merger:
         self.screening_seconds = 0.0
 
     def merge(self, round_: int, own: Own, sources: Sequence[Source]) -> Merge:
-        started = time.process_time()
-        judged = {source: self._screen(round_, own, source) for source in sources}
+        started, seen = time.process_time(), dict[int, Rows]()
+        judged = {source: self._screen(round_, own, source, seen) for source in sources}
         self.screening_seconds += time.process_time() - started
         accepted = {source: each for source, each in judged.items() if each.accepted}
         outcome = unmerged = Merge(own.update.weights, own.behaviour, np.ones(len(self._units)))
@@ -92,13 +98,14 @@ class Merger:
             Screened(source.cohort, each.accepted, each.reason, each.agreement, each.loss_change)
             for source, each in judged.items()
         )
-        return replace(outcome, decisions=screened)
+        return replace(outcome, decisions=screened, seen=seen)
 
-    def _screen(self, round_: int, own: Own, source: Source) -> Judgement:
+    def _screen(self, round_: int, own: Own, source: Source, seen: dict[int, Rows]) -> Judgement:
         observe, guard = self._observe, self._config.guard
         if self._config.screening == "none" or observe is None or own.behaviour is None:
             return Judgement("unscreened")
         candidate = observe(source.mean.weights)
+        seen[source.cohort] = candidate.glimpses
         if self._config.screening == "ntk":
             return ntk(own.behaviour, candidate, guard)
         stepped = step_towards(own.update.weights, source.mean.weights, _TRIAL_STEP)
@@ -119,7 +126,8 @@ class Merger:
             return None
         if not all(own.reach.covers(source.mean.weights) for source in sources):
             return None
-        return tolerated_loss(own.behaviour, own.shared_loss, self._config.guard)
+        best = replace(own.behaviour, loss=min(own.behaviour.loss, own.lowest_loss))
+        return tolerated_loss(best, own.shared_loss, self._config.guard, round_)
 
     def _combine(self, round_: int, own: Update, accepted: Sequence[Source]) -> Merge:
         setting = self._config.fca.temperature

@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from secure_fl.screening.doubts import Doubt
 from secure_fl.update import Update
 
 
@@ -45,6 +46,9 @@ class Merged:
     temperature: float | None = None
     rejecting: int = 0
     """For how many rounds running the site has rejected every sum that it was offered."""
+    doubt: Doubt | None = None
+    """Set in the round in which the site concludes that it is at fault itself."""
+    opinion_seconds: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,6 +16,7 @@ from secure_fl.models.devices import send
 from secure_fl.models.network import Network
 from secure_fl.screening.screen import Behaviour
 from secure_fl.tasks.base import Task
+from secure_fl.training.readings import MOST_MASKS, glimpse
 from secure_fl.training.sampling import foreground_odds, shows_structure
 from secure_fl.training.views import Batch
 
@@ -76,6 +77,7 @@ def observe(network: Network, task: Task, panel: Panel, batches: Iterable[Batch]
     """Run the network over `batches`, which hold the panel's images in order."""
     inputs: list[Tensor] = []
     losses, guesses, tallies, images, pixels = [], [], [], [], []
+    glimpses: list[Tensor] = []
     network.eval()
     with network.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         for features, labels in batches:
@@ -83,6 +85,8 @@ def observe(network: Network, task: Task, panel: Panel, batches: Iterable[Batch]
             losses.append(task.losses(logits, labels))
             guesses.append(task.losses(logits.new_zeros(logits.shape), labels))
             tallies.append(task.tally(logits, labels))
+            if not task.outputs.per_pixel or sum(map(len, glimpses)) < MOST_MASKS:
+                glimpses.append(glimpse(task, logits, labels))
             rows = _rows(network.head, inputs[-1], len(labels))
             inputs.clear()
             images.append(rows.mean(1))
@@ -95,6 +99,7 @@ def observe(network: Network, task: Task, panel: Panel, batches: Iterable[Batch]
         guessing_loss=panel.loss(torch.cat(guesses)),
         image_rows=torch.cat(images).cpu().numpy(),
         pixel_rows=torch.cat(pixels).cpu().numpy() if pixels else None,
+        glimpses=torch.cat(glimpses).cpu().numpy(),
     )
 
 

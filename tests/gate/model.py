@@ -56,6 +56,8 @@ class Setting:
     """False for `merge: none`."""
     undoes: bool = False
     """Whether the job may undo a round's training."""
+    findings: bool = False
+    """Whether the job may find its labels wrong, and site c may sign that it has, in any round."""
     restores: bool = False
     """Whether the site's home may be put back to its start. Its mates sign what they have seen."""
 
@@ -124,7 +126,14 @@ class Model:
         return rules.position(self.roles[name], site.state, self._now(site, members, False))
 
     def contribute(
-        self, name: str, site: Site, members: st.Members, told: Told, capped=False, undoes=False
+        self,
+        name: str,
+        site: Site,
+        members: st.Members,
+        told: Told,
+        capped=False,
+        undoes=False,
+        found="",
     ) -> list[Move]:
         """The ways in which this step can go. The first is the one without a fault."""
         others, before = dict(told), site.state.turn
@@ -133,12 +142,17 @@ class Model:
         mates = [others[each] for each in members if each in others]
         receipts = tuple(sorted((m.sum_round, m.receipt) for m in mates if m.sum_round))
         facts = (ob.Receipts(name, receipts, len(members)),) if receipts else ()
-        heard = st.Heard(self._now(site, members, capped), others)
+        signed = frozenset([(C, before.round)] * (found == C))
+        now = self._now(site, members, capped)._replace(aside=found == name)
+        heard = st.Heard(now, others, signed)
         site, actions = self._apply(name, site, heard)
         if site.state.turn != before:
             left = len(SITES) - sum(each.onward in GONE for each in others.values())
             deserted = left < self.roles[name].fewest
             facts += (ob.Moved(name, site.state.turn, _vouched(before, others), deserted),)
+            if self.setting.findings:
+                back = (C,) * (found == C) if site.state.back == site.state.turn.round else None
+                facts += (ob.Began(name, now.aside, back),)
         points, changed, values = [(facts, site)], [], ""
         for action in actions:
             match action:
@@ -202,9 +216,10 @@ class Model:
         self, name: str, site: Site, members: st.Members, shown: tuple, summed: bool
     ) -> set[Move]:
         s, moves = self.setting, set(self._crashes(name, [((), site)]))
-        faults = {False, s.dp and s.ends}, {False, s.undoes}
-        for *true, lie, capped, undoes in product(*shown, s.lies, *faults):
-            moves.update(self.contribute(name, site, members, sum(true, lie), capped, undoes))
+        faults = {False, s.dp and s.ends}, {False, s.undoes}, {"", *(name, C) * s.findings}
+        for *true, lie, capped, undoes, found in product(*shown, s.lies, *faults):
+            told = sum(true, lie)
+            moves.update(self.contribute(name, site, members, told, capped, undoes, found))
         if s.restores:
             moves.add(((), self.start[0].but(seen=site.seen)))
         for own, others in product({"", "true" * summed, *s.forgeries}, {False, s.other_cohort}):

@@ -35,6 +35,15 @@ class Moved:
 
 
 @fact
+class Began:
+    site: str
+    aside: bool
+    """Whether its job has found its own labels wrong."""
+    back: tuple[str, ...] | None
+    """If it trains from its last good model, the sites that have signed that they stand aside."""
+
+
+@fact
 class Charged:
     site: str
     round: int
@@ -174,6 +183,20 @@ def few_changes(model, memory, fact):
     changes += fact.members != members
     forbid(changes > model.setting.changes, "many changes of members")
     return fact.members, changes
+
+
+def going_back(model, memory, fact):
+    """Remembers who was missing from a sum, and for whom the site has gone back in this turn."""
+    missing, signed, ever = memory or (frozenset(), None, False)
+    match fact:
+        case Began(_, aside, back):
+            forbid(aside, "trained on wrong labels")
+            forbid(ever and back is not None, "went back twice")
+            signed, ever = back, ever or back is not None
+        case Sent(_, _, _, members):
+            missing |= set(model.programme.sites) - set(members)
+            forbid(signed is not None and missing - set(signed), "a site that differs")
+    return missing, signed, ever
 
 
 def finished_is_final(model, finished, fact):

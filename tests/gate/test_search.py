@@ -19,6 +19,7 @@ step of the coordinator, in any number of steps.
 
 import inspect
 import textwrap
+from dataclasses import replace
 from functools import cache
 from itertools import combinations_with_replacement, product
 
@@ -53,6 +54,7 @@ def pairs(*positions):
 
 
 READY = both(*(at(turn) for turn in UPDATES))
+LENIENT = both(*(replace(at(turn), most_changes=2) for turn in UPDATES))
 SPENT = both(*(at(turn, says="capped") for turn in UPDATES))
 RECEIPTS = tuple(
     ((B, at(turn, "closed", **b)), (C, at(turn, "closed", sum_round=turn.round, receipt=c)))
@@ -93,6 +95,7 @@ SETTINGS = {
         lies=((), *READY, *RECEIPTS), forgeries=("x",), most_alone=2, dp=True, other_cohort=True
     ),
     "undone": Setting(lies=((), *READY), undoes=True, other_cohort=True),
+    "findings": Setting(lies=LENIENT, epochs=ANY_MEMBERS[:3], changes=2, findings=True),
     "no sums": Setting(lies=((), *READY), dp=True, most_alone=1, sums=False),
     "restored": Setting(lies=((), *READY), restores=True),
     "vote": Setting(lies=OUTCOMES, vote=True, forgeries=("x", "y")),
@@ -132,6 +135,7 @@ def observers(setting):
     if not setting.sums:
         yield from (*CHARGES, ob.few_lost)
         return
+    yield from [ob.going_back] * setting.findings
     yield from (ob.each_act, ob.few_changes, ob.no_long_stretch, ob.splits_stop)
     yield from [*CHARGES * setting.dp, *[ob.finished_is_final, ob.no_early_end] * setting.ends]
     yield from [ob.one_outcome] * setting.vote + [ob.not_far_ahead] * (setting.schedule == "cosine")
@@ -177,6 +181,9 @@ GUARDS = {
     "is_second_contribution": always("is_second_contribution", False),
     "is_confirmed": always("is_confirmed", True),
     "is_worth_working": always("is_worth_working", True),
+    "goes_back": rewritten(rules, "goes_back", "(fixed or whole)", "True"),
+    "go back once": rewritten(rules, "goes_back", "not before.back", "True"),
+    "_is_bound": rewritten(rules, "_is_bound", "0 < state.back", "9 < state.back"),
     "is_over": always("is_over", True),
     "_is_deserted": always("_is_deserted", True),
     "_needs_charge": always("_needs_charge", False),
@@ -194,6 +201,10 @@ GUARDS = {
 }
 FINDINGS = {
     "finished is final": ("dp", ob.finished_is_final, "worked after finishing"),
+    "stand aside": ("findings", ob.going_back, "trained on wrong labels"),
+    "goes_back": ("findings", ob.going_back, "a site that differs"),
+    "go back once": ("findings", ob.going_back, "went back twice"),
+    "_is_bound": ("findings", ob.going_back, "a site that differs"),
     "never go back": ("one site's word", CONTRIBUTIONS[0], "reused pad"),
     "a closed turn stays closed": ("dp", CHARGES[0], "trained twice"),
     "few lost rounds": ("no sums", ob.few_lost, "budget lost"),

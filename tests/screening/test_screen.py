@@ -48,6 +48,12 @@ def test_one_validation_patient_is_given_a_wider_margin():
     assert tolerated_loss(one, 0.1, GuardConfig()) > tolerated_loss(many, 0.1, GuardConfig()) > 0.5
 
 
+def test_bad_merges_never_become_the_yardstick():
+    own = replace(behaviour(0.4), guessing_loss=1.8)
+    limits = [tolerated_loss(own, 1.62, GuardConfig(), round_) for round_ in (1, 6)]
+    assert 1.1 >= limits[0] > limits[1] > tolerated_loss(own, 0.4, GuardConfig())
+
+
 def test_a_large_change_to_a_small_tensor_is_out_of_reach():
     start, step = np.zeros(1002, np.float32), np.full(1002, 0.01, np.float32)
     reach = Reach(start, step, [1000, 2])

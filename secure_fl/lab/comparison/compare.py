@@ -66,7 +66,8 @@ class _Run:
 
     @property
     def config(self) -> StudyConfig:
-        config = self.method.config.model_copy(update={"seed": self.seed})
+        # Methods are compared with every site in every round, so none may stand aside.
+        config = self.method.config.model_copy(update={"seed": self.seed, "second_opinion": False})
         return with_faults(config, self.scenario.faults)
 
     @property
