@@ -12,11 +12,17 @@ if TYPE_CHECKING:
     from secure_fl.reports.plan import StudyPlan
 
 
-def plan(config: Config, *, out: StrPath, overrides: Overrides | None = None) -> "StudyPlan":
-    """Write the document by which a study is approved into `out`. It reads no data."""
+def plan(
+    config: Config, *, out: StrPath, overrides: Overrides | None = None, patients: int | None = None
+) -> "StudyPlan":
+    """Write the document by which a study is approved into `out`.
+
+    The forecast under DP is for so many training `patients`. By default they are counted, if all
+    the data is on this machine. Nothing else is read of it.
+    """
     from secure_fl.reports import plan as plan_module
 
-    return plan_module.plan(as_study(config, overrides), as_path(out))
+    return plan_module.plan(as_study(config, overrides), as_path(out), patients)
 
 
 # Not `audit`: importing the subpackage of that name would replace the function.

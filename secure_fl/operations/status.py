@@ -212,4 +212,7 @@ def _budget(home: Path, folder: Path) -> str:
     policy = load_terms(home)
     cap = f" of {policy.epsilon_cap:g}" if policy.epsilon_cap else ""
     spent = epsilon(ledger.releases(), delta := policy.delta_cap)
-    return f"{title}: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."
+    text = f"{title}: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."
+    if (alone := epsilon(ledger.releases(), delta, alone=True)) > spent:
+        text += f" That relies on shared noise. If all other sites collude, it is {alone:.2f}."
+    return text

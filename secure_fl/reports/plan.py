@@ -32,6 +32,7 @@ from secure_fl.planning.tally import tally
 from secure_fl.privacy.exposure import peers_see
 from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import make_plan
+from secure_fl.reports.forecast import Forecast, count_patients, forecast, forecast_warnings
 from secure_fl.reports.pages import write_page
 from secure_fl.reports.policies import CapUse, LocalPolicies, cap_sentence
 from secure_fl.storage.home import site_home
@@ -104,6 +105,7 @@ class StudyPlan(Versioned):
     exposures: tuple[Exposure, ...]
     budgets: tuple[Budget, ...]
     caps: tuple[CapUse, ...]
+    forecast: Forecast | None = None
     traffic: PlannedTraffic | None
     """None if the model was not built."""
     limits: tuple[str, ...]
@@ -111,10 +113,17 @@ class StudyPlan(Versioned):
     """All that the hash covers."""
 
 
-def plan(config: StudyConfig, out: Path) -> StudyPlan:
-    """Write plan.html and plan.json into `out`. It builds the model, and reads no data."""
+def plan(config: StudyConfig, out: Path, patients: int | None = None) -> StudyPlan:
+    """Write plan.html and plan.json into `out`. It builds the model.
+
+    Without `patients`, it counts them for the forecast if all the data is on this machine.
+    """
+    if patients is not None and patients < 1:
+        raise InputError("--patients: must be at least 1. Give those of all sites together.")
+    if patients is None and forecast(config, None):
+        patients = count_patients(config)
     with output_folder(out):
-        result = _with_traffic(plan_from_settings(config), config)
+        result = _with_traffic(plan_from_settings(config, patients=patients), config)
         write_record(out / PLAN_FILE, result)
         write_page(out / PLAN_PAGE, **page_context(result, config))
     return result
@@ -150,10 +159,13 @@ def _with_traffic(result: StudyPlan, config: StudyConfig) -> StudyPlan:
         return result.model_copy(update={"warnings": (*result.warnings, warning)})
 
 
-def plan_from_settings(config: StudyConfig, home: Callable[[str], Path] = site_home) -> StudyPlan:
+def plan_from_settings(
+    config: StudyConfig, home: Callable[[str], Path] = site_home, patients: int | None = None
+) -> StudyPlan:
     """Return the plan without its traffic. It builds no model, so no code of the study runs."""
     mode, exposures, local = _mode(config), _exposures(config), LocalPolicies.read(config, home)
-    warnings, budgets = _warnings(config, exposures, local), tuple(_budgets(config))
+    budgets, expected = tuple(_budgets(config)), forecast(config, patients)
+    warnings = (*_warnings(config, exposures, local), *forecast_warnings(config, expected))
     return StudyPlan(
         configuration=config.digest().hex(),
         about=config.about,
@@ -172,6 +184,7 @@ def plan_from_settings(config: StudyConfig, home: Callable[[str], Path] = site_h
         exposures=exposures,
         budgets=budgets,
         caps=tuple(local.cap_uses()),
+        forecast=expected,
         traffic=None,
         limits=trust.limits(mode),
         settings=json.loads(json.dumps(config.agreed())),

@@ -4,6 +4,7 @@ import re
 import pytest
 import yaml
 
+import secure_fl
 from secure_fl.crypto.identity import Identity
 from secure_fl.storage.policy_file import load_policy
 from tests.audit.kit import DP, HOSTILE, Page, audit, command, plan, private_study, verified
@@ -72,10 +73,10 @@ def test_collusion_is_worked_out_for_these_very_cohorts(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "codes"),
     [
-        ({"dp": DP}, ["cohort_cost"]),
+        ({"dp": DP}, ["cohort_cost", "cannot_learn"]),
         (
             {"dp": DP, "at": {1: {"dp": DP | {"clip_norm": 1e-3}}}},
-            ["uneven_settings", "cohort_cost"],
+            ["uneven_settings", "cohort_cost", "cannot_learn", "separate_steps"],
         ),
         ({"screening": "none"}, ["no_dp", "no_screening", "cohort_cost"]),
         ({"merge": "none"}, ["no_dp"]),
@@ -195,3 +196,18 @@ def test_a_study_that_configures_itself_shows_its_limits_and_no_model(tmp_path, 
     assert "configures itself, for a GPU with 8 GB" in first_page(tmp_path)
     assert ("survey" in warnings(planned), planned["traffic"]) == (dp is None, None)
     assert ("training.steps" in page, "resnet18" in page) == (True, False)
+
+
+def test_the_forecast_warns_of_a_study_that_cannot_learn(tmp_path):
+    def planned(patients=None, sites=6, **dp):
+        config = tiny_study(sites, patients=10, dp={"epsilon": 1} | dp)
+        return secure_fl.plan(config, out=tmp_path, patients=patients)
+
+    few, many = planned(epsilon=0.1), planned(5000)
+    assert few.forecast.patients == 42
+    assert "cannot_learn" in {warning.code for warning in few.warnings}
+    assert "cannot_learn" not in {warning.code for warning in many.warnings}
+    assert few.forecast.kept < 0.5 < 0.9 < many.forecast.kept
+    assert many.forecast.sentence in (tmp_path / "plan.html").read_text("utf-8")
+    local, shared = (each.forecast.needed[-1][1] for each in (many, planned(noise="shared")))
+    assert local / shared == pytest.approx(5**0.5, rel=0.1)
