@@ -6,9 +6,9 @@ from secure_fl.crypto.derive import DIGEST_BYTES
 from secure_fl.crypto.exchange import ENCAPSULATION_BYTES, SEAL_OVERHEAD
 from secure_fl.crypto.identity import SIGNATURE_BYTES
 from secure_fl.crypto.schemes import scheme_for
-from secure_fl.federation.programme import step_quantities
 from secure_fl.protocol.codec import Codec
 from secure_fl.protocol.epoch import HELLO_BYTES
+from secure_fl.protocol.joint_step import step_quantities
 from secure_fl.protocol.parts import Subject
 from secure_fl.protocol.sums import Quantity, Turn
 from secure_fl.protocol.wire import NO_EPOCH, Kind, Message, encode

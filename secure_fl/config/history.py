@@ -85,7 +85,8 @@ class Guarantee(Record):
     @classmethod
     def of(cls, dp: DpConfig) -> "Guarantee":
         fields = dp.model_dump(include=set(cls.model_fields))
-        return cls(**fields | {"colluders": dp.colluders if dp.noise == "shared" else None})
+        colluders = dp.colluders if dp.noise == "shared" else None
+        return cls.model_validate(fields | {"colluders": colluders})
 
 
 class Protection(Record):

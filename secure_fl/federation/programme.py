@@ -18,6 +18,7 @@ from secure_fl.files.records import Record
 from secure_fl.merge.table import local_units, moments_length
 from secure_fl.planning.bins import SENSITIVITY, survey_length
 from secure_fl.privacy.accounting import ReleaseKind
+from secure_fl.protocol.joint_step import step_quantities
 from secure_fl.protocol.position import START, Hash, Position
 from secure_fl.protocol.sums import STEP_SLOTS, Quantity, Turn, Values, widest
 from secure_fl.update import WHOLE_BOUND
@@ -65,17 +66,6 @@ def _update(config: Study, shape: Shape, local: bytes) -> tuple[Quantity, ...]:
         Quantity("weights", shape.weights - kept, config.quantisation.weights),
         Quantity("moments", moments, config.quantisation.moments),
         *(checks if config.pools_opinions else ()),
-    )
-
-
-def step_quantities(config: Study, weights: int) -> tuple[Quantity, ...]:
-    """The clipped gradients with their count. The rest follows from earlier sums: a sketch of the
-    site's model, and how many gradients have never reached it."""
-    bound = widest(max(map(len, config.summed_cohorts)))
-    return (
-        Quantity("gradient", weights + 1, bound, exact=True, sensitivity=2**18),
-        Quantity("sketch", 64, bound, exact=True),
-        Quantity("missed", 1, bound, exact=True),
     )
 
 

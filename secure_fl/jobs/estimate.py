@@ -69,7 +69,7 @@ def estimate(config: StudyConfig, site: SiteConfig, survey: Survey, cost: StepCo
     images = Counter(survey.sides[entry.key] for entry in survey.entries)
     dp, cohorts = config.dp_at(site.name), len(config.summed_cohorts)
     steps = dp.steps if dp else cost.steps_for(images["train"])
-    seen = min(images["val"], cost.most_validated)
+    seen = 0 if dp else min(images["val"], cost.most_validated)
     # It validates after training, for each sum that it screens, and after merging.
     validations = (cohorts + 2) * math.ceil(seen / config.training.batch_size)
     batches = steps * _batches_a_step(config, site, survey) + _FORWARD_SHARE * validations

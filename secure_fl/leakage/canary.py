@@ -30,7 +30,6 @@ from secure_fl.config.dp import DpConfig
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError
 from secure_fl.federation.noise import with_noise
-from secure_fl.federation.programme import step_quantities
 from secure_fl.leakage.one_run import CanaryResult, judge
 from secure_fl.models.build import build_network
 from secure_fl.models.network import Features, Network
@@ -40,6 +39,7 @@ from secure_fl.privacy.plan import Plan, make_plan
 from secure_fl.privacy.randomness import draw, uniform
 from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.spending import Budget
+from secure_fl.protocol.joint_step import step_quantities
 from secure_fl.tasks.base import Task
 from secure_fl.tasks.table import task_of
 from secure_fl.training.optimiser import Optimiser

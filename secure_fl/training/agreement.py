@@ -27,7 +27,7 @@ def sketch(weights: Vector, grid: float, length: int, bound: float) -> NDArray[n
     signed = np.zeros(-(-len(weights) // length) * length)
     signed[: len(weights)] = weights * _signs(len(weights))
     bins = np.nan_to_num(signed.reshape(-1, length).sum(axis=0) / grid, nan=bound)
-    return np.rint(bins.clip(-bound, bound)).astype(np.int64)
+    return np.asarray(np.rint(bins.clip(-bound, bound)), np.int64)
 
 
 def agrees(error: float, members: int, own: Vector, grid: float) -> bool:

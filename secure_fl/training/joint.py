@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import RunError
-from secure_fl.federation.programme import step_quantities
 from secure_fl.models.probe import Probe
 from secure_fl.privacy.randomness import draw
 from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.totals import own_noise
+from secure_fl.protocol.joint_step import step_quantities
 from secure_fl.screening.doubts import Doubt
 from secure_fl.training.agreement import GRID, agrees, norm, sketch, within_clipping
 from secure_fl.training.descent import Descent
@@ -221,9 +221,8 @@ class JointLearner(Learner):
         config, name = self.config, self.site.name
         # An extension changes the noise, and by about as much at every site.
         stretch = 1.0
-        if plan := self._privacy.plan if self._privacy else None:
-            added = plan.noise_multiplier / math.sqrt(plan.shares)
-            stretch = added / own_noise(config, name, "gradients")
+        if self._privacy:
+            stretch = self._privacy.plan.gradients.own_noise / own_noise(config, name, "gradients")
         return [
             sorted(stretch * own_noise(config, each, "gradients") for each in cohort)[::-1]
             for cohort in config.summed_cohorts

@@ -12,7 +12,6 @@ from scipy import stats
 from secure_fl.errors import ConfigError
 from secure_fl.federation.amendment import check_extension
 from secure_fl.federation.codes import Refusal
-from secure_fl.federation.programme import step_quantities
 from secure_fl.gate.noise import noised
 from secure_fl.gate.record import RecordFile, RunRecord, read_run_record
 from secure_fl.privacy import allowances
@@ -21,6 +20,7 @@ from secure_fl.privacy.plan import make_plan
 from secure_fl.privacy.randomness import integer_noise
 from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.spending import open_budget
+from secure_fl.protocol.joint_step import step_quantities
 from secure_fl.protocol.sums import STEP_SLOTS, Quantity, Turn, widest
 from tests.privacy.sites import independent_epsilon
 from tests.studies import tiny_study
