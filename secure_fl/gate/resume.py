@@ -64,7 +64,8 @@ def _amended(
 ) -> dict[str, object]:
     """What changes in the record. Only the site's own operator can allow more rounds."""
     state, before = record.state, begun.rounds if record.state.finished else None
-    if record.extension and not state.finished and state.turn.round <= record.extension.after:
+    last = state.turn.belongs_to
+    if record.extension and not state.finished and last <= record.extension.after:
         # Until the site trains again, one extension may replace another that a peer has refused.
         before = record.extension.rounds_before
     if before is None or config.rounds <= before or config.digest() == begun.digest():
@@ -83,9 +84,9 @@ def _amended(
             "to extend it. To agree, run `secure-fl approve` on the longer study now, or "
             f"take {', '.join(sorted(shorter))} out of `configurations`.",
         )
-    check_further_rounds(config, policy, place, state.turn.round)
+    check_further_rounds(config, policy, place, last)
     return {
         "state": rules.step(Role.of(Programme(config), policy), state, Extended())[0],
-        "extension": Extension(after=state.turn.round, rounds_before=before),
+        "extension": Extension(after=last, rounds_before=before),
         "results": None,
     }

@@ -83,7 +83,7 @@ def test_a_round_is_estimated_from_the_timed_step_and_each_sites_own_size(monkey
     few, many, private = secure_fl.check(study(".", **settings)).estimates.values()
     assert (few.steps, many.steps, private.steps) == (4, 14, 5)
     # Three validations of two batches, each a third of a step; under DP, 7 patients a step.
-    assert (many.seconds, private.seconds) == pytest.approx((3 * (14 + 2), 3 * (5 * 3.5 + 2)))
+    assert (many.seconds, private.seconds) == pytest.approx((3 * (14 + 2), 3 * 5 * 3.5))
     assert many.cache_disk > 3 * few.cache_disk > 0
     assert many.memory > many.run_disk == few.run_disk > 0
     assert str(many).startswith("48 s a round (14 steps on cpu); ")

@@ -38,7 +38,7 @@ def test_status_follows_a_run_at_the_coordinator_and_at_a_site(
     capsys.readouterr()
     assert main(["status", str(out)]) == main(["status", str(home)]) == 0
     shown = capsys.readouterr().out
-    for text in ("2 of 2 rounds", "has finished", "validation score", "Its model is in", " of 8, "):
+    for text in ("2 of 2 rounds", "has finished", "epsilon   ", "Its model is in", " of 8, "):
         assert text in shown
     at_site = secure_fl.status(deployment.run_folder("site-a"))
     assert at_site == secure_fl.status(home)

@@ -49,7 +49,9 @@ def test_the_noise_really_added_has_the_claimed_scale(tmp_path):
 
 def test_an_empty_draw_adds_noise_and_counts(tmp_path, monkeypatch):
     real = randomness.uniform
-    monkeypatch.setattr(randomness, "uniform", lambda n: np.ones(n) if n == 10 else real(n))
+    monkeypatch.setattr(
+        randomness, "uniform", lambda n, *keys: real(n, *keys) if keys else np.ones(n)
+    )
     config = study({"sample_rate": 0.1, "steps": 1, "clip_norm": 1}, image_size=[2, 2])
     site = Site(config, [1] * 10, tmp_path, wide())
     site.train()
