@@ -207,10 +207,10 @@ def test_a_site_stops_at_its_cap(tmp_path):
     site = Site(study(), [1] * 4, tmp_path, cap=6.0)
     assert 0 < spend_all(site) < 5
     assert site.privacy.epsilon() <= 6
-    steps = len(site.gradients)
+    again = Site(study(), [1] * 4, tmp_path, cap=6.0)
     with pytest.raises(BudgetSpent):
-        site.train()
-    assert len(site.gradients) == steps
+        again.train()
+    assert not again.gradients
 
 
 def test_a_second_run_adds_to_the_first_and_keeps_to_its_own_epsilon(tmp_path):
