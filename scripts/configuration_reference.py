@@ -78,7 +78,18 @@ _GUIDES = {
 }
 # A study for each case that has defaults of its own, from the widest case to the narrowest.
 _EXAMPLES: dict[str, dict[str, Any]] = {
-    "a study in 3D or of patches": {"image_size": [8, 8, 8], "dp": {"epsilon": 1}},
+    "a study in 3D or of patches": {
+        "image_size": [8, 8, 8],
+        "dp": {"epsilon": 1},
+        "model": {"backbone": "unet"},
+    },
+    "[joint DP steps](dp.md#joint-steps) with no `model`, or with `probe`. `dp.steps` is 40 / "
+    "`rounds`, and at most 8": {"image_size": [64, 64], "dp": {"epsilon": 1}},
+    "the same in classification. With findings, it is divided by their number": {
+        "task": "classification",
+        "image_size": [64, 64],
+        "dp": {"epsilon": 1},
+    },
     "any study without DP": {"task": "classification"},
     "segmentation without DP": {"model": {"backbone": "unet"}},
     "segmentation on `resnet18` without DP": {},

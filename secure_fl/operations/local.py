@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from secure_fl.config.alone import without_dp
 from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.config.load import load_config
 from secure_fl.config.plan import Plan
@@ -100,6 +101,9 @@ def _fetch_weights(config: StudyConfig) -> None:
         from secure_fl.models.build import build_network
 
         build_network(config)
+        if site := next((each for each in config.sites if config.dp_at(each.name)), None):
+            with contextlib.suppress(InputError):  # Then the sites only lack `in-house/`.
+                build_network(without_dp(config, site))
 
 
 def set_up(config: StudyConfig, out: Path, address: str) -> StudyConfig:
