@@ -41,9 +41,9 @@ def noised(
     if any(_FURTHEST * own * each.sensitivity > each.bound / 2 for each in private):
         raise Refusal("config", "The noise is too large to be summed. Raise `dp.epsilon`.")
     draw = _draw(budget, file, kind, turn, digest_of(values), own)
-    return with_noise(
-        private, values if draw.paid else blank, bytes.fromhex(draw.secret), draw.noise
-    )
+    # A draw may be older than an amendment too. If it was sent, the rules refuse the new values.
+    secret, own = bytes.fromhex(draw.secret), max(own, draw.noise)
+    return with_noise(private, values if draw.paid else blank, secret, own)
 
 
 def _draw(

@@ -89,8 +89,8 @@ def test_training_and_test_patients_each_have_the_whole_budget():
 class Site:
     """A gate's budget and record, in a study with a survey and results."""
 
-    def __init__(self, folder, name="site-a", dp=DP, **terms):
-        config = tiny_study(5, dp=dp, at={4: TESTER})
+    def __init__(self, folder, name="site-a", dp=DP, sites=5, **terms):
+        config = tiny_study(sites, dp=dp, at={sites - 1: TESTER})
         self.budget = open_budget(config, name, None, folder / "ledger", **terms)
         stored = (folder / "record.json").exists()
         self.file = RecordFile(
@@ -141,6 +141,13 @@ class TestAllowances:
             assert 2.96 < independent_epsilon(own, 1e-5) <= 3
         with pytest.raises(Refusal):
             site.give("gradients", turn=STEP)
+
+    def test_a_draw_from_before_a_site_was_dropped_holds_its_share_too(self, tmp_path):
+        before, after = (
+            Site(tmp_path, dp=SHARED, sites=sites, run="one").give("gradients", turn=STEP)
+            for sites in (5, 4)
+        )
+        assert after.var() / before.var() == pytest.approx(3 / 2, rel=0.01)
 
     def test_a_site_that_cannot_pay_sends_its_noise_alone(self, tmp_path):
         given = (site := Site(tmp_path, dp=SHARED, cap=0.5)).give("results")
