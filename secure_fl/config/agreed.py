@@ -51,6 +51,7 @@ class Training(Part, Protocol):
     learning_rate: float
     optimiser: Any
     schedule: Any
+    keep: Any
     metrics: Any
 
 

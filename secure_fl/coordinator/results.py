@@ -69,7 +69,8 @@ class Pooling:
     def _pool(self, trains: bool) -> None:
         """Write results.json, or raise `_NoResults`. A lost site is awaited for a while."""
         parties, patience, failures = self._parties, self._config.deadlines.round, 0
-        if (done := read_results(self._out)) and done.rounds == self._config.rounds:
+        done = read_results(self._out)
+        if done and (done.run, done.rounds) == (parties.state.run, self._config.rounds):
             return
         also = " Each first trains a model alone." * trains
         self._listener(Notice(f"The sites pool their results.{also}"))

@@ -11,6 +11,7 @@ from secure_fl.coordinator.run import SitesLeftOut
 from secure_fl.errors import ConfigError, DataError, RunError
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.gate.admission import broken_terms
+from secure_fl.operations.approval import Choices, propose_update
 from secure_fl.operations.local import set_up
 from secure_fl.reports.plan import plan_from_settings
 from secure_fl.results.report import read_results
@@ -213,12 +214,11 @@ def test_settings_that_do_not_fit_are_refused_with_a_remedy(settings, text):
         tiny_study(**settings)
 
 
-def test_approve_and_plan_say_what_is_released(tmp_path, monkeypatch):
+def test_approve_and_plan_say_what_is_released(tmp_path):
     results = {"subgroups": ["sex"], "release_model": True}
     config = set_up(tiny_study(results=results, global_model=True), tmp_path, "127.0.0.1")
-    monkeypatch.setenv("SECURE_FL_HOME", str(tmp_path / "homes"))
     plan = plan_from_settings(config)
     assert {"pooling", "results", "model"} < {kind.type for kind in plan.messages}
-    approving = secure_fl.approve(config, site="site-a", loosen=True).warnings
+    approving = propose_update(config, "site-a", tmp_path / "homes" / "site-a", Choices()).warnings
     for texts in approving, [warning.text for warning in plan.warnings]:
         assert any("by `sex`" in text and "It gets the global model" in text for text in texts)
