@@ -5,13 +5,14 @@ from pathlib import Path
 
 from secure_fl.audit.log import AGGREGATOR
 from secure_fl.audit.words import listed
+from secure_fl.config.history import LABELS_DISAGREE
 from secure_fl.console.auditing import AUDIT_FILES, audit_action
 from secure_fl.console.downloads import Offer, offers
 from secure_fl.console.records import (
     events,
     journal,
     last_audit,
-    pooled_results,
+    or_warning,
     results_page,
     seconds_left,
 )
@@ -26,7 +27,7 @@ from secure_fl.network.live import STATUS, CoordinatorLive, Presence
 from secure_fl.network.waits import CAUSES
 from secure_fl.operations.status import read_live
 from secure_fl.reports.run import titled_scores
-from secure_fl.results.report import RESULTS, TABLE
+from secure_fl.results.report import RESULTS, TABLE, read_results
 from secure_fl.storage.run_state import AGGREGATOR_FOLDER, RUN, RunState, read_run_state
 from secure_fl.storage.site_state import GLOBAL_FOLDER
 from secure_fl.storage.summary import SUMMARY, Summary, read_summary
@@ -48,6 +49,8 @@ class _Known:
     run: RunState | None
     live: CoordinatorLive | None
     summary: Summary | None
+    disagreeing: frozenset[str]
+    """The sites that have reported their own labels or weights as wrong."""
     suspended: frozenset[str]
     coordinated: bool
     """False for the folder of `simulate` or `run`."""
@@ -87,7 +90,7 @@ def page(visit: Visit) -> Page:
     scores = {name: titled_scores(each.metrics) for name, each in shared.items()}
     context = {
         "known": known,
-        "results": pooled_results(folder, warnings),
+        "results": or_warning(read_results, folder, warnings),
         "state": _state(known),
         "hospitals": [_hospital(name, known) for name in dict.fromkeys(names)],
         "seconds_left": seconds_left(log.all(Sums), left),
@@ -119,10 +122,12 @@ def _read(folder: Path) -> _Known:
     live = read_live(folder, CoordinatorLive)
     # The summary of an earlier end stays in the folder while further rounds run.
     ended = run and (run.status == "finished" or (run.endings and not live))
-    summary = read_summary(folder) if ended and (folder / SUMMARY).exists() else None
+    latest = read_summary(folder) if (folder / SUMMARY).exists() else None
+    sites, summary = latest.sites if latest else {}, latest if ended else None
+    disagreeing = frozenset(site for site in sites if LABELS_DISAGREE in sites[site].warnings)
     invitations = read_invitations(folder)
     coordinated = bool(invitations) or (folder / STATUS).exists()
-    return _Known(invitations, run, live, summary, suspended(folder), coordinated)
+    return _Known(invitations, run, live, summary, disagreeing, suspended(folder), coordinated)
 
 
 def _state(known: _Known) -> State:
@@ -167,6 +172,8 @@ def _hospital(name: str, known: _Known) -> Hospital:
 
 
 def _standing(name: str, known: _Known, presence: Presence | None) -> State:
+    if name in known.disagreeing:
+        return State("Labels in doubt", "bad", f"It {CAUSES['aside']}. Its own console says how.")
     if known.summary and (result := known.summary.sites.get(name)):
         return {
             "finished": State("Finished", "good", "It has done its part."),

@@ -1,12 +1,13 @@
 """What the pages of sites and coordinators both take from a run's journal, results and audit."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 from secure_fl.audit.evidence import Evidence, SiteEvidence
 from secure_fl.audit.incidents import Incident, incidents
@@ -14,14 +15,16 @@ from secure_fl.audit.log import AGGREGATOR, Log, read_log
 from secure_fl.audit.result import Audit
 from secure_fl.console.visits import NotFound, Page
 from secure_fl.console.words import State
+from secure_fl.errors import SecureFLError
 from secure_fl.federation.events import InRound
 from secure_fl.files.records import StorageError, read_record
 from secure_fl.reports.audit import AUDIT_FILE
 from secure_fl.reports.results import results_context
 from secure_fl.results.report import PAGE as RESULTS_PAGE
-from secure_fl.results.report import Results, read_results
+from secure_fl.results.report import read_results
 from secure_fl.storage.chain import HEAD, JOURNAL
 
+_T = TypeVar("_T")
 _RECENT_ROUNDS = 6
 _VERDICTS = {
     "passed": State("Passed", "good", "The records verify."),
@@ -66,11 +69,11 @@ def results_page(folder: Path) -> Page:
     return Page(RESULTS_PAGE, results_context(results))
 
 
-def pooled_results(folder: Path, warnings: list[str]) -> Results | None:
-    """If they cannot be read, say so in `warnings`, and let the rest of the page be shown."""
+def or_warning(read: Callable[[Path], _T], folder: Path, warnings: list[str]) -> _T | None:
+    """If a record cannot be read, say so in `warnings`, and let the rest of the page be shown."""
     try:
-        return read_results(folder)
-    except StorageError as error:
+        return read(folder)
+    except SecureFLError as error:
         warnings.append(str(error))
         return None
 

@@ -33,6 +33,7 @@ SITE: dict[str, View] = {
     "GET runs/{run}/files/{file}": runs.file,
     "POST runs/{run}/audit": runs.audit,
     "POST runs/{run}/finish": runs.finish,
+    "POST runs/{run}/go-on": runs.go_on,
     "GET datasets": datasets.overview,
     "POST datasets": datasets.add,
     "GET datasets/{dataset}": datasets.page,

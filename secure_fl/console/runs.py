@@ -11,24 +11,24 @@ from secure_fl.caveat_sentences import SENTENCES
 from secure_fl.config.exported import rounds_warnings
 from secure_fl.console.auditing import AUDIT_FILES, audit_action
 from secure_fl.console.downloads import Offer, offers
-from secure_fl.console.records import events, last_audit, pooled_results, results_page
+from secure_fl.console.records import events, last_audit, or_warning, results_page
 from secure_fl.console.standing import Run, read_run, run_folders
 from secure_fl.console.tasks import Action
 from secure_fl.console.visits import Page, Visit
-from secure_fl.console.words import explain
-from secure_fl.errors import SecureFLError
+from secure_fl.errors import InputError
 from secure_fl.federation.events import DataWarning, Sent, Shared
 from secure_fl.operations.studies import list_studies
 from secure_fl.reports.run import own_scores, titled_scores
 from secure_fl.results.patients import ALONE_SCORES, GLOBAL_SCORES
-from secure_fl.results.report import RESULTS, TABLE
+from secure_fl.results.report import RESULTS, TABLE, read_results
 from secure_fl.storage.earlier_models import IN_HOUSE, IN_HOUSE_SCORES
-from secure_fl.storage.finding import read_finding
+from secure_fl.storage.finding import CASES, PICTURE, overrule, read_finding
 from secure_fl.storage.metrics import RoundMetrics, read_metrics
 from secure_fl.storage.site_state import GLOBAL_FOLDER
+from secure_fl.storage.survey_warnings import read_survey_warnings
 
 _MODELS = ("model", GLOBAL_FOLDER, IN_HOUSE)
-_PAGES = ("examples.png", "labels.png", "survey.html", RESULTS, TABLE)
+_PAGES = ("examples.png", PICTURE, CASES, "survey.html", RESULTS, TABLE)
 _SCORES = {GLOBAL_FOLDER: GLOBAL_SCORES, IN_HOUSE: IN_HOUSE_SCORES, "alone": ALONE_SCORES}
 _CURVES = {
     "validation_score": ("Score on validation patients (higher is better)", "score out of 100"),
@@ -53,19 +53,16 @@ class Departures:
 def page(visit: Visit) -> Page:
     run = _run(visit)
     folder, log = run.folder, run.log
-    happened, warnings, metrics = events(folder, log), [], []
-    try:
-        metrics = read_metrics(folder)
-        if (finding := read_finding(folder)) and finding.disagrees:
-            warnings.append(finding.warning)
-        warnings += rounds_warnings(folder / "model")
-    except SecureFLError as error:
-        warnings.append(explain(error))
+    happened, warnings = events(folder, log), list[str]()
+    metrics = or_warning(read_metrics, folder, warnings) or []
+    or_warning(read_finding, folder, warnings)
+    warnings += or_warning(rounds_warnings, folder / "model", warnings) or []
+    warnings += read_survey_warnings(folder)
     warnings += [SENTENCES[line.code] for line in log.all(DataWarning)]
     warnings += [f"Round {e.round}: {e.text}" for e in happened if e.kind in _SERIOUS]
     context = {
         "run": run,
-        "results": pooled_results(folder, warnings),
+        "results": or_warning(read_results, folder, warnings),
         "warnings": list(dict.fromkeys(warnings)),
         "events": happened,
         "curves": list(_curves(metrics)),
@@ -101,6 +98,23 @@ def finish(visit: Visit) -> Action:
         done="The run has ended, and its model is ready",
         failed="The run could not be ended",
         work=("secure_fl", *command),
+    )
+
+
+def go_on(visit: Visit) -> Action:
+    folder = visit.find("run", run_folders(visit.folder))
+
+    def work() -> None:
+        if not overrule(folder):
+            raise InputError("This hospital no longer stands aside in this run.")
+
+    return Action(
+        ("clear", visit.party.name, "--labels"),
+        f"runs/{visit.address['run']}",
+        doing="Letting the run go on",
+        done="This hospital takes part again",
+        failed="Nothing was changed",
+        work=work,
     )
 
 

@@ -1,5 +1,6 @@
 """Where each of a site's runs stands."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,6 +20,7 @@ from secure_fl.operations.serving import read_service
 from secure_fl.operations.status import running_joins
 from secure_fl.operations.studies import Study
 from secure_fl.storage.datasets import ledger_folders
+from secure_fl.storage.finding import Finding, read_finding
 from secure_fl.storage.home import REHEARSALS, RUNS
 from secure_fl.storage.place import SITE
 from secure_fl.storage.site_state import read_site_state
@@ -43,6 +45,13 @@ class Run:
     @property
     def began(self) -> datetime | None:
         return next((line.time for line in self.log.all(Pinned)), None)
+
+    @property
+    def finding(self) -> Finding | None:
+        """What the site has found wrong with its own labels or weights and not put right."""
+        with contextlib.suppress(SecureFLError):  # The run's own page names the damage.
+            return found if (found := read_finding(self.folder)) and found.disagrees else None
+        return None
 
     @property
     def synthetic(self) -> bool:

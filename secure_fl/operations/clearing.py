@@ -21,7 +21,8 @@ def clear_strikes(site: str) -> dict[str, int]:
 def clear_findings(site: str) -> list[Finding]:
     """Let a site go on in each run in which it stands aside. Returns what it had found."""
     home = _home(site)
-    runs = [home, *(run for kind in (RUNS, REHEARSALS) for run in sorted((home / kind).glob("*")))]
+    kinds = (home / REHEARSALS, *(folder / RUNS for folder in ledger_folders(home)))
+    runs = [home, *(run for kind in kinds for run in sorted(kind.glob("*")))]
     if not (found := [finding for run in runs if (finding := overrule(run))]):
         raise InputError(f"{home}: this site stands aside in no run. Leave out --labels.")
     return found

@@ -6,6 +6,7 @@ import threading
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
@@ -13,8 +14,11 @@ from playwright.sync_api import expect, sync_playwright
 import secure_fl
 from secure_fl.data.layouts.split import read_kept
 from secure_fl.data.layouts.withdrawn import read_withdrawn
+from secure_fl.data.sheet import save_sheet, tile
 from secure_fl.federation import work
 from secure_fl.jobs.finish import finish
+from secure_fl.screening.reasons import Reason
+from secure_fl.storage.finding import PICTURE, Finding, read_finding, write_finding
 from secure_fl.storage.home import site_home
 from tests.audit.kit import HOSTILE
 from tests.console.kit import NAMES, console, propose, state_of
@@ -230,6 +234,24 @@ def test_a_hospital_goes_from_its_invitation_to_its_audit_by_keyboard(stack, tmp
     assert list(read_withdrawn(site_home("north")).patients) == [patient]
     site.follow("Datasets")
     site.shows("Not checked")
+
+
+def test_a_run_in_trouble_says_what_to_do(real, browse):
+    run = real.at("site-a")
+    reason = Reason("inverted").text
+    write_finding(run, Finding(round=2, kind="inverted", reason=reason, standing="aside"))
+    save_sheet([tile(np.eye(16)[None], np.eye(16, dtype=np.uint8), "a")], (), run / PICTURE)
+    shutil.rmtree(run / "model", ignore_errors=True)
+    (real.at("site-a", "second") / "journal.head").write_text("{}")
+    site = browse(run.parents[1])
+    site.check("studies-failing", "Records damaged")
+    site.page.locator(".card", has_text="Check the labels").get_by_role("link").click()
+    site.check("run-failing", reason.partition(":")[0])
+    site.page.wait_for_function("() => document.querySelector('figure img').naturalWidth > 0")
+    site.page.get_by_text("The labels are right").press("Enter")
+    site.press("Yes, take part again")
+    site.shows("You have let it go on")
+    assert read_finding(run).standing == "overruled"
 
 
 def test_a_risky_proposal_stays_text_on_a_phone_and_a_stranger_sees_nothing(stack, browse):

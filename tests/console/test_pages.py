@@ -13,6 +13,7 @@ from secure_fl.network.live import STATUS, CoordinatorLive, Presence
 from secure_fl.storage.home import site_home
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.run_state import read_run_state, write_run_state
+from secure_fl.storage.summary import read_summary, write_summary
 from tests.audit.kit import PATIENT, Page
 from tests.console.kit import Visitor, contents, propose, state_of
 from tests.federation.harness import write_images
@@ -180,5 +181,9 @@ def test_the_coordinator_sees_who_is_awaited_and_why_and_no_unreleased_score(sta
     assert "site-a ✓ yes Awaited It has been training for 5 minutes" in text
     assert "site-b no Not connected Its silence has lasted 2 hours" in text
     assert "site-c ✓ yes Blocked It cannot send its answer" in text
+    summary = read_summary(real.first)
+    doubted = summary.sites["site-a"].model_copy(update={"warnings": ("labels_disagree",)})
+    write_summary(real.first, summary.model_copy(update={"sites": {"site-a": doubted}}))
+    assert "site-a ✓ yes Labels in doubt" in visitor.text()
     write_record(real.first / STATUS, live.model_copy(update={"stopped": True}))
     assert "Nothing is coordinating it" in visitor.text()
