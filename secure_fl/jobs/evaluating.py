@@ -19,6 +19,7 @@ from secure_fl.files.cache_claims import release
 from secure_fl.jobs.finish import EXAMPLES
 from secure_fl.models.build import build_network
 from secure_fl.results.patients import OWN_SCORES, scored
+from secure_fl.storage.finding import read_finding
 from secure_fl.tasks.table import task_of
 
 
@@ -41,6 +42,11 @@ def check_given_model(config: StudyConfig) -> None:
 
 def check_earlier_run(config: StudyConfig, data: SiteData, earlier: Path) -> None:
     """Raise `DataError` unless that run has scored some of this study's test patients."""
+    if (finding := read_finding(earlier)) and finding.standing == "aside":
+        raise DataError(
+            "results.of_run: in that run this site found that its labels disagree with its peers', "
+            "so its scores would mislead. Have the site left out of this study"
+        )
     patients = {fold_id(origin.patient) for origin in data.test.origins}
     if patients and patients.isdisjoint(scored(config, earlier / OWN_SCORES)):
         raise DataError(

@@ -16,6 +16,7 @@ from secure_fl.operations.local import set_up
 from secure_fl.reports.plan import plan_from_settings
 from secure_fl.results.report import read_results
 from secure_fl.storage.checkpoints import read_checkpoint, write_checkpoint
+from secure_fl.storage.finding import Finding, write_finding
 from tests.federation.harness import DriverKilled, Rig, make_homes, once, run_folder
 from tests.studies import tiny_study
 
@@ -179,6 +180,10 @@ def test_a_study_that_only_evaluates_scores_an_earlier_run_or_a_given_model(stud
     secure_fl.simulate(later, out=tmp_path / "later", progress=False)
     cell = read_results(tmp_path / "later").subgroups["diagnosis"]["DCM"]
     assert cell.dice == pytest.approx(dice(first, parity=[0]))
+    finding = Finding(round=1, kind="weights", reason="", standing="aside")
+    write_finding(first / "sites" / "site-c", finding)
+    with pytest.raises(DataError, match="site-c"):
+        Rig(tmp_path / "doubtful").simulate(later)
 
     given, out = first / "sites" / "site-a" / "model", tmp_path / "given"
     model = later.model.model_dump() | {"weights": str(given)}
