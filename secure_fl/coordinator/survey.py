@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from secure_fl.config.plan import Plan
+from secure_fl.coordinator.findings import Findings
 from secure_fl.coordinator.parties import Parties
 from secure_fl.coordinator.retries import ATTEMPTS, Retries, SitesMissing
 from secure_fl.coordinator.rounds import Rounds
@@ -33,7 +34,9 @@ def survey(parties: Parties, out: Path, listener: Listener) -> RunState:
     retries.go_on()
     if not plan:
         listener(Notice("The study states no `image_size`, so the sites survey their data."))
-        plan = _summed(parties, Rounds(parties, retries, listener), out)
+        # Nothing is trained yet, so there is no summary to write.
+        findings = Findings(parties, out, listener, summarise=lambda: None)
+        plan = _summed(parties, Rounds(parties, retries, findings, listener), out)
     try:
         config = completed(parties.state.config, plan)
     except ValueError as error:
