@@ -21,6 +21,7 @@ class Plan(Section):
     spacing: Annotated[tuple[_Millimetres, ...], Field(min_length=2, max_length=3)] | None = None
     intensity: Literal["zscore"] | None = None
     window: _Windows | None = None
+    neighbours: Literal[True] | None = None
     backbone: Literal["resnet18", "unet", "dynunet"] | None = None
     width: _Count | None = None
     batch_size: _Count | None = None

@@ -10,7 +10,7 @@ from secure_fl.config.planning import PLANNED
 from secure_fl.config.study import StudyConfig
 
 SECTIONS = {
-    **dict.fromkeys(("fit", "spacing", "intensity", "window"), "preprocessing"),
+    **dict.fromkeys(("fit", "spacing", "intensity", "window", "neighbours"), "preprocessing"),
     **dict.fromkeys(("backbone", "width"), "model"),
     **dict.fromkeys(("batch_size", "steps"), "training"),
 }

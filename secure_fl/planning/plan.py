@@ -45,7 +45,7 @@ def explained(total: Counts, config: StudyConfig) -> list[tuple[str, str, str]]:
 def _written(value: object) -> str:
     if isinstance(value, tuple):
         return _written(value[0]) if len(value) == 1 else f"[{', '.join(map(_written, value))}]"
-    return "null" if value is None else str(value)
+    return "null" if value is None else str(value).lower()
 
 
 def required_dims(config: StudyConfig) -> tuple[int, str] | None:
@@ -80,7 +80,8 @@ def _planned(total: Counts, config: StudyConfig) -> Draft:
     if dims == 3 and not data.volumes:
         data = replace(data, volumes=True, sides=(*data.sides[:2], USUAL_SLICES))
     draft = Draft(config, data, dims)
-    for decide in _channels, _network, _scaling, _least_batch, _input, _larger_batch, _length:
+    network = _channels, _network, _scaling, _neighbours
+    for decide in *network, _least_batch, _input, _larger_batch, _length:
         decide(draft)
     draft.reasons["image_size"] = f"{why} {draft.reasons['image_size']}"
     draft.reasons["planning"] = _costs(draft)
@@ -150,6 +151,16 @@ def _scaling(draft: Draft) -> None:
     ):
         reason = "Values without a unit differ between scanners, so each volume is standardised."
         draft.choose("intensity", "zscore", reason)
+
+
+def _neighbours(draft: Draft) -> None:
+    data, study = draft.data, draft.study
+    is_thin = draft.slices > 1 and not (data.thick or data.some_flat)
+    has_room = (data.channels, study.input_channels, len(study.preprocessing.windows)) == (1, 3, 1)
+    is_free = study.outputs.per_pixel and not (draft.private or study.model.weights)
+    if is_thin and has_room and is_free:
+        reason = "The slices are thin, so the two next to each one help to outline it."
+        draft.choose("neighbours", True, reason)
 
 
 def _least_batch(draft: Draft) -> None:

@@ -47,6 +47,17 @@ def test_thick_slices_are_2d_on_a_cpu_and_3d_on_a_gpu():
     assert (gpu.model.backbone, gpu.preprocessing.spacing) == ("dynunet", (1.5, 1.5, 8))
 
 
+def test_only_thin_grey_slices_are_stacked_with_their_neighbours():
+    def stacked(images, **settings):
+        return planned(images, planning={"dims": 2}, **settings).preprocessing.neighbours
+
+    assert stacked(THIN)
+    assert stacked(image(THIN.sides, THIN.spacing, (ct(),)), model={"backbone": "resnet18"})
+    assert not stacked(THIN, preprocessing={"neighbours": False})
+    assert not stacked(THIN, channels=1)
+    assert not any(map(stacked, (THICK, X_RAY, image(THIN.sides, THIN.spacing, (MRI,) * 3))))
+
+
 def test_a_cpu_coarsens_a_large_scan_only_as_far_as_its_thinnest_structure_allows():
     def spacing(thickness):
         scan = image((512, 512, 400), (0.8, 0.8, 1), thickness=thickness)
@@ -208,7 +219,7 @@ def test_plans_are_the_same_on_every_processor():
         study = open_study(planning=planning)
         plans += [plan_from(total_of(cohort(name), study), study) for name in COHORTS]
     text = "".join(plan.model_dump_json() for plan in plans)
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "42b5e28834abf14e", text
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "bfa3d5e86873dea4", text
 
 
 @pytest.mark.parametrize("channels", [{"channels": 2}, {"channel_names": ["CT", "PET"]}])
