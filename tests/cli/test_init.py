@@ -54,7 +54,7 @@ def test_thick_ct_series_give_a_2d_study_with_a_window_and_a_label_map(tmp_path)
         series(tmp_path / f"a/images/{number}", image, Modality="CT")
         save(tmp_path / f"a/labels/{number}.nii", mask * np.uint8(100))
     config = init(tmp_path / "study.yaml", tmp_path / "a")
-    assert (config.image_size, config.model.backbone) == ((48, 32), "resnet18")
+    assert (config.image_size, config.model.backbone) == ((32, 32), "dynunet")
     assert config.preprocessing.window == (160, 260)
     assert config.sites[0].label_map == {0: "background", 100: "class-1", 200: "class-2"}
 
