@@ -1,5 +1,7 @@
 """Files of the Hugging Face hub. What is in its cache is used without a request."""
 
+import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +14,9 @@ from secure_fl.files.hashes import file_sha256
 
 WEIGHTS_FILES = ("model.safetensors", "models/model.pt")
 """Where a model keeps its weights, and where a MONAI bundle does."""
+
+INSTALLED = Path(sys.prefix, "share", "secure-fl", "weights")
+"""An offline bundle puts the pinned weights here, so that every account finds them."""
 
 _MAY_DOWNLOAD = ContextVar("may_download", default=True)
 
@@ -96,7 +101,15 @@ def hub_file(weights: str, name: str) -> Path | None:
         raise
 
 
-def _pinned(repository: str, pin: Pin, name: str) -> Path | None:
+def copy_pinned(folder: Path) -> None:
+    """Fetch and verify every pinned file, and lay it out in `folder` as in `INSTALLED`."""
+    for repository, pin in PINS.items():
+        (folder / repository).mkdir(parents=True)
+        for name in pin.files:
+            shutil.copyfile(_pinned(repository, pin, name), folder / repository / name)
+
+
+def _pinned(repository: str, pin: Pin, name: str) -> Path:
     """The content decides, so a copy under any revision's name will do."""
     from huggingface_hub import constants
 
@@ -104,7 +117,7 @@ def _pinned(repository: str, pin: Pin, name: str) -> Path | None:
         constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"), "snapshots"
     )
     usual = snapshots / pin.revision / name
-    for path in (usual, *sorted(snapshots.glob(f"*/{name}"))):
+    for path in (INSTALLED / repository / name, usual, *sorted(snapshots.glob(f"*/{name}"))):
         if path.is_file() and _sha256(path, path.stat().st_ctime_ns) == pin.files[name]:
             return path
     by_hand = (

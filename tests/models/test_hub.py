@@ -43,12 +43,25 @@ def place(tmp_path, monkeypatch):
     pin = hub.Pin(REVISION, {FILE: hashlib.sha256(b"right").hexdigest()})
     monkeypatch.setitem(hub.PINS, NAME, pin)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub, "INSTALLED", tmp_path / "installed")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", place.download)
     return place
 
 
 def test_every_default_model_is_pinned():
     assert set(USUAL_WEIGHTS.values()) == hub.PINS.keys()
+
+
+def test_weights_from_a_bundle_need_no_cache_and_are_bound_by_their_content(place, monkeypatch):
+    monkeypatch.setattr(hub, "PINS", {NAME: hub.PINS[NAME]})
+    cached = place.put(REVISION, FILE, b"right")
+    hub.copy_pinned(hub.INSTALLED)
+    cached.unlink()
+    assert (weights_file(NAME).read_bytes(), place.asked) == (b"right", [])
+    (hub.INSTALLED / NAME / FILE).write_bytes(b"wrong")
+    hub._sha256.cache_clear()
+    with pytest.raises(hub.HubUnreachable):
+        weights_file(NAME)
 
 
 def test_the_pinned_revision_is_fetched_once_though_main_has_moved_on(place):
