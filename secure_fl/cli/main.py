@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from types import FrameType
 
 from secure_fl import __version__
@@ -44,6 +45,7 @@ COMMANDS = {
     "predict": "apply an exported model to images",
     "evaluate": "score an exported model on labelled data",
     "compare": "compare methods over several seeds, with or without faulty sites",
+    "self_test": "try every backbone, DP and a resume on this machine's device",
     "bench": "measure speed, traffic and memory on this machine",
 }
 
@@ -111,6 +113,11 @@ def _explain(error: BaseException) -> str:
         place = f"{error.filename}: " if error.filename else ""
         remedy = " Free some space." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         return f"error: {place}{error.strerror}.{remedy}{notes}"
+    if isinstance(error, ModuleNotFoundError) and error.name and not find_spec("torch"):
+        return (
+            f"error: this command needs `{error.name}`, which an installation for a coordinator "
+            "leaves out. Run `pip install .` in secure-fl's folder, or install a site's bundle."
+        )
     return (
         f"unexpected error: {type(error).__name__}: {error}{notes}\n"
         f"Set {DEBUG_VARIABLE}=1 to see the traceback, and please report it."

@@ -1,0 +1,1 @@
+"""`secure-fl self-test`: whether training works on this machine's device."""
