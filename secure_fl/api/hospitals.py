@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ from secure_fl.api.sites import as_hash, as_log, home_of_site, require_site_name
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.hosting import Hosting
-from secure_fl.federation.progress import Listener
+from secure_fl.federation.progress import Listener, Notice
 from secure_fl.network.limits import QUOTA_MEGABYTES
 from secure_fl.storage.summary import Summary
 
@@ -122,7 +123,9 @@ def coordinate(
         as_log(progress),
     )
     host: AbstractContextManager[Hosting] = contextlib.closing(aggregator_host(folder))
-    if study.engine == "ray":
+    if study.engine == "ray" and not find_spec("ray"):
+        listener(Notice("Ray is not installed, so the aggregator runs in this process."))
+    elif study.engine == "ray":
         from secure_fl.actors.single import aggregator_actor
 
         host = aggregator_actor(study, partial(aggregator_host, folder), listener)

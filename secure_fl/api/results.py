@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from secure_fl.coordinator.explanations import last_positions
@@ -34,6 +35,15 @@ def presenting(out: Path, listener: Listener) -> Iterator[None]:
 
 def _build_model(out: Path, listener: Listener) -> None:
     if not (released := out / AGGREGATOR_FOLDER / RELEASED_MODEL).exists():
+        return
+    if not find_spec("torch"):
+        listener(
+            Notice(
+                f"The global model is released, and its weights are kept in {out}. Building "
+                f"{GLOBAL_FOLDER}/ needs PyTorch: run this again with --resume where all of "
+                "secure-fl is installed. No site needs to be there."
+            )
+        )
         return
     from secure_fl.jobs.finish import write_global
 
