@@ -88,7 +88,7 @@ def page(visit: Visit) -> Page:
         warnings += describe_gaps(dict.fromkeys(run.dropped, "dropped"), run.missed)
     shared = summary.sites if summary else {}
     scores = {name: titled_scores(each.metrics) for name, each in shared.items()}
-    context = {
+    context: dict[str, object] = {
         "known": known,
         "results": or_warning(read_results, folder, warnings),
         "state": _state(known),

@@ -133,7 +133,7 @@ def _state(dataset: Dataset, findings: Findings | None) -> State:
     if not findings:
         return State("Not checked", "quiet")
     if findings.problems:
-        text = "A study cannot use this dataset until that is corrected."
+        text = "A study cannot use this dataset until its problems are corrected."
         return State(count(len(findings.problems), "problem"), "bad", text)
     if findings.warnings:
         text = "A study can use this dataset, but read the warnings."
