@@ -27,6 +27,8 @@ from secure_fl.training.views import Views
 
 _SHARES = (0.5, 0.25, 0.75, 0.0, 1.0)
 """Of the site's own network in the blend. The first is kept unless another is clearly better."""
+_FEWEST_PATIENTS = 3
+"""Two agree by chance too often."""
 _REFIT_RATE = 2e-3
 _REFIT_PASSES, _MOST_REFIT_STEPS = 10, 150
 
@@ -158,9 +160,9 @@ class _Validation:
 
 
 def _clear_gain(scores: NDArray[np.float64], others: NDArray[np.float64]) -> float:
-    """The mean gain over patients, less what chance explains. It is 0 for a single patient."""
+    """The mean gain over patients, less what chance explains. It is 0 for too few patients."""
     gains = np.nan_to_num(scores - others, nan=-1.0)
-    if len(gains) < 2:
+    if len(gains) < _FEWEST_PATIENTS:
         return 0.0
     error = gains.std(ddof=1) / math.sqrt(len(gains))
     return float(gains.mean() - (1 + 3 / len(gains)) * error)

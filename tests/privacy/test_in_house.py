@@ -108,7 +108,7 @@ def test_training_that_keeps_ending_the_process_is_given_up(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("gains", "clear"),
-    [([0.02, 0.01, 0.02, 0.015], True), ([0.4, -0.2, 0.1, -0.1], False), ([0.9], False)],
+    [([0.02, 0.01, 0.02, 0.015], True), ([0.4, -0.2, 0.1, -0.1], False), ([0.9, 0.9], False)],
 )
 def test_only_a_gain_that_patients_agree_on_moves_the_blend(gains, clear):
     assert (in_house._clear_gain(np.array(gains), np.zeros(len(gains))) > 0) == clear
