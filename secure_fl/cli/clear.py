@@ -1,6 +1,6 @@
 """A site stops trusting a cohort whose sums fail their check, and stops training when no sum comes.
 Its site.log says which happened. Once you know why, run this at the site to let it go on. A running
-site notices before its next round.
+site notices before its next round. A site that stands aside for its labels needs --labels.
 """
 
 import argparse

@@ -117,7 +117,7 @@ def _orientations(labels: Maps) -> Iterator[tuple[Reason, Maps]]:
             flipped = [axis for axis, flip in zip(axes, flips, strict=True) if flip]
             if turned.shape == labels.shape and (flipped or order != axes):
                 reason = _orientation(order != axes, [axis - 2 for axis in flipped], len(axes))
-                yield reason, np.flip(turned, flipped)
+                yield reason, np.flip(turned, tuple(flipped))
 
 
 def _orientation(transposed: bool, flipped: Sequence[int], dims: int) -> Reason:

@@ -135,3 +135,13 @@ def test_single_wrong_cases_are_listed_and_stop_nobody(tmp_path):
     ]
     assert not warned(rig.out)
     assert not (rig.site("site-b") / "labels.csv").exists()
+
+
+def test_under_joint_steps_the_shared_model_gives_the_opinion_and_the_study_goes_on(tmp_path):
+    rig, dp = Rig(tmp_path / "out"), {"epsilon": 50, "steps": 6, "learning_rate": 0.2}
+    config = boxes_study(tmp_path, sites=5, dp=dp | {"noise": "shared"}, rounds=5)
+    assert config.joint_steps
+    assert {site.rounds for site in rig.simulate(config).sites.values()} == {5}
+    found = {name: read_finding(rig.site(name)) for name in config.site_names}
+    assert {name: each.kind for name, each in found.items() if each} == {"site-a": "exchanged"}
+    assert not any(json.loads(each.reply).get("finding") for each in rig.exchanges)
