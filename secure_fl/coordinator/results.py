@@ -21,8 +21,8 @@ from secure_fl.storage.summary import read_summary
 
 _SENT_BEFORE = (
     "began to pool the results with other sites or other patients, and two such totals could be "
-    "subtracted from each other. Undo that change and use --resume, or approve a new study with "
-    "`rounds: 0` and `results.of_run`."
+    "subtracted from each other. Undo that change and use --resume. If no scores were summed yet, "
+    "a new study with `rounds: 0` and `results.of_run` can also give them."
 )
 
 

@@ -13,9 +13,11 @@ from secure_fl.jobs.alone import compare_with_alone
 from secure_fl.jobs.gate_link import GateLink
 from secure_fl.results.compose import compose
 from secure_fl.results.patients import curves, tested
+from secure_fl.results.repeats import Repeats
 from secure_fl.results.report import write_results
 from secure_fl.results.sums import Figures, Order
 from secure_fl.results.tally import Patient, Patients, tally
+from secure_fl.storage.finding import read_finding
 
 
 class Reporter:
@@ -36,13 +38,25 @@ class Reporter:
 
     def contribute(self, gate: GateLink, request: work.Make) -> work.Made:
         order = Order.model_validate_json(bytes.fromhex(request.outcome))
+        self.check_repeat()
+        if order.stage == "scores":
+            self._repeats.record()
         for name, vector in tally(self._config, order, self._patients).items():
             gate.secure_sum(name, vector)
         return work.Made()
 
+    def check_repeat(self) -> None:
+        """Under DP every release has noise of its own, so it may cover other patients."""
+        if not scope_of(self._config).private:
+            self._repeats.check()
+
     def keep(self, request: work.Released) -> None:
         figures = Figures.model_validate_json(request.figures)
         write_results(self._folder, compose(self._config, figures, request.run))
+
+    @cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats(self._config, self._data, self._folder, self._scores)
 
     @cached_property
     def _patients(self) -> Patients:
@@ -55,7 +69,9 @@ class Reporter:
             return Patients(test)
         others = [each for split in (data.train, data.val) for _, each in self._described(split)]
         points = curves(self._folder, config.rounds)
-        return Patients(test, others, len(data.val.patients) if points else 0, points)
+        finding = read_finding(self._scores)
+        at_fault = finding is not None and finding.standing in ("aside", "overruled")
+        return Patients(test, others, len(data.val.patients) if points else 0, points, at_fault)
 
     def _described(self, split: Split) -> Iterator[tuple[str, Patient]]:
         for positions in split.patients:

@@ -215,6 +215,7 @@ class SiteJob:
         self._reporter = Reporter(config, site, data, device, home, folder, scores)
         if not config.rounds:
             check_earlier_run(config, data, scores) if of_run else check_given_model(config)
+            self._reporter.check_repeat()
             self._evaluate = partial(evaluate_given, config, site, data, device, folder)
             return work.Loaded(device=device, gpu_unusable=bool(warnings), merged=None, stored=0)
         privacy = open_privacy(config, site, data, gate.budget)

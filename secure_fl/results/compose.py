@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
+from secure_fl.config.history import LABELS_DISAGREE
 from secure_fl.config.results import ResultsConfig, scope_of
 from secure_fl.config.study import StudyConfig
 from secure_fl.planning.complete import unplanned
@@ -32,6 +33,12 @@ def compose(
     sides = ("test", "development") if config.rounds or wanted.of_run else ("test",)
     epsilons = [dp.epsilon for site in config.sites if (dp := site.dp or config.dp)]
     points = zip(figures.curves[::2], figures.curves[1::2], strict=True)
+    if figures.at_fault:
+        doubted = (
+            f"Warning: {figures.at_fault} of these sites found that their labels or weights "
+            f"disagree with their peers' (`{LABELS_DISAGREE}`), so their scores may mislead."
+        )
+        warnings = doubted, *warnings
     return Results(
         version=Results.FORMAT.version,
         run=run,

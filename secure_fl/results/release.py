@@ -40,7 +40,8 @@ def _exact(scope: Scope, values: Names) -> Stages[Figures]:
     columns, measures = sums.columns_of(scope, values), scope.measures
     size = 1 + sum(map(len, columns))
     lengths = {"pairs": 2 * size * size, "sites": 2 * size, "measured": 2 * len(measures) + 2}
-    totals = yield Stage(Order(stage="counts", values=values), lengths)
+    totals = yield Stage(Order(stage="counts", values=values), lengths | {"at_fault": 1})
+    at_fault = int(totals["at_fault"][0])
     pairs, sites = totals["pairs"].reshape(2, size, size) / UNIT, totals["sites"].reshape(2, size)
     shown = [
         {cell: round(own[cell, cell]) for cell in shown_cells(own, places, columns)}
@@ -74,6 +75,7 @@ def _exact(scope: Scope, values: Names) -> Stages[Figures]:
     curve = _reals(totals["curves"])
     return Figures(
         values=values,
+        at_fault=at_fault,
         patients=shown,
         scores=[(c, n, _mean(row, measured[n][0] == everyone)) for (c, n), row in rows],
         auc=[(index, _auc(own, *classes[index])) for index, own in histograms],

@@ -104,7 +104,7 @@ class Results(Versioned):
     scored_classes: tuple[str, ...]
     """Those that a patient's Dice or accuracy covers: the ones that every site labels."""
     warnings: tuple[str, ...] = ()
-    """What the run's summary says against some site's model. Only the coordinator knows that."""
+    """Whether a site's labels disagree, and in the coordinator's copy the summary's warnings."""
     overall: Cell | None
     subgroups: dict[str, dict[str, Cell | None]]
     population: dict[str, Population]
@@ -152,6 +152,7 @@ _HEADINGS = (
 
 
 def _rows(results: Results) -> Iterator[dict[str, object]]:
+    yield from ({"table": "warnings", "note": text} for text in results.warnings)
     for column, value, cell in results.cells():
         for name, own in {"": cell, **(cell.by_class if cell else {})}.items():
             place = {"column": column, "value": value, "class": name}

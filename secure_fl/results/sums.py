@@ -55,6 +55,8 @@ class Figures(Record):
     """All that the sites sign and release. `results.report` puts it into words."""
 
     values: Names = ()
+    at_fault: int = 0
+    """How many sites have reported `labels_disagree`. Their scores are in the figures."""
     patients: Sequence[dict[int, int]] = ()
     """By cell: of the test patients, and then of the others."""
     scores: Sequence[tuple[int, int, Estimate]] = ()

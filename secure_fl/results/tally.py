@@ -44,6 +44,8 @@ class Patients:
     """How many patients are behind `curves`."""
     curves: Sequence[tuple[float, float]] = ()
     """The validation score and loss of every round."""
+    at_fault: bool = False
+    """Whether the site has signed `labels_disagree` in the run that is reported on."""
 
 
 def tally(config: StudyConfig, order: Order, site: Patients) -> dict[str, Whole]:
@@ -140,6 +142,7 @@ def _counts(config: StudyConfig, cells: _Cells, site: Patients) -> dict[str, Who
         "pairs": pairs.ravel(),
         "sites": _whole(pairs[:, 0] > 0),
         "measured": _whole([(count, count > 0) for count in (*counts, site.validated)]),
+        "at_fault": _whole([site.at_fault]),
     }
 
 

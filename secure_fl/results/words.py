@@ -61,9 +61,11 @@ def _exact(config: StudyConfig) -> list[str]:
     if not config.outputs.per_pixel:
         seen += ", and histograms of the predicted probabilities"
     texts = [
-        f"A figure is withheld unless it has {THRESHOLD}, and cannot be worked out from the other "
-        "figures of this study. There is no noise, so comparing them with another study's, or with "
-        f"metrics that sites share, can reveal more. The other sites also see {seen}."
+        f"A cell is withheld unless it has {THRESHOLD}, and gives away no withheld "
+        "cell of this study. There is no noise, so comparing them with another study's, or with "
+        f"metrics that sites share, can reveal more. The other sites also see {seen}. "
+        "Each can subtract its own share of a figure, and one that overstates its counts can have "
+        "a small cell opened."
     ]
     if sum(site.tests for site in config.sites) < FEWEST_SITES:
         texts.append(f"Fewer than {FEWEST_SITES} sites test, so every score will be withheld.")

@@ -8,12 +8,14 @@ from PIL import Image
 
 import secure_fl
 from secure_fl.coordinator.run import SitesLeftOut
+from secure_fl.data.site import read_site
 from secure_fl.errors import ConfigError, DataError, RunError
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.gate.admission import broken_terms
 from secure_fl.operations.approval import Choices, propose_update
 from secure_fl.operations.local import set_up
 from secure_fl.reports.plan import plan_from_settings
+from secure_fl.results.repeats import Repeats
 from secure_fl.results.report import read_results
 from secure_fl.storage.checkpoints import read_checkpoint, write_checkpoint
 from secure_fl.storage.finding import Finding, write_finding
@@ -125,6 +127,35 @@ def test_a_site_gives_no_second_total_over_other_patients(study, tmp_path):
     assert not [e for e in rig.exchanges if e.at("pool", party="site-b", slot=None) and e.parcel]
 
 
+def test_a_runs_scores_are_not_pooled_again_over_other_sites_patients_or_bands(study, tmp_path):
+    first, results = tmp_path / "first", {"subgroups": ["age"], "bands": {"age": [40]}}
+    Rig(first, learners=None).simulate(study(results=results))
+    again = study(rounds=0, results=results | {"of_run": str(first)})
+    site = again.sites[1]
+
+    def check(config):
+        data = read_site(config, site, tmp_path / "home", None)
+        Repeats(config, data, tmp_path / "again", first / "sites" / site.name).check()
+
+    check(again)
+    with pytest.raises(DataError, match="with other sites"):
+        check(again.model_copy(update={"sites": again.sites[:2]}))
+    moved = study(rounds=0, results=results | {"of_run": str(first), "bands": {"age": [70]}})
+    with pytest.raises(DataError, match="with other values or bands of 'age'"):
+        check(moved)
+
+    listed = tmp_path / "data-1" / "manifest.csv"
+    listed.write_text(listed.read_text().rpartition("\n")[0])
+    with pytest.raises(DataError, match="site-b"):
+        Rig(tmp_path / "again").simulate(again)
+    rig = Rig(first, learners=None)
+    with pytest.raises((DataError, SitesLeftOut), match="site-b"):
+        rig.simulate(study(rounds=2, results=results), resume=True)
+    assert "with other test patients" in (first / "sites" / "site-b" / "site.log").read_text()
+    assert not [e for e in rig.exchanges if e.at("pool", party="site-b", slot=None) and e.parcel]
+    assert read_results(first).rounds == 1
+
+
 def test_a_model_that_is_not_the_mean_of_the_sums_does_not_leave(study, tmp_path):
     config = study(results={"release_model": True}, global_model=True, screening="none")
 
@@ -184,6 +215,12 @@ def test_a_study_that_only_evaluates_scores_an_earlier_run_or_a_given_model(stud
     write_finding(first / "sites" / "site-c", finding)
     with pytest.raises(DataError, match="site-c"):
         Rig(tmp_path / "doubtful").simulate(later)
+    overruled = finding.model_copy(update={"kind": "flipped", "standing": "overruled"})
+    write_finding(first / "sites" / "site-c", overruled)
+    Rig(marked := tmp_path / "marked", learners=None).simulate(later)
+    for folder in marked, marked / "sites" / "site-a":
+        assert "labels_disagree" in read_results(folder).warnings[0]
+        assert "labels_disagree" in (folder / "results.csv").read_text().splitlines()[1]
 
     given, out = first / "sites" / "site-a" / "model", tmp_path / "given"
     model = later.model.model_dump() | {"weights": str(given)}
