@@ -83,6 +83,7 @@ def _terms(name: str, config: Study, policy: Policy) -> dict[Code, bool]:
     )
     return {
         "policy_smallest_cohort": trains and len(cohort) < policy.smallest_cohort,
+        "policy_shared_noise": config.shares_noise and not policy.shared_noise,
         "policy_roster": list(map(set, config.cohort_members)) != list(map(set, policy.cohorts)),
         # Training without DP spends without limit, so a cap forbids it too.
         "policy_require_dp": exact and (policy.require_dp or cap is not None),
@@ -91,7 +92,6 @@ def _terms(name: str, config: Study, policy: Policy) -> dict[Code, bool]:
         "policy_patients": (
             dp is not None and dp.each_image_is_a_patient and not policy.each_image_is_a_patient
         ),
-        "policy_shared_noise": config.shares_noise and not policy.shared_noise,
         "policy_allow_absence": config.absence == "continue" and not policy.allow_absence,
         "policy_model_code": bool(not_allowed(config.code, policy.model_code)),
         "policy_model_weights": bool(model.weights) and not _own_weights(config, policy),

@@ -371,7 +371,7 @@ def test_every_suggested_line_can_be_turned_on(tmp_path):
         path = secure_fl.init(data, out=tmp_path / f"{name}.yaml")
         path.write_text(re.sub(r"(?m)^# (?=training:|  augmentation:|dp:)", "", path.read_text()))
         config = load_config(path)
-        assert (config.training.augmentation.flip_axes, config.dp.epsilon) == ((1,), 8)
+        assert (config.training.augmentation.flip_axes, config.dp.epsilon) == ((1,), 3)
 
 
 def test_check_shows_what_the_data_at_hand_would_plan(tmp_path, capsys):

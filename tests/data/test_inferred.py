@@ -226,13 +226,13 @@ def test_a_pattern_that_cannot_be_right_says_why(tmp_path, layout, message):
     assert message in concerns(tmp_path, {"layout": layout}).problems[0]
 
 
-def test_a_layout_is_hashed_and_cannot_leave_the_sites_data(tmp_path):
+def test_a_layout_is_the_sites_own_and_cannot_leave_the_sites_data(tmp_path):
     def config(layout):
         site = f"{{name: a, data: a, layout: {layout}}}"
         (tmp_path / "s.yaml").write_text(f"classes: [a, b]\nimage_size: [16, 16]\nsites: [{site}]")
         return load_config(tmp_path / "s.yaml")
 
-    assert config('{image: "{a}.png"}').digest() != config('{image: ["{b}.png", x]}').digest()
+    assert config('{image: "{a}.png"}').digest() == config('{image: ["{b}.png", x]}').digest()
     for outside in ("../{id}.png", "/etc/{id}", "C:/{id}"):
         with pytest.raises(ConfigError, match="inside the site's `data`"):
             config(f'{{image: "{outside}"}}')

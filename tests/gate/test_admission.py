@@ -22,6 +22,7 @@ LOOSENING = [
     ({"at": {0: {"dp": {"epsilon": 9}}}}, "policy_epsilon_cap"),
     ({"dp": DP | {"delta": 1e-2}}, "policy_delta_cap"),
     ({"dp": DP | {"each_image_is_a_patient": True}}, "policy_patients"),
+    ({"dp": DP | {"noise": "shared"}}, "policy_shared_noise"),
     ({"dp": None}, "policy_require_dp"),
     ({"cohort_size": 1, "allow_peer_visibility": True}, "policy_smallest_cohort"),
     ({"cohorts": SWAPPED}, "policy_roster"),

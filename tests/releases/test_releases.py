@@ -36,7 +36,7 @@ def pinned_hash(stored):
 
 
 def test_every_release_has_a_stored_run():
-    released = {"0.1.0"} if ".dev" in secure_fl.__version__ else {"0.1.0", secure_fl.__version__}
+    released = {"0.1.0", "0.2.0", *[secure_fl.__version__] * (".dev" not in secure_fl.__version__)}
     assert released <= {path.name.removesuffix(".tar.xz") for path in ARCHIVES}
 
 

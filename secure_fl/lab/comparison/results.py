@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from secure_fl import __version__
+from secure_fl.config.hashed import hashed_settings
 from secure_fl.config.migration import in_full
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
@@ -102,6 +103,8 @@ def claim(out: Path, settings: Settings, *, adding: bool) -> None:
         write_record(out / SETTINGS, settings)
     stored = read_record(out / SETTINGS, Settings)
     if stored.release != settings.release:
+        # Its hash may have covered how each site reads its labels.
+        stored = stored.model_copy(update={"study": hashed_settings(stored.study)})
         if adding:
             raise InputError(
                 f"{out}: was made by release {stored.release}, and new runs would not compare "
