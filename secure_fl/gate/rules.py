@@ -328,13 +328,22 @@ def _play(case: Case, why: Readiness | None, settles: bool) -> Outcome:
             state = replace(state, alone=(*state.alone, turn.round), lead=(*state.lead, turn.round))
         elif case.learns and role.expects_sums:
             state = replace(state, unanswered=state.unanswered + 1)
-    actions += [st.Charge(turn.belongs_to)] * _needs_charge(case) + [st.Make(turn)]
+    actions += [st.Charge(turn.belongs_to)] * _needs_charge(case)
+    if _may_have_sent(case):
+        return replace(state, phase="closed"), [*actions, st.HoldBack(turn, "lost")]
+    actions.append(st.Make(turn))
     if why or not role.contributes(turn):
         state = state if _is_bound(state) else replace(state, members=())
         return state, [*actions, st.HoldBack(turn, why)] if why else actions
     if not case.everyone:
         state = replace(state, last_members=case.members, changes=case.changes)
     return replace(state, members=case.members), [*actions, st.Send(turn, case.members)]
+
+
+def _may_have_sent(case: Case) -> bool:
+    """Whether a mate has already played this step. The home may then be a copy from before it."""
+    played = any(mate.turn == case.turn and mate.phase != "begun" for mate in case.mates)
+    return played and case.learns and not (case.trains or case.again)
 
 
 def _first(case: Case, rules: Rules) -> Readiness | None:

@@ -10,6 +10,7 @@ from secure_fl.federation import steps
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.privacy.accounting import epsilon
 from secure_fl.privacy.ledger import read_ledger
+from secure_fl.protocol.sums import STEP_SLOTS
 from secure_fl.storage.home import site_home
 from tests.federation.harness import DriverKilled, Rig, entries, make_homes, once, run_folder
 from tests.gate.driver import RUNS, Driver, charged, restated
@@ -126,6 +127,36 @@ def test_a_copy_from_the_middle_of_the_round_before_gives_no_second_update(tmp_p
     driver.start("abc")
     assert driver.train("a", driver.positions("abc")) == (["lost"], [])
     assert (driver.rounds_trained("a"), charged("a")) == ([1, 2], [1, 2])
+
+
+@pytest.mark.parametrize("before", [0, 1, 3])
+def test_it_gives_no_second_gradient_to_a_joint_step_that_its_mates_hold(tmp_path, before):
+    config = tiny_study(rounds=2, dp={"epsilon": 8, "steps": 2})
+    driver, home = Driver(config, epsilon_cap=8), site_home("site-a")
+    driver.start("abc")
+    for _ in range(before):
+        driver.play("abc")
+    shutil.copytree(home, tmp_path / "backup")
+    assert driver.train("abc")[0] == ["ready"] * 3
+    driver.host.drop("site-a")
+    shutil.rmtree(home)
+    shutil.copytree(tmp_path / "backup", home)
+    driver.start("abc")
+    for _ in range(2):
+        assert driver.train("a", driver.positions("abc")) == (["lost"], [])
+    assert charged("a") == charged("b") != []
+
+
+@pytest.mark.parametrize("slot", STEP_SLOTS[:2])
+def test_a_study_goes_on_after_a_joint_step_that_only_a_sites_mates_have_played(tmp_path, slot):
+    config = tiny_study(rounds=2, dp={"epsilon": 8, "steps": 2})
+    make_homes(config, epsilon_cap=8)
+    rig = Rig(tmp_path, once("dies_before", "contribute", 1, "site-b", slot=slot))
+    summary = rig.run(config)
+    assert "A step of round 2 gives no sum" in rig.notices
+    assert [(site.status, site.rounds) for site in summary.sites.values()] == [("finished", 2)] * 3
+    assert charged("a") == charged("b") == [1, 2]
+    assert main(["audit", str(run_folder("site-b")), "--no-leakage"]) == 0
 
 
 def test_of_two_sites_one_with_a_much_older_home_rejoins(tmp_path):

@@ -73,7 +73,7 @@ ANY_MEMBERS = (SITES, (A, B), (A, C), (A,))
 SETTINGS = {
     "dp": Setting(lies=((), *READY, *SPENT), dp=True, ends=True),
     "joint steps": Setting(
-        lies=((), *READY, *both(*map(at, STEPS))),
+        lies=((), *READY, *both(*(at(step, "begun") for step in STEPS))),
         dp=True,
         dp_method="joint",
         most_alone=2,
@@ -98,6 +98,9 @@ SETTINGS = {
     "findings": Setting(lies=LENIENT, epochs=ANY_MEMBERS[:3], changes=2, findings=True),
     "no sums": Setting(lies=((), *READY), dp=True, most_alone=1, sums=False),
     "restored": Setting(lies=((), *READY), restores=True),
+    "restored steps": Setting(
+        lies=(*READY, *both(at(STEPS[0]))), dp=True, dp_method="joint", restores=True
+    ),
     "vote": Setting(lies=OUTCOMES, vote=True, forgeries=("x", "y")),
     "three honest sites": Setting(honest=SITES, most_alone=1, schedule="cosine"),
     "coordinator alone": Setting(
@@ -127,11 +130,13 @@ def observers(setting):
         if setting.vote or not turn.slot
     )
     if setting.dp_method == "joint":
-        yield from (*map(ob.one_contribution, STEPS), ob.steps_are_paid, ob.each_act)
-        yield from (ob.finished_is_final, ob.steps_are_answered)
-        return
+        # Before any later step, these mates could sign an older position, and so hide a restore.
+        yield from map(ob.one_contribution, STEPS[:1] if setting.restores else STEPS)
     if setting.restores:
         return  # A restored site has forgotten what the other guarantees count.
+    if setting.dp_method == "joint":
+        yield from (ob.steps_are_paid, ob.each_act, ob.finished_is_final, ob.steps_are_answered)
+        return
     if not setting.sums:
         yield from (*CHARGES, ob.few_lost)
         return
@@ -197,6 +202,7 @@ GUARDS = {
     "an outcome stays": rewritten(rules, "step", "if state.settled", "if False"),
     "an undone round": rewritten(rules, "step", "if undone else []", "if False else []"),
     "a restored home": lambda patch: patch.setattr(rules, "_caught_up", lambda _, state, __: state),
+    "_may_have_sent": always("_may_have_sent", False),
     "vouching": rewritten(Programme, "front", "vouched + self.most_alone", "99"),
 }
 FINDINGS = {
@@ -231,6 +237,7 @@ FINDINGS = {
     "an outcome stays": ("vote", ob.one_outcome, "second outcome"),
     "an undone round": ("undone", ob.each_act, "an update that peers know"),
     "a restored home": ("restored", CONTRIBUTIONS[0], "reused pad"),
+    "_may_have_sent": ("restored steps", ob.one_contribution(STEPS[0]), "reused pad"),
     "vouching": ("one site's word", ob.each_act, "jump"),
 }
 """For each rule: a setting, an observer, and what it finds there once the rule is removed."""
