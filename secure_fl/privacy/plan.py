@@ -138,7 +138,8 @@ def site_plan(
     trainers = sum(each.trains for each in config.sites)
     shares = trainers - dp.colluders if dp.noise == "shared" else 1
     allowed = tuple(_allowed(config, site, dp, shares, earlier))
-    every = [*earlier.releases, *(each for each in allowed if each not in earlier.releases)]
+    made = {each.kind for each in earlier.releases}
+    every = [*earlier.releases, *(each for each in allowed if each.kind not in made)]
     others = [each for each in every if each.patients == "training"]
     if moments_left > 0:
         others.append(_moments(moment_noise, moments_left))
@@ -173,7 +174,8 @@ def _allowed(
         on_training = allowance.patients == "training"
         budget = allowance.share(config) * (whole * trains if on_training else left)
         if on_training and (made := [each for each in earlier.releases if each.kind == kind]):
-            yield made[0]
+            # It may not have been sent yet, and an amendment may have left fewer sites to share it.
+            yield made[0].model_copy(update={"shares": shares})
         elif budget > 1e-3 * allowance.share(config) * whole:
             yield Release(
                 kind=kind,

@@ -16,7 +16,7 @@ from secure_fl.gate.noise import noised
 from secure_fl.gate.record import RecordFile, RunRecord, read_run_record
 from secure_fl.privacy import allowances
 from secure_fl.privacy.accounting import Release, epsilon
-from secure_fl.privacy.plan import make_plan
+from secure_fl.privacy.plan import Earlier, make_plan
 from secure_fl.privacy.randomness import integer_noise
 from secure_fl.privacy.rounding import StepCode
 from secure_fl.privacy.spending import open_budget
@@ -195,3 +195,13 @@ def test_a_run_with_shared_noise_is_not_extended():
     longer = tiny_study(dp=SHARED | {"epsilon": 5}, rounds=4)
     with pytest.raises(ConfigError, match="cannot be given more rounds"):
         check_extension(tiny_study(dp=SHARED), longer)
+
+
+def test_a_survey_that_was_charged_before_a_site_was_dropped_gets_its_share(monkeypatch):
+    survey = allowances.Allowance("training", lambda config: 0.05)
+    monkeypatch.setitem(allowances.ALLOWANCES, "survey", survey)
+    before = make_plan(tiny_study(4, dp=SHARED), "site-a")
+    charged = before.release("survey", 0)
+    after = make_plan(tiny_study(3, dp=SHARED), "site-a", earlier=Earlier(0, (charged,)))
+    assert after.release("survey", 0).own_noise == charged.noise_multiplier / math.sqrt(2)
+    assert after.noise_multiplier == before.noise_multiplier
