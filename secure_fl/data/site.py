@@ -73,7 +73,7 @@ def read_site(
         keep(folder, survey.patients, survey.sides)
 
     train, val, test = (_split(survey, side) for side in SIDES)
-    withheld = ABOUT_PIXELS if config.dp_charged(site.name) else frozenset()
+    withheld = ABOUT_PIXELS if config.dp_for(site.name) else frozenset()
     return SiteData(
         train,
         val,

@@ -77,6 +77,22 @@ _HISTORY = """\
 |---|---|---|---|
 {rows}"""
 
+OWN_RESULTS = "evaluation.md"
+"""Under DP, the file beside `model/` that holds what its card must not."""
+_OWN_RESULTS = """\
+# Results of `model/` at {site}
+
+**No epsilon covers these counts and scores, so they should stay at the site.**
+
+{patients}.
+
+{results}
+"""
+_WITHHELD = (
+    "They have no noise, and differential privacy would not cover them. So the site keeps them, "
+    f"with its counts of patients, in `{OWN_RESULTS}` beside this folder."
+)
+
 _ORIGINS = {
     "random": "The weights began as random numbers.",
     "public": "The weights began as the backbone's usual public ones.",
@@ -143,15 +159,19 @@ def _privacy(config: StudyConfig, site: SiteConfig, epsilon: float | None) -> st
     spent = f"and had spent epsilon {epsilon:.2f}" if epsilon is not None else "and a budget"
     return (
         f"This site trained with patient-level differential privacy at delta {dp.delta:g}, {spent} "
-        f"(the study allowed epsilon {dp.epsilon:g}). {_terms(config, site.name)} The results and "
-        "counts on this card have no noise, so remove them before you share it."
+        f"(the study allowed epsilon {dp.epsilon:g}). {_terms(config, site.name)}"
     )
 
 
 def _terms(config: StudyConfig, site: str) -> str:
     """A run with separate steps may be from an earlier release, which used validation patients."""
     dp, plan = config.dp_at(site), make_plan(config, site) if config.shares_noise else None
-    shared = f"{shared_noise_terms(dp.colluders, plan.epsilon_alone)} " if dp and plan else ""
+    shared = ""
+    if dp and plan:
+        shared = (
+            f"{shared_noise_terms(dp.colluders, plan.epsilon_alone)} That figure is higher if "
+            "more sites once shared the noise, and each site's audit has its own. "
+        )
     if config.joint_steps:
         return f"{shared}Epsilon covers the training patients, and no others shaped the weights."
     return "That covers training patients. It does not cover validation and test patients."
@@ -259,18 +279,7 @@ def global_card(config: StudyConfig, description: Description, cohorts: Sequence
     )
 
 
-def model_card(
-    config: StudyConfig,
-    description: Description,
-    site: SiteConfig,
-    data: SiteData,
-    evaluation: Scores | None,
-    epsilon: float | None,
-) -> str:
-    """Return a site's card in Markdown. It holds counts and scores, but names no file or patient.
-
-    `evaluation` is None until the model has been tested.
-    """
+def _counts(data: SiteData) -> str:
     train, val, test = (len(split.patients) for split in (data.train, data.val, data.test))
     gone = [data.departed.get(side, 0) for side in ("train", "val")]
     patients = f"{train + gone[0]} training, {val + gone[1]} validation and {test} test patients"
@@ -280,6 +289,35 @@ def model_card(
             f"; of those, {gone[0]} training and {gone[1]} validation patients were withdrawn or "
             "removed during the run, and the model keeps what it had learnt from them"
         )
+    return patients
+
+
+def _results(data: SiteData, evaluation: Scores | None) -> str:
+    identified = data.identified and "doubtful_patient_ids" not in data.caveats
+    return results_section(evaluation, identified)
+
+
+def own_results(site: SiteConfig, data: SiteData, evaluation: Scores) -> str:
+    """Return the counts and scores that the card leaves out under DP, in Markdown."""
+    return _OWN_RESULTS.format(
+        site=site.name, patients=_counts(data), results=_results(data, evaluation)
+    )
+
+
+def model_card(
+    config: StudyConfig,
+    description: Description,
+    site: SiteConfig,
+    data: SiteData,
+    evaluation: Scores | None,
+    epsilon: float | None,
+) -> str:
+    """Return a site's card in Markdown. It names no file or patient.
+
+    Only without DP does it hold counts and scores. `evaluation` is None until the model is tested.
+    """
+    private = config.dp_for(site.name) is not None
+    patients = "it stayed at this site" if private else _counts(data)
     patients += "" if data.identified else "; it had no patient ids, so file names stood in"
     kept_round = description.history.studies[-1].rounds.kept
     kept = f"; kept from round {kept_round}, the best on validation patients" * bool(kept_round)
@@ -291,9 +329,7 @@ def model_card(
         trust=" --trust-code" * bool(description.code),
         warning=_warning(description),
         model=_model_section(config, description, kept, patients),
-        results=results_section(
-            evaluation, data.identified and "doubtful_patient_ids" not in data.caveats
-        ),
+        results=_WITHHELD if private and evaluation and site.tests else _results(data, evaluation),
         privacy=_with_history(_privacy(config, site, epsilon), description.history),
         limits=_limits(config, site, data),
     )

@@ -32,7 +32,7 @@ DicomOutput = Literal["seg", "capture"]
 
 
 class Description(Versioned):
-    """What `model.json` holds: every setting in full, and nothing that comes from a patient."""
+    """What `model.json` holds: every setting in full, and of the data only its files' form."""
 
     FORMAT = exported.FORMAT
 

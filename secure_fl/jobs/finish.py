@@ -12,7 +12,7 @@ from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.evaluation.examples import draw_examples
 from secure_fl.evaluation.scores import FILE_NAME, Evaluation
 from secure_fl.export.bundle import write_bundle
-from secure_fl.export.card import global_card, model_card
+from secure_fl.export.card import OWN_RESULTS, global_card, model_card, own_results
 from secure_fl.export.model_files import write_model
 from secure_fl.files.atomic import write_atomically
 from secure_fl.jobs.drafts import files_an_image, new_draft, swap
@@ -66,7 +66,7 @@ def export_tested(
     """Write `model/`, and then `evaluation.json` and `examples.png`, into the site's folder.
 
     The last two name and show patients. `model/` appears whole or not at all, and calling this
-    again replaces all three.
+    again replaces all three. Under DP, `evaluation.md` takes the card's counts and scores.
     """
 
     def write_card(into: Path, evaluation: Evaluation | None) -> None:
@@ -80,7 +80,7 @@ def export_tested(
     )
     write_bundle(network, description, draft)
     write_card(draft, None)
-    for earlier in (FILE_NAME, EXAMPLES):
+    for earlier in (FILE_NAME, EXAMPLES, OWN_RESULTS):
         (folder / earlier).unlink(missing_ok=True)
     swap(draft, model)
     with _testing(model):
@@ -88,6 +88,9 @@ def export_tested(
         if data.test.patients:
             write_atomically(folder / FILE_NAME, evaluation.to_json().encode(), mode=0o600)
             draw_examples(network, task, data.test, folder / EXAMPLES)
+        if config.dp_for(site.name):
+            kept = own_results(site, data, evaluation)
+            write_atomically(folder / OWN_RESULTS, kept.encode(), mode=0o600)
         write_card(model, evaluation)
     return evaluation
 

@@ -13,6 +13,7 @@ _KEPT: tuple[str, ...] = (
     "model",
     GLOBAL_FOLDER,
     "evaluation.json",
+    "evaluation.md",
     "evaluation-global.json",
     LEAKAGE_FILE,
 )

@@ -94,8 +94,11 @@ class Task(ABC):
         self, network: nn.Module, images: Iterable[Floats], inferer: Inferer | None = None
     ) -> Iterator[Floats]:
         """Run the network on whole images, and yield each one's probabilities."""
-        for logits in logits_of(network, images, inferer):
-            yield from self.activate(logits).numpy()
+        # Under DP no patient may move another's score, and a given model could mix a batch.
+        alone = any(map(self.config.dp_for, self.config.site_names))
+        for group in ([image] for image in images) if alone else (images,):
+            for logits in logits_of(network, group, inferer):
+                yield from self.activate(logits).numpy()
 
     @abstractmethod
     def decide(self, probabilities: Floats, grid: Grid | None = None) -> Label:

@@ -102,8 +102,8 @@ def test_a_patient_who_leaves_in_mid_run_is_in_no_later_round_and_the_card_still
     ]
     assert read_kept(home).patients == sides
     trained = list(sides.values()).count("train")
-    card = (run / "model" / "README.md").read_text()
-    assert f"| {trained} training, " in card and "1 training and 0 validation patients were" in card
+    card = (run / ("evaluation.md" if dp else "model/README.md")).read_text()
+    assert f"{trained} training, " in card and "1 training and 0 validation patients were" in card
     if dp:
         entries = read_ledger(home / "ledger").entries
         assert (

@@ -5,6 +5,7 @@ import secrets
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from secure_fl.federation.transport import AGGREGATOR
@@ -14,6 +15,7 @@ from secure_fl.protocol.session import Session
 from secure_fl.storage.home import site_home
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.metrics import read_metrics
+from secure_fl.tasks.table import task_of
 from tests.federation.harness import Rig, make_homes, run_folder, write_images
 from tests.studies import tiny_study
 
@@ -56,8 +58,11 @@ def test_changing_them_changes_nothing_that_leaves(tmp_path, monkeypatch, method
         replies = [json.loads(each.reply) for each in rig.exchanges if each.party != AGGREGATOR]
         lines = [each.fields for each in read_journal(folder) if each.event in TELLING]
         weights = next((folder / "model").glob("*.safetensors")).read_bytes()
+        card = (folder / "model" / "README.md").read_text()
+        assert "4 training, 1 validation" in (folder / "evaluation.md").read_text()
+        assert "4 training" not in card and "| Dice |" not in card
         left = list(summed), list(map(without_keys, replies + lines)), weights
-        return left, (folder / "evaluation.json").read_text()
+        return left, (folder / "evaluation.md").read_text()
 
     monkeypatch.setattr(randomness, "urandom", bytes)
     monkeypatch.setattr(noise, "token_hex", lambda size: "00" * size)
@@ -71,6 +76,14 @@ def test_changing_them_changes_nothing_that_leaves(tmp_path, monkeypatch, method
     for after, before in zip(left_after, left, strict=True):
         assert after == before
     assert scores_after != scores
+
+
+def test_a_model_that_mixes_a_batch_lets_no_test_patient_move_anothers_score():
+    task = task_of(tiny_study(dp={"epsilon": 8}, channels=2))
+    network = torch.nn.BatchNorm2d(2, track_running_stats=False)
+    first, second = np.random.default_rng(0).random((2, 2, 16, 16), np.float32)
+    alone, beside = (next(task.probabilities(network, each)) for each in ([first], [first, second]))
+    assert np.array_equal(alone, beside)
 
 
 @pytest.mark.parametrize("fault", ["sign_flip", "noise", "random"])
