@@ -50,8 +50,8 @@ TIERS = {
     ),
 }
 
-PRIVATE_SIDE = 112
-"""Under DP, on any device. The probe enlarges this by itself, and draws no finer outlines."""
+PRIVATE_SIDE = 96
+"""Under DP, on any device. The probe enlarges this by itself, and `in-house/` pays for more."""
 LEAST_BATCH = 2
 SLICES_A_STEP = 4
 PASSES = 2

@@ -30,7 +30,7 @@ _SHARES = (0.5, 0.25, 0.75, 0.0, 1.0)
 _FEWEST_PATIENTS = 3
 """Two agree by chance too often."""
 _REFIT_RATE = 2e-3
-_REFIT_PASSES, _MOST_REFIT_STEPS = 10, 150
+_REFIT_PASSES, _MOST_REFIT_STEPS = 10, 80
 
 
 @dataclass(frozen=True, eq=False)

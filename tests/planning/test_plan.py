@@ -202,8 +202,8 @@ def test_a_noised_survey_finds_ct_among_enough_patients_and_never_invents_it():
 
 def test_under_dp_masks_are_learnt_in_2d_and_the_training_is_left_alone():
     study = planned(THIN, dp=DP)
-    assert (study.image_size, study.preprocessing.fit) == ((112, 112), "resize")
-    written = open_study(dp=DP, image_size=[112, 112])
+    assert (study.image_size, study.preprocessing.fit) == ((96, 96), "resize")
+    written = open_study(dp=DP, image_size=[96, 96])
     assert (study.model, study.training, study.dp) == (written.model, written.training, written.dp)
 
 
