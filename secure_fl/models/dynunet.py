@@ -83,7 +83,7 @@ def build_dynunet(config: StudyConfig, description: Mapping[str, Any] | None) ->
             "neither to have them follow `image_size` and `preprocessing.spacing`"
         )
     usual = topology(config.image_size, config.preprocessing.spacing)
-    levels = {"kernel_size": usual.kernels, "strides": usual.strides}
+    levels: dict[str, Any] = {"kernel_size": usual.kernels, "strides": usual.strides}
     # Per-sample gradients can follow neither work in place nor channels that come last.
     plain = not any(map(config.dp_at, config.site_names))
     with built_by_monai(config):
@@ -104,5 +104,5 @@ def build_dynunet(config: StudyConfig, description: Mapping[str, Any] | None) ->
         if "norm_name" not in stated:
             _by_channel(net)
         if plain and dims == 3:
-            net.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+            net.to(memory_format=torch.channels_last_3d)
         return _DynUNet(net, config, levels)
