@@ -48,6 +48,12 @@ def _exact(scope: Scope, values: Names) -> Stages[Figures]:
         for own, places in zip(pairs, sites, strict=True)
     ]
     *measured, validated = totals["measured"].reshape(-1, 2).tolist()
+    if len(columns) > 1:
+        groups = zip(totals["pairs"].reshape(2, size, size), map(list, shown), strict=True)
+        tables = [(cells, own[np.ix_(cells, cells)].tolist()) for own, cells in groups]
+        totals = yield Stage(Order(stage="vetoes", values=values, shown=tables), {"no": 2 * size})
+        vetoes = zip(shown, totals["no"].reshape(2, size), strict=True)
+        shown = [{cell: n for cell, n in own.items() if not no[cell]} for own, no in vetoes]
     by_class = columns[0] if scope.task == "classification" else range(0)
     # The accuracy less a rare finding's specificity would give its sensitivity.
     small = (each for each, count in zip(measures, measured, strict=True) if not is_large(*count))

@@ -21,9 +21,11 @@ EMPTY = 256
 class Order(Record):
     """What a gate tells its job about a sum. A sum opens only if all sites had the same order."""
 
-    stage: Literal["digits", "letters", "sketch", "counts", "scores", "noised"]
+    stage: Literal["digits", "letters", "sketch", "counts", "vetoes", "scores", "noised"]
     values: Names = ()
     """In the first two stages, the hashes of the values, or their beginnings."""
+    shown: Sequence[tuple[list[int], list[list[int]]]] = ()
+    """For each group of patients: the cells to show, and the pooled counts of each two."""
     scores: Sequence[tuple[int, int]] = ()
     """The cells and measures that may be opened."""
     classes: Sequence[int] = ()

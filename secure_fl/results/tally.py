@@ -14,6 +14,7 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.config.text import fold_id
 from secure_fl.results import names, sums
 from secure_fl.results.sums import BANDS, UNIT, Order
+from secure_fl.results.withholding import rank_of
 
 NOISED_EDGES = (0.0, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 0.99, 1.0)
 """Under DP the AUC has only these bands, so they are narrow where probabilities gather."""
@@ -59,6 +60,8 @@ def tally(config: StudyConfig, order: Order, site: Patients) -> dict[str, Whole]
             return {"sketch": _sketch(order, site.test)}
         case "counts":
             return _counts(config, _Cells(config, order), site)
+        case "vetoes":
+            return {"no": _vetoes(order, _pairs(_Cells(config, order), site))}
         case "scores":
             return _scores(config, order, site)
         case "noised":
@@ -132,11 +135,33 @@ def _sketch(order: Order, patients: Sequence[Patient]) -> Whole:
     return sketch
 
 
-def _counts(config: StudyConfig, cells: _Cells, site: Patients) -> dict[str, Whole]:
+def _pairs(cells: _Cells, site: Patients) -> Whole:
     pairs = np.zeros((2, cells.size, cells.size), np.int64)
     for table, patients in zip(pairs, (site.test, site.others), strict=True):
         for own, share in (each for patient in patients for each in cells.shares(patient)):
             table[np.ix_(own, own)] += share
+    return pairs
+
+
+def _vetoes(order: Order, pairs: Whole) -> Whole:
+    """The cells that would let some combination of the shown ones cover this site's patients alone.
+
+    Such a combination is zero at all the other sites, so their counts have a lower rank.
+    """
+    vetoes = np.zeros(pairs.shape[:2], np.int64)
+    for no, own, (cells, counts) in zip(vetoes, pairs, order.shown, strict=True):
+        pooled, kept = np.array(counts, np.float64), [0]
+        for place in range(1, len(cells)):
+            more = [*kept, place]
+            if rank_of(pooled - own[np.ix_(cells, cells)], more) < rank_of(pooled, more):
+                no[cells[place]] = 1
+            else:
+                kept = more
+    return vetoes.ravel()
+
+
+def _counts(config: StudyConfig, cells: _Cells, site: Patients) -> dict[str, Whole]:
+    pairs = _pairs(cells, site)
     counts = [sum(each in p.scores for p in site.test) for each in scope_of(config).measures]
     return {
         "pairs": pairs.ravel(),

@@ -5,6 +5,7 @@ columns. So a cell is shown only if no such combination singles out a few patien
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,10 @@ def is_large(patients: float, sites: float) -> bool:
     return bool(patients > FEWEST_PATIENTS - 1 and sites >= FEWEST_SITES)
 
 
+def rank_of(pairs: Counts, cells: list[int]) -> int:
+    return int(np.linalg.matrix_rank(pairs[np.ix_(cells, cells)], rtol=_ROUNDING))
+
+
 def shown_cells(pairs: Counts, sites: Counts, columns: Sequence[range]) -> list[int]:
     """`pairs` counts the patients that each two cells share, and `sites` the sites in each cell.
 
@@ -29,9 +34,7 @@ def shown_cells(pairs: Counts, sites: Counts, columns: Sequence[range]) -> list[
     if not is_large(pairs[0, 0], sites[0]):
         return []
 
-    def rank(cells: list[int]) -> int:
-        return int(np.linalg.matrix_rank(pairs[np.ix_(cells, cells)], rtol=_ROUNDING))
-
+    rank = partial(rank_of, pairs)
     thin = [cell for cell, count in enumerate(sites) if 0 < count < FEWEST_SITES]
     by_size = (sorted(column[:-1], key=lambda cell: -pairs[cell, cell]) for column in columns)
     large = [cell for own in by_size for cell in own if is_large(pairs[cell, cell], sites[cell])]

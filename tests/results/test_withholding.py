@@ -53,6 +53,14 @@ def test_another_column_does_not_give_away_the_cell_of_one_site():
     assert found == {"a", "b"}
 
 
+def test_two_columns_that_differ_only_at_one_site_are_not_both_shown():
+    groups = {("a", "p"): 30, ("b", "q"): 30, ("a", "q"): (25, [0])}
+    sites = [Patients(own, own) for own in dealt(groups)]
+    results = pool(study("maker", "strength"), sites).results
+    assert shown(results) == {"a", "b"}
+    assert results.population["development"].subgroups["strength"] == {"p": None, "q": None}
+
+
 def test_independent_and_nested_columns_are_shown_in_full():
     groups = {(sex, kind, kind[0]): 12 for sex in "FM" for kind in ("a1", "a2", "b1")}
     found = shown(pool(study("sex", "kind", "family"), dealt(groups)).results)
@@ -79,6 +87,9 @@ def test_no_combination_of_opened_cells_gives_a_withheld_one_or_a_few_patients(s
     assert len({cell for cell, _ in pooled.totals("scores")[0].order.scores}) == len(rows)
     assert all(cells[key].sum() >= 10 and len(set(site[cells[key]])) >= 3 for key in given)
     assert not [key for key in cells.keys() - given if _spans(rows, cells[key])]
+    assert all(
+        np.linalg.matrix_rank(rows[:, site != n]) == np.linalg.matrix_rank(rows) for n in range(4)
+    )
     # A combination is zero outside some patients only if the others leave it undetermined.
     kinds, kind = np.unique(rows.T, axis=0, return_inverse=True)
     sizes, rank = np.bincount(kind), np.linalg.matrix_rank(kinds)
