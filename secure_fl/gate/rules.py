@@ -220,13 +220,14 @@ def goes_back(role: Role, before: State, after: State, findings: Iterable[tuple[
 
     Two sums from nearly the same start show well what differs between their members. So it happens
     once, and only if no site but those that have signed for it has been missing from any sum.
+    The coordinator can still show a finding to only some members, so it needs consent to absences.
     """
     signed = {site for site, round_ in findings if round_ == after.turn.round - 1}
     begun = after.turn != before.turn and role.programme.kind(after.turn) is UPDATE
-    fixed = role.programme.config.absence == "wait"
+    consents = role.programme.config.absence == "continue"
     first = after.changes <= (after.members != role.cohort)
     whole = first and bool(after.members) and signed.union(after.members).issuperset(role.cohort)
-    return bool(signed) and begun and (fixed or whole) and not before.back
+    return bool(signed) and begun and consents and whole and not before.back
 
 
 def _is_bound(state: State) -> bool:

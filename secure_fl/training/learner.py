@@ -334,7 +334,10 @@ class Learner:
 
     def _remember(self, round_: int, weights: Vector, now: Behaviour | None) -> None:
         """Keep the last good model for as long as a peer may yet stand aside."""
-        is_needed = self.config.pools_opinions and round_ < self.config.rounds
+        config = self.config
+        is_needed = (
+            config.pools_opinions and config.absence == "continue" and round_ < config.rounds
+        )
         if self.seeks_opinion and not is_needed:
             self._good.weights = None
         is_needed &= self.seeks_opinion

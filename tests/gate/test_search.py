@@ -186,7 +186,7 @@ GUARDS = {
     "is_second_contribution": always("is_second_contribution", False),
     "is_confirmed": always("is_confirmed", True),
     "is_worth_working": always("is_worth_working", True),
-    "goes_back": rewritten(rules, "goes_back", "(fixed or whole)", "True"),
+    "goes_back": rewritten(rules, "goes_back", "consents and whole", "True"),
     "go back once": rewritten(rules, "goes_back", "not before.back", "True"),
     "_is_bound": rewritten(rules, "_is_bound", "0 < state.back", "9 < state.back"),
     "is_over": always("is_over", True),

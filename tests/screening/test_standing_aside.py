@@ -73,6 +73,8 @@ def test_without_consent_the_study_pauses_until_the_data_is_fixed(tmp_path):
     assert rig.simulate(config, resume=True).sites["site-a"].rounds == 4
     assert list(map(len, members(rig.out))) == [4] * 4
     assert not warned(rig.out)
+    # Nobody has consented to what going back can expose.
+    assert not read_run_record(rig.site("site-b")).state.back
     assert not (rig.site("site-a") / "labels.png").exists()
     assert CODE not in [each.code for each in secure_fl.audit_run(rig.out, leakage=False).findings]
 
