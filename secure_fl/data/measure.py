@@ -202,7 +202,7 @@ def survey_of(config: StudyConfig, site: SiteConfig, home: Path | None = None) -
         raise ConfigError(f"site {site.name}: {error}") from None
     concerns.problems += _unplannable_channels(visits, config)
     patients = chosen.with_digests((key_of(visit.case), visit.digest) for visit in visits)
-    sides = deal_by_role(site, patients, kept, concerns)
+    sides = deal_by_role(config, site, patients, kept, concerns)
     concerns.shorten()
     if any("`image_size` has" in text for text in concerns.problems):
         concerns.problems.insert(0, _OTHER_AXES)

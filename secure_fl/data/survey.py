@@ -14,7 +14,7 @@ from secure_fl.data.labels.label_clashes import ValueUse
 from secure_fl.data.labels.site_labels import SiteLabels
 from secure_fl.data.layouts.patients import judge_ids, key_of, settle
 from secure_fl.data.layouts.recognise import Wanted, list_cases
-from secure_fl.data.layouts.roles import deal_by_role, needed_sides
+from secure_fl.data.layouts.roles import deal_by_role, needed_sides, splits_by_lot
 from secure_fl.data.layouts.split import KeptSplit, Patient, take_part
 from secure_fl.data.prepare.case_reader import CaseReader
 from secure_fl.data.prepare.intake import Intake, UsableCase
@@ -72,7 +72,14 @@ def _judge_split(survey: Survey, config: StudyConfig, site: SiteConfig, kept: Ke
     empty = [side for side in needed_sides(site) if not counts[side]]
     # Nobody can change sides to fill the gap, and one withdrawal must not stop a whole cohort.
     left = {kept.patients.get(key) for key in kept.withdrawn.patients} - {"train"}
-    if empty and counts["train"] and left.issuperset(empty):
+    if empty and splits_by_lot(config, site):
+        text = f"under DP no patient is moved to fill a side, which leaves {some(empty)} empty. "
+        text += "Give every patient's side in a manifest's `split` column"
+        if not counts["train"]:
+            survey.concerns.problems.append(text)
+            return
+        survey.concerns.warn(text, None)
+    elif empty and counts["train"] and left.issuperset(empty):
         lost = {"val": "merges every sum unscreened", "test": "has no test results"}
         text = " and ".join(lost[side] for side in empty)
         survey.concerns.warn(
@@ -175,7 +182,7 @@ def _survey(
     entries = Intake(chosen.reader, concerns).read(chosen.cases, place, folder, run)
     _find_duplicates(entries, concerns)
     patients = chosen.with_digests((entry.key, entry.digest) for entry in entries)
-    sides = deal_by_role(site, patients, kept, concerns)
+    sides = deal_by_role(config, site, patients, kept, concerns)
     values = chosen.reader.labels.value_use()
     survey = Survey(listing.layout, listing.identified, entries, patients, sides, concerns, values)
     survey.subgroups = chosen.subgroups

@@ -80,7 +80,8 @@ def count_patients(config: StudyConfig) -> int | None:
     """About how many patients will train. None unless every site's data is on this machine."""
     # Imported here: the readers of images are slow to load.
     from secure_fl.data.cases import Concerns
-    from secure_fl.data.layouts.split import KeptSplit, deal
+    from secure_fl.data.layouts.roles import deal_by_role
+    from secure_fl.data.layouts.split import KeptSplit
     from secure_fl.data.survey import select
 
     sites, total = [site for site in config.sites if site.trains], 0
@@ -89,8 +90,8 @@ def count_patients(config: StudyConfig) -> int | None:
             return None
         for site in sites:
             patients = select(config, site, KeptSplit(), Concerns()).patients
-            sides = list(deal(patients, KeptSplit(), Concerns()).values())
-            total += sides.count("train") if site.tests else len(sides)
+            sides = deal_by_role(config, site, patients, KeptSplit(), Concerns())
+            total += list(sides.values()).count("train")
         return _rounded(total) if total else None
     return None
 

@@ -4,9 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from secure_fl.config.study import SiteConfig
+from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.data.cases import SIDES, Concerns, Side
 from secure_fl.data.layouts.split import KeptSplit, Patient, deal, earlier_sides
+
+
+def splits_by_lot(config: StudyConfig, site: SiteConfig) -> bool:
+    """Whether no patient may affect another's side. Generated images have no patients."""
+    return bool(config.dp_at(site.name)) and not site.is_phantom
 
 
 def needed_sides(site: SiteConfig) -> tuple[Side, ...]:
@@ -15,11 +20,15 @@ def needed_sides(site: SiteConfig) -> tuple[Side, ...]:
 
 
 def deal_by_role(
-    site: SiteConfig, patients: Sequence[Patient], kept: KeptSplit, concerns: Concerns
+    config: StudyConfig,
+    site: SiteConfig,
+    patients: Sequence[Patient],
+    kept: KeptSplit,
+    concerns: Concerns,
 ) -> dict[str, Side]:
     concerns.problems += _barred(patients, kept)
     if site.trains and site.tests:
-        return deal(patients, kept, concerns)
+        return deal(patients, kept, concerns, by_lot=splits_by_lot(config, site))
     if site.tests:
         if trained := sum("train" in earlier_sides(patient, kept) for patient in patients):
             concerns.warnings.append(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -128,13 +129,28 @@ def _neediest(choices: Sequence[Side], counts: Counter[Side], left: int) -> Side
     return max(choices, key=lambda side: SHARES[side] * total - counts[side])
 
 
+def _by_lot(patient: Patient) -> Side:
+    digest = hashlib.sha256(b"secure-fl/lot/v1\0" + patient.key.encode()).digest()
+    lot = int.from_bytes(digest[:6]) / 2**48
+    return SIDES[bisect_right([SHARES["train"], 1 - SHARES["test"]], lot)]
+
+
 def deal(
-    patients: Sequence[Patient], kept: KeptSplit, concerns: Concerns, *, fill: bool = True
+    patients: Sequence[Patient],
+    kept: KeptSplit,
+    concerns: Concerns,
+    *,
+    fill: bool = True,
+    by_lot: bool = False,
 ) -> dict[str, Side]:
-    """Give each patient their earlier side, else the data's, else one below its share."""
+    """Give each patient their earlier side, else the data's, else one below its share.
+
+    Balancing lets one patient's presence move many others, which DP does not allow. With `by_lot`
+    a side follows from the patient's own id instead, and so a side may stay empty.
+    """
     asked = {patient.side for patient in patients}
     absent = [side for side in SIDES[1:] if fill and side not in asked]
-    if absent and "train" in asked:
+    if absent and "train" in asked and not by_lot:
         concerns.warn(f"no patient is in {some(absent)}; some are drawn from train", None)
     sides: dict[str, Side] = {}
     free = []
@@ -148,6 +164,8 @@ def deal(
             )
         if earlier or len(choices) == 1:
             sides[patient.key] = min(earlier or choices)
+        elif by_lot:
+            sides[patient.key] = patient.side or _by_lot(patient)
         else:
             free.append(patient)
     counts = Counter(sides.values())
