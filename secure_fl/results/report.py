@@ -152,7 +152,8 @@ _HEADINGS = (
 
 
 def _rows(results: Results) -> Iterator[dict[str, object]]:
-    yield from ({"table": "warnings", "note": text} for text in results.warnings)
+    for text in results.warnings:
+        yield {"table": "warnings", "note": text}
     for column, value, cell in results.cells():
         for name, own in {"": cell, **(cell.by_class if cell else {})}.items():
             place = {"column": column, "value": value, "class": name}
