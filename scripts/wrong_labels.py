@@ -117,7 +117,7 @@ def measure(arguments, case):
         "found": {site: [each.round, each.kind] for site, each in found.items() if each},
         "opinion_seconds": round(sum(each.get("second_opinion", 0) for each in seconds), 2),
         "seconds": round(sum(sum(each.values()) for each in seconds), 2),
-        "dice": {site: each.metrics["dice"] for site, each in results.items() if each.metrics},
+        "dice": {site: each.metrics.get("dice") for site, each in results.items()},
     }
 
 
