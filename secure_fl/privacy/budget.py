@@ -15,6 +15,8 @@ class CapShare:
     cap: float
     before: float
     after: float
+    whose: str = ""
+    """Names the patients whom it charges, if others have spent more."""
 
     @property
     def share(self) -> float:
@@ -26,7 +28,7 @@ class CapShare:
 
     @property
     def sentence(self) -> str:
-        change = f"epsilon from {self.before:.2f} to {self.after:.2f}"
+        change = f"epsilon from {self.before:.2f} to {self.after:.2f}{self.whose}"
         if not self.affordable:
             return f"This study would take {change}, past the lifetime cap of {self.cap:g}."
         return (
@@ -53,6 +55,13 @@ def cap_share(
         return CapShare(cap or dp.epsilon, 0.0, dp.epsilon)
     from secure_fl.privacy.plan import possible_plans
 
-    plans = possible_plans(config, site)
-    after = max(epsilon([*spent, *plan.releases_from(first_round)], dp.delta) for plan in plans)
-    return CapShare(cap or dp.epsilon, epsilon(spent, dp.delta), after)
+    plans = [plan.releases_from(first_round) for plan in possible_plans(config, site)]
+    totals = [epsilon(each, dp.delta) for each in (spent, *([*spent, *plan] for plan in plans))]
+    whole = CapShare(cap or dp.epsilon, totals[0], max(totals[1:]))
+    group, *others = {r.patients for plan in plans for r in plan if r.kind != "survey"} or {"all"}
+    if others or group == "all" or not whole.affordable:
+        return whole
+    own = [[r for r in (*spent, *plan) if r.patients in (group, "all")] for plan in ([], *plans)]
+    before, *after = (epsilon(each, dp.delta) for each in own)
+    whose = f" for the {group} patients" * (before < whole.before)
+    return CapShare(whole.cap, before, max(after), whose)

@@ -32,6 +32,7 @@ class CapUse(Record):
     before: float
     after: float
     share: float
+    whose: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,10 @@ class LocalPolicies:
         hashes = approved_as(self.config)
         pinning = {n: p.configurations for n, p in self.policies.items() if p.configurations}
         if others := [name for name, pinned in pinning.items() if hashes.isdisjoint(pinned)]:
-            yield "not_pinned", f"The policy of {listed(others)} does not list this hash yet."
+            text = f"The policy of {listed(others)} does not list this hash yet."
+            if all(site.key for site in self.config.sites):
+                text = f"This study awaits the approval of {listed(others)}."
+            yield "not_pinned", text
 
 
 def _terms_for(config: StudyConfig, home: Path) -> Terms:
@@ -122,6 +126,6 @@ def cap_sentence(uses: tuple[CapUse, ...]) -> str:
     left = 1 - use.after / use.cap
     rest = f"{left:.0%}" if left >= 0.005 else "nothing"
     return (
-        f"The study spends {use.share:.0%} of {whose} (epsilon {use.cap:g}). That never comes "
-        f"back, and leaves {rest} for later studies."
+        f"The study spends {use.share:.0%} of {whose} (epsilon {use.cap:g}){use.whose}. That "
+        f"never comes back, and leaves {rest} for later studies."
     )
