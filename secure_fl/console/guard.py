@@ -1,14 +1,19 @@
 """Who may use the console: one who has its secret, at its own address, from its own pages."""
 
+import os
 import secrets
+import socket
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 LOOPBACK = "127.0.0.1"
 COOKIE = "secure-fl"
+_CONNECTIONS, _ESTABLISHED = Path("/proc/net/tcp"), "01"
 POLICY = "Content-Security-Policy"
 # The charts and the reports' style sheet need inline styles. No page has an inline script.
 _DOCUMENT = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'; style-src 'unsafe-inline'"
@@ -35,6 +40,20 @@ def _equal(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
+def _is_own_users(request: web.Request) -> bool:
+    """Whether this user's program has made the connection. Only Linux says whose it is."""
+    if sys.platform != "linux":
+        return True
+    if not (request.transport and _CONNECTIONS.exists()):
+        return False
+    ends = [
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+        for host, port in map(request.transport.get_extra_info, ("peername", "sockname"))
+    ]
+    rows = (line.split() for line in _CONNECTIONS.read_text("ascii").splitlines())
+    return any(row[1:4] == [*ends, _ESTABLISHED] and int(row[7]) == os.geteuid() for row in rows)
+
+
 @dataclass
 class Guard:
     port: int
@@ -55,7 +74,10 @@ class Guard:
         return f"{self.origin}/?secret={self._secret}"
 
     def single_use_link(self) -> str:
-        """For a browser's command line, which the machine's other users can read."""
+        """For a browser's command line, which the machine's other users can read.
+
+        They could be quicker than a browser that is starting, so it admits only this user.
+        """
         self._tickets.add(ticket := _token())
         return f"{self.origin}/?secret={ticket}"
 
@@ -65,7 +87,7 @@ class Guard:
         @web.middleware
         async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
             if self._is_from_here(request.method, request.headers):
-                if request.method == "GET" and self._admits(request.query.get("secret", "")):
+                if request.method == "GET" and self._admits(request):
                     return self._welcome()
                 if _equal(request.cookies.get(COOKIE, ""), self._session):
                     return await handler(request)
@@ -82,8 +104,11 @@ class Guard:
             and headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
         )
 
-    def _admits(self, given: str) -> bool:
+    def _admits(self, request: web.Request) -> bool:
+        given = request.query.get("secret", "")
         used = {ticket for ticket in tuple(self._tickets) if _equal(given, ticket)}
+        if used and not _is_own_users(request):
+            return False
         self._tickets -= used
         return bool(used) or _equal(given, self._secret)
 

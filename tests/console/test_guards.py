@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import re
 import sys
 import zipfile
@@ -82,6 +83,15 @@ def test_the_secret_leaves_the_address_and_its_cookie_reaches_no_other_server(pr
 def test_the_link_on_a_browsers_command_line_works_once(proposed):
     link = proposed[0].guard.single_use_link()
     assert [requests.get(link).status_code for _ in range(2)] == [200, 403]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says whose a connection is")
+def test_another_user_who_reads_that_link_can_neither_use_it_nor_use_it_up(proposed, monkeypatch):
+    link, other = proposed[0].guard.single_use_link(), os.geteuid() + 1
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "geteuid", lambda: other)
+        assert requests.get(link, allow_redirects=False).status_code == 403
+    assert requests.get(link).status_code == 200
 
 
 def test_it_listens_on_loopback_only(proposed):
