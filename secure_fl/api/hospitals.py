@@ -18,7 +18,14 @@ from secure_fl.api.arguments import (
     as_study,
     silent,
 )
-from secure_fl.api.sites import as_hash, as_log, home_of_site, require_site_name, study_at
+from secure_fl.api.sites import (
+    as_hash,
+    as_log,
+    home_of_site,
+    require_site_name,
+    require_whole_hash,
+    study_at,
+)
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import InputError
 from secure_fl.federation.hosting import Hosting
@@ -61,9 +68,9 @@ def approve(
 ) -> Path:
     """Approve one study, unless `confirm` raises. Returns the path of the site's policy.
 
-    `config` is its file, or the hash of a proposal. Without it, `confirm` is shown the one study
-    that awaits a decision. A `phrase` must be the roster's. `serve` finds a file's study at
-    `coordinator`.
+    `config` is its file, or the hash of a proposal. With `confirm`, the hash's start will do, and
+    none means the one study that awaits a decision. A `phrase` must be the roster's. `serve` finds
+    a file's study at `coordinator`.
     """
     from secure_fl.network.addresses import Destination
     from secure_fl.network.keys import home_of
@@ -79,8 +86,8 @@ def approve(
     if config is None or as_hash(config):
         if overrides:
             raise InputError("--set: a proposed study is fixed. Ask its author to change it.")
-        if config is None and confirm is None:
-            raise InputError("give the study's hash, since a proposal can change at any time.")
+        if confirm is None:
+            require_whole_hash(config)
         home = home_of_site(site)
         name = studies.to_decide(home, None if config is None else as_hash(config))
         own = None if weights is None else os.fspath(weights)

@@ -51,6 +51,16 @@ def as_hash(config: Config) -> str | None:
     return text if re.fullmatch("[0-9a-fA-F]{8,64}", text) and not Path(text).exists() else None
 
 
+def require_whole_hash(config: Config | None) -> None:
+    """For an approval that nobody reads: an author can make two hashes begin alike."""
+    if config is None or 0 < len(as_hash(config) or "") < 64:
+        raise InputError(
+            "to approve a proposal without being asked, give all 64 digits of the study's hash, "
+            "since a proposal can change at any time. `secure-fl studies STUDY` shows them, with "
+            "the settings."
+        )
+
+
 def study_at(
     site: str, config: Config, overrides: Overrides | Sequence[str] | None, rehearse: bool = False
 ) -> tuple[StudyConfig, str | None]:

@@ -64,8 +64,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.config is None and args.yes:
-        raise InputError("--yes needs the study's hash, since a proposal can change at any time.")
+    from secure_fl.api.sites import require_whole_hash
+
+    if args.yes:
+        require_whole_hash(args.config)
     options = {key: value for key, value in vars(args).items() if key not in ("run", "yes")}
     shown: list[PolicyUpdate] = []
     secure_fl.approve(**options, confirm=lambda update: shown.append(_confirm(args, update)))

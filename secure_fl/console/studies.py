@@ -90,7 +90,8 @@ def _state(home: Path, study: Study) -> State:
     if not study.coordinator:
         return State("Approved", "good", "It runs when `secure-fl join` is started with its file.")
     if not study.offered:
-        return State("Replaced", "quiet", "Its coordinator no longer proposes this version.")
+        text = "Its coordinator no longer proposes this version. If it does again, it runs"
+        return State("Replaced", "quiet", f"{text}, unless you have revoked it.")
     if not read_service(home):
         text = f"It begins once someone starts `secure-fl serve --site {home.name}` here."
         return State("Approved, not running", "warning", text)
@@ -162,7 +163,7 @@ def approve(visit: Visit) -> Action:
         shown = _review(home, study)
         review = studies.review(home, study.hash, dataset=dataset, weights=weights or None)
         if _shown(shown) != visit.field("shown") or review.loosened.keys() - shown.loosened.keys():
-            raise InputError("The exceptions that it needs have changed. Read them again.")
+            raise InputError("Its exceptions or its coordinator have changed. Read them again.")
         if review.loosened and not loosen:
             raise InputError("The study needs the exceptions below. Grant them, or decline it.")
         studies.approve(
@@ -200,8 +201,9 @@ def _review(home: Path, study: Study) -> PolicyUpdate:
 
 
 def _shown(review: PolicyUpdate) -> str:
-    """Binds an approval to the exceptions that its page listed, whatever has changed since."""
-    return hashlib.sha256(ascii(sorted(review.loosened.items())).encode()).hexdigest()
+    """Binds an approval to what its page showed, and the study's hash does not cover."""
+    shown = review.coordinator, sorted(review.loosened.items())
+    return hashlib.sha256(ascii(shown).encode()).hexdigest()
 
 
 def decline(visit: Visit) -> Action:

@@ -24,6 +24,9 @@ ENROL = "/v1/enrol"
 PROPOSAL = "/v1/proposal"
 PROOF_LABEL = "enrol/v1"
 MOST_SITES = 1000
+MOST_DP_SETTINGS = 32
+"""To show a proposal, a site works out the noise of each, which can take seconds."""
+_LONGEST_NAME = 200
 _PHRASE_BYTES = 20
 """A coordinator could search for two rosters with one phrase. This makes that 2^80 tries."""
 
@@ -92,6 +95,7 @@ class Proposal(Record):
         try:
             config, reading = self._validated(), Reading.model_validate(self.reading)
             require_limits(config)
+            _require_harmless(config)
         except ValidationError as error:
             first = error.errors()[0]
             cause = ": ".join(filter(None, [spell(first["loc"]), first["msg"]]))
@@ -114,6 +118,16 @@ class Proposal(Record):
         if config.digest().hex() != self.study:
             raise ValueError("its settings are not exactly those that its hash covers")
         return config
+
+
+def _require_harmless(config: StudyConfig) -> None:
+    """Refuse what would make a site read a file, or work for long, merely to show the study."""
+    weights = config.model.weights or ""
+    # A file's local weights are hashed as `(local)`, so no author's study has such a name.
+    if weights.startswith((".", "~")) or ".." in weights or len(weights.encode()) > _LONGEST_NAME:
+        raise ValueError("`model.weights` is a path, which only each site itself may choose")
+    if len({site.dp for site in config.sites if site.dp}) > MOST_DP_SETTINGS:
+        raise ValueError(f"its sites have more than {MOST_DP_SETTINGS} different `dp` sections")
 
 
 def _depth(value: JsonValue) -> int:

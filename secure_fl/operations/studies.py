@@ -19,6 +19,7 @@ from secure_fl.federation.resumed import from_agreed
 from secure_fl.network.keys import fingerprint
 from secure_fl.network.proposals import Decision, ProposalRequest, roster_phrase
 from secure_fl.operations.approval import Choices, PolicyUpdate, propose_update
+from secure_fl.planning.complete import unplanned
 from secure_fl.site.asking import Asker
 from secure_fl.site.coordinators import (
     Coordinator,
@@ -128,7 +129,16 @@ def _offered(home: Path, site: str, coordinator: Coordinator) -> Study | None:
     except ConfigError as error:
         study = replace(study, problem=str(error))
     if study.config and all(study.roster.values()):
-        enrolment = Enrolment(site, study.config, home).resuming()
+        try:
+            enrolment = Enrolment(site, study.config, home).resuming()
+        except (ValueError, LookupError, TypeError):
+            # One coordinator's proposal must not stop `serve`, or hide the site's other studies.
+            problem = (
+                "the proposed study cannot be compared with this site's runs. Tell its author."
+            )
+            return (
+                None if approval else replace(study, state="unusable", config=None, problem=problem)
+            )
         approval = approval_of(approvals, enrolment.config, enrolment.run_folder())
         dismissal = read_dismissals(home).get(study.hash)
         state: State = dismissal.decision if dismissal else "proposed"
@@ -317,15 +327,37 @@ def decline(home: Path, name: str) -> None:
 
 
 def revoke(home: Path, name: str) -> None:
-    """Take an approval back. A `join` of the study sends nothing further, and ends."""
+    """Take an approval back. A `join` of the study sends nothing further, and ends.
+
+    Its earlier versions go too, or the coordinator could go on by proposing one of them again.
+    """
     study = find_study(home, name)
     if study.state == "revoked":
         return
     if study.state != "approved" and not study.approval:
         raise InputError(f"the study {study.hash[:12]} is not approved. Use `secure-fl decline`.")
-    for each in {study.hash, *([study.approval.study] if study.approval else [])}:
-        _dismiss(home, study, each, "revoked")
-        approval_path(home, each).unlink(missing_ok=True)
+    for version in (study, *_earlier_versions(home, study)):
+        for each in {version.hash, *([version.approval.study] if version.approval else [])}:
+            _dismiss(home, version, each, "revoked")
+            approval_path(home, each).unlink(missing_ok=True)
+
+
+def _earlier_versions(home: Path, study: Study) -> Iterator[Study]:
+    """The approvals that this one has corrected or extended, and that of its own survey's plan.
+
+    A coordinator runs one study, so its earlier proposals are versions of it, unless they finished.
+    """
+    for each in list_studies(home):
+        if not (study.approval and each.approval) or each.approval == study.approval:
+            continue
+        is_earlier = each.approval.time <= study.approval.time and not each.offered
+        replaced = study.coordinator and each.coordinator == study.coordinator and not each.finished
+        continued = each.approval.study in study.approval.continues
+        written = {
+            unplanned(one.config).digest() if one.config else one.hash for one in (each, study)
+        }
+        if len(written) == 1 or (is_earlier and (replaced or continued)):
+            yield each
 
 
 def forget(home: Path, name: str) -> str:

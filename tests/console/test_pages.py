@@ -10,6 +10,7 @@ from secure_fl.cli.main import build_parser
 from secure_fl.console.routes import SITE
 from secure_fl.files.records import write_record
 from secure_fl.network.live import STATUS, CoordinatorLive, Presence
+from secure_fl.site.coordinators import add_coordinator, keep_proposal, read_coordinators
 from secure_fl.storage.home import site_home
 from secure_fl.storage.journal import read_journal
 from secure_fl.storage.run_state import read_run_state, write_run_state
@@ -56,6 +57,22 @@ def test_only_the_study_and_the_exceptions_that_were_shown_are_approved(north):
     swapped = propose(absence="continue", rounds=50)
     assert "Nothing here" in north.post(f"studies/{study.hash}/approve", **form)
     assert state_of(swapped.hash).state == "proposed"
+
+
+def test_a_study_is_approved_only_for_the_coordinator_that_was_shown(north):
+    study, home, other = propose(), site_home("north"), "https://other.invalid"
+    form = north.approval_form(study)
+    add_coordinator(home, other, None)
+    keep_proposal(home, other, read_coordinators(home)[study.coordinator].proposal)
+    propose(rounds=50)
+    assert "have changed" in north.post(f"studies/{study.hash}/approve", **form)
+    assert state_of(study.hash).state == "proposed"
+
+
+def test_the_full_plan_tells_nobody_to_edit_the_policy(north):
+    study = propose()
+    text = north.text(f"studies/{study.hash}/plan")
+    assert "Each site approves the study with this hash" in text and "policy.yaml" not in text
 
 
 def test_a_correction_shows_its_difference_and_every_decision_can_be_changed(north):

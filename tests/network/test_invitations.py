@@ -15,7 +15,7 @@ from secure_fl.crypto.identity import Identity
 from secure_fl.errors import InputError, RunError
 from secure_fl.network.addresses import Destination
 from secure_fl.network.invitation import Invitation
-from secure_fl.network.proposals import Proposal, ProposalRequest, roster_phrase
+from secure_fl.network.proposals import MOST_DP_SETTINGS, Proposal, ProposalRequest, roster_phrase
 from secure_fl.operations import studies
 from secure_fl.site.asking import Asker, enrol_key
 from secure_fl.site.coordinators import add_coordinator, keep_proposal
@@ -149,7 +149,7 @@ def test_a_corrected_study_arrives_as_a_difference_and_needs_a_new_approval(
     corrected = until(lambda: (found := proposal("north")).hash != first and found)
     assert (corrected.state, proposal("south").state) == ("proposed", "proposed")
     assert set(map(read_invitations(coordinator.out).state_of, NAMES)) == {"enrolled"}
-    assert main(["approve", corrected.hash[:8], "--site", "north", "--yes"]) == 0
+    assert main(["approve", corrected.hash, "--site", "north", "--yes"]) == 0
     shown = capsys.readouterr().out
     assert f"Differences from the study {first[:12]}" in shown
     assert "  seed: 0 -> 7\nData        phantom:1\n" in shown
@@ -306,3 +306,59 @@ def test_a_local_model_is_the_sites_own_copy(config, tmp_path):
     secure_fl.approve(name, **options, weights=copy)
     approved, _ = studies.approved_study(site_home("north"), name)
     assert (approved.model.weights, approved.digest().hex()) == (str(copy), name)
+
+
+def test_only_a_whole_hash_approves_a_proposal_that_nobody_is_shown(config, capsys):
+    name, options = offer("north", config), {"site": "north", "data": "phantom:1"}
+    assert main(["approve", name[:12], "--site", "north", "--data", "phantom:1", "--yes"]) == 2
+    assert "all 64 digits" in capsys.readouterr().err
+    with pytest.raises(InputError, match="all 64 digits"):
+        secure_fl.approve(name[:63], **options)
+    assert studies.find_study(site_home("north"), name).state == "proposed"
+    secure_fl.approve(name[:8], **options, confirm=lambda update: None)
+    assert studies.find_study(site_home("north"), name).state == "approved"
+
+
+def test_a_coordinator_cannot_go_on_with_an_earlier_version_of_a_revoked_study(config):
+    home, names = site_home("north"), []
+    for seed, url in ((1, "http://127.0.0.1:1"), (2, URL), (3, URL), (4, URL)):
+        names.append(offer("north", config.model_copy(update={"seed": seed}), url))
+        secure_fl.approve(names[-1], site="north", data="phantom:1")
+
+    def approved():
+        return [studies.find_study(home, name).state == "approved" for name in names]
+
+    studies.revoke(home, names[1])
+    assert approved() == [True, False, True, True]
+    studies.revoke(home, names[3])
+    offer("north", config.model_copy(update={"seed": 3}))
+    assert approved() == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "weights", ["../runs/first/in-house", "x/../../model", "~/model", "x" * 300], ids=len
+)
+def test_a_proposal_names_no_path_at_the_site(config, weights):
+    model = config.model.model_copy(update={"weights": weights})
+    name = offer("north", config.model_copy(update={"model": model}))
+    assert "`model.weights` is a path" in studies.find_study(site_home("north"), name).problem
+
+
+def test_a_proposal_cannot_keep_the_accountant_busy(config):
+    dp = config.dp.model_dump() | {"method": "separate"}
+    sites = [
+        {"name": f"s{n}", "dp": dp | {"epsilon": 1 + n / 100}} for n in range(MOST_DP_SETTINGS + 1)
+    ]
+    fields = config.model_dump() | {"dp": dp, "sites": [*config.sites, *sites]}
+    name = offer("north", config.model_validate(fields))
+    assert "different `dp` sections" in studies.find_study(site_home("north"), name).problem
+
+
+def test_a_proposal_that_breaks_the_comparison_with_a_run_hides_no_other_study(config, monkeypatch):
+    secure_fl.approve(approved := offer("north", config), site="north", data="phantom:1")
+    other = offer("north", config.model_copy(update={"seed": 5}), "http://127.0.0.1:1")
+    monkeypatch.setattr(
+        studies.Enrolment, "resuming", lambda self: int("x") if self.config.seed == 5 else self
+    )
+    states = {each.hash: each.state for each in studies.list_studies(site_home("north"))}
+    assert states == {approved: "approved", other: "unusable"}
