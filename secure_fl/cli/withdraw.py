@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         )
         print(
             "No study reads them from now on, but a step that is under way still includes them. "
-            "Their own files are as they were; wait for that step before you delete them."
+            "After that step, run this again for any picture that it has drawn, and only then "
+            "delete their own files, which are as they were."
         )
     return 0
 

@@ -40,6 +40,7 @@ from secure_fl.storage.site_state import begun_in
 HASH = "[0-9a-f]{8,64}"
 """A study's hash, or enough of its start to name it."""
 _PATIENCE = 15.0
+_INCOMPARABLE = "the proposed study cannot be compared with this site's runs. Tell its author."
 
 State = Literal["enrolling", "proposed", "approved", "declined", "revoked", "unusable"]
 
@@ -133,12 +134,8 @@ def _offered(home: Path, site: str, coordinator: Coordinator) -> Study | None:
             enrolment = Enrolment(site, study.config, home).resuming()
         except (ValueError, LookupError, TypeError):
             # One coordinator's proposal must not stop `serve`, or hide the site's other studies.
-            problem = (
-                "the proposed study cannot be compared with this site's runs. Tell its author."
-            )
-            return (
-                None if approval else replace(study, state="unusable", config=None, problem=problem)
-            )
+            study = replace(study, state="unusable", config=None, problem=_INCOMPARABLE)
+            return None if approval else study
         approval = approval_of(approvals, enrolment.config, enrolment.run_folder())
         dismissal = read_dismissals(home).get(study.hash)
         state: State = dismissal.decision if dismissal else "proposed"
