@@ -28,7 +28,7 @@ _EXPORTS = {
         "keygen",
         "status",
     ),
-    "api.models": ("evaluate", "predict"),
+    "api.models": ("evaluate", "export_model", "predict"),
     "api.records": ("audit_run", "make_extract", "plan"),
     "api.studies": ("check", "compare", "init", "run", "simulate"),
     "errors": ("ConfigError", "DataError", "InputError", "RunError", "SecureFLError"),

@@ -17,6 +17,7 @@ from secure_fl.api.hospitals import join as join
 from secure_fl.api.hospitals import keygen as keygen
 from secure_fl.api.hospitals import status as status
 from secure_fl.api.models import evaluate as evaluate
+from secure_fl.api.models import export_model as export_model
 from secure_fl.api.models import predict as predict
 from secure_fl.api.records import audit_run as audit_run
 from secure_fl.api.records import make_extract as make_extract

@@ -52,3 +52,17 @@ def evaluate(
         trust_code=trust_code,
         warn=progress or warn,
     ).summary()
+
+
+def export_model(
+    model: StrPath,
+    *,
+    out: StrPath,
+    format: Literal["onnx", "bundle"] = "onnx",
+    trust_code: bool = False,
+) -> Path:
+    """Write a model so that it runs without secure-fl, to a new or empty folder; return that."""
+    from secure_fl.export.convert import convert
+
+    convert(as_path(model), format, as_path(out), trust_code=trust_code)
+    return as_path(out)

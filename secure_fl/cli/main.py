@@ -44,6 +44,7 @@ COMMANDS = {
     "audit": "verify a run's records, and write its audit and report",
     "predict": "apply an exported model to images",
     "evaluate": "score an exported model on labelled data",
+    "export": "write a model for ONNX Runtime or MONAI, to run without secure-fl",
     "compare": "compare methods over several seeds, with or without faulty sites",
     "self_test": "try every backbone, DP and a resume on this machine's device",
     "bench": "measure speed, traffic and memory on this machine",

@@ -9,33 +9,45 @@ from typing import Any
 import torch
 
 from secure_fl.data.prepare.pipeline import Recipe
-from secure_fl.export.model_files import Description, plain_state
+from secure_fl.export.carried import SCRIPTS, WITH_TORCH, carry, libraries
+from secure_fl.export.description import Description
+from secure_fl.export.model_files import plain_state
 from secure_fl.models.network import Network
-from secure_fl.models.windows import OVERLAP
+from secure_fl.models.window_layout import OVERLAP
 
 _SCHEMA = (
     "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/"
     "meta_schema_20240725.json"
 )
 
-# Reading and writing go through `secure_fl`, since MONAI's own transforms would see some files
-# transposed or inverted, and not as the model saw them in training.
+# The bundle carries the code that reads and writes files, since MONAI's own transforms would see
+# some files transposed or inverted, and not as the model saw them in training.
 _INFERENCE = {
-    "imports": ["$import secure_fl", "$import torch"],
+    "imports": [
+        "$from importlib.util import find_spec",
+        "$import os",
+        "$import pkgutil",
+        "$import sys",
+        "$import torch",
+    ],
     "bundle_root": ".",
     "trust_code": False,
     "dataset_dir": "images",
     "output_dir": "predictions",
     "datalist": "$[@dataset_dir]",
     "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
-    # `monai.bundle.load` builds the network without saying where the bundle lies.
-    "model": "$secure_fl.Model.for_bundle(@description, trust_code=@trust_code)",
+    "archive": f"$os.path.abspath(@bundle_root + '/{SCRIPTS}/' + @package + '.zip')",
+    "found": "$(os.path.isfile(@archive) and sys.path.append(@archive)) or find_spec(@package)",
+    # `monai.bundle.load` does not say where the bundle lies, so it may need an installed secure-fl.
+    "code": "$(@package if @found else 'secure_fl') + '.export'",
+    "model_class": "$pkgutil.resolve_name(@code + '.predict:Model')",
+    "model": "$@model_class.for_bundle(@description, trust_code=@trust_code)",
     "network_def": "$@model.network",
     "network": "$@network_def.to(@device)",
     "checkpoint": "$@bundle_root + '/models/model.pt'",
     "dataset": {"_target_": "Dataset", "data": "@datalist"},
     "evaluator": {
-        "_target_": "secure_fl.export.evaluator.Evaluator",
+        "_target_": "$pkgutil.resolve_name(@code + '.evaluator:Evaluator')",
         "model": "@model",
         "network": "@network",
         "checkpoint": "@checkpoint",
@@ -101,12 +113,12 @@ def _metadata(description: Description) -> dict[str, Any]:
         "monai_version": version("monai"),
         "pytorch_version": version("torch"),
         "numpy_version": version("numpy"),
-        "required_packages_version": {"secure-fl": description.written_by},
+        "required_packages_version": libraries(WITH_TORCH),
         "name": f"secure-fl model of {description.site}",
         "task": f"{recipe.dims}D {recipe.task}",
         "description": _as_text(f"Finds: {', '.join(names)}. README.md is the model card."),
         "authors": description.site,
-        "copyright": f"The site {description.site}",
+        "copyright": f"The site {description.site}. LICENSE gives the terms.",
         "intended_use": "Research. Not a medical device.",
         "network_data_format": {
             "inputs": {"image": _tensor("image", "magnitude", channels, size, patch)},
@@ -119,7 +131,12 @@ def write_bundle(network: Network, description: Description, folder: Path) -> No
     for name in ("configs", "models"):
         (folder / name).mkdir()
     text = description.model_dump_json().translate(_AS_JSON_ESCAPES)
-    inference = {**_INFERENCE, "inferer": _inferer(description.recipe), "description": text}
+    inference = {
+        **_INFERENCE,
+        "package": carry(WITH_TORCH, description, folder),
+        "inferer": _inferer(description.recipe),
+        "description": text,
+    }
     for name, content in (("metadata", _metadata(description)), ("inference", inference)):
         (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
     # MONAI asks for torch's format. The file holds only tensors.

@@ -11,7 +11,7 @@ from secure_fl.data.formats.scan import by
 from secure_fl.data.prepare.intensity import DEVIATIONS, PERCENTILES
 from secure_fl.data.samples import SiteData
 from secure_fl.export.card_results import Scores, as_text, results_section
-from secure_fl.export.model_files import Description
+from secure_fl.export.description import Description
 from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import make_plan
 

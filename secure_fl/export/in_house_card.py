@@ -2,12 +2,13 @@
 
 from secure_fl import __version__
 from secure_fl.export.card_results import Scores, results_section
-from secure_fl.export.model_files import Description
+from secure_fl.export.description import Description
 
+_GUARD = "Guard this model like the images themselves. It must not leave the site."
 _TEMPLATE = """\
 # Model card: {site}, in-house
 
-{warning}**Guard this model like the images themselves. It must not leave the site.**
+{warning}**{guard}**
 It was trained on this site's patients without differential privacy, so it may reveal who they are
 and what their images show. No epsilon covers it, or the results on this card. The study's private
 model is in `model/`.
@@ -29,6 +30,11 @@ _SHORTENED = (
     " To save time on a CPU, the site's own network took fewer steps than it would alone. "
     "A study's `training.steps` or `training.epochs` sets that length."
 )
+
+
+def in_house_warning(card: str) -> str | None:
+    """Return the warning that must go wherever a model goes, if `card` is that of `in-house/`."""
+    return _GUARD if _GUARD in card else None
 
 
 def _made(backbone: str, share: float | None) -> str:
@@ -59,6 +65,7 @@ def in_house_card(
     return _TEMPLATE.format(
         site=description.site,
         warning=f"**Warning: {warning}**\n\n" if warning else "",
+        guard=_GUARD,
         dims=description.recipe.dims,
         task=description.recipe.task,
         version=__version__,

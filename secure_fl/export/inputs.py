@@ -26,7 +26,7 @@ from secure_fl.data.layouts.walk import find_images, is_series
 from secure_fl.data.prepare.slices import read_image
 from secure_fl.data.prepare.units import Units, compare_units
 from secure_fl.errors import DataError, InputError
-from secure_fl.export.model_files import Description
+from secure_fl.export.description import Description
 
 _LOG = logging.getLogger("secure_fl")
 _SEG = ".seg.dcm"

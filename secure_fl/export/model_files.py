@@ -1,71 +1,30 @@
-"""An exported model on disk: `model.json` and `weights.safetensors`."""
+"""An exported model on disk: `model.json`, `weights.safetensors` and `LICENSE`."""
 
 import json
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
 
 from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from secure_fl import __version__
-from secure_fl.config import exported
-from secure_fl.config.base import Count
-from secure_fl.config.exported import DESCRIPTION, WEIGHTS, outside_code, weights_file
-from secure_fl.config.history import History, PastStudy
-from secure_fl.config.model import ModelConfig
+from secure_fl.config.exported import DESCRIPTION, WEIGHTS, weights_file
+from secure_fl.config.history import PastStudy
 from secure_fl.config.study import SiteConfig, StudyConfig
 from secure_fl.config.trust import untrusted
 from secure_fl.data.prepare.pipeline import Recipe
 from secure_fl.errors import InputError
+from secure_fl.export.description import Description
+from secure_fl.export.licence import LICENCE, licence_text, supplied_with
 from secure_fl.files.arrays import system_errors
 from secure_fl.files.hashes import file_sha256
-from secure_fl.files.records import Versioned, parse_record
+from secure_fl.files.records import parse_record
 from secure_fl.models.build import describe_network, restore_network
 from secure_fl.models.decoder import with_decoder_named
 from secure_fl.models.network import Network
 from secure_fl.storage.site_state import GLOBAL_FOLDER
-
-DicomOutput = Literal["seg", "capture"]
-
-
-class Description(Versioned):
-    """What `model.json` holds: every setting in full, and of the data only its files' form."""
-
-    FORMAT = exported.FORMAT
-
-    version: int = FORMAT.version
-    written_by: str
-    site: str
-    recipe: Recipe
-    files_an_image: Count
-    """Above 1 where the site keeps each channel in its own file."""
-    site_channels: tuple[str, ...]
-    """What all of the site's cases call their channels, in its order, if `predict` needs that."""
-    units: tuple[str, ...]
-    """Each channel's unit at the site, such as `HU` or `SUV`. Empty where it is not known."""
-    unnamed_channels: Literal["refused", "alphabetical"]
-    """How `predict` takes a folder's files, if nothing says which channel each one holds."""
-    dicom_output: DicomOutput
-    """What `predict` writes for DICOM input, unless told otherwise."""
-    model: ModelConfig
-    network: dict[str, Any]
-    """Whatever else the backbone needs to be rebuilt without its download."""
-    weights_sha256: str
-    history: History
-
-    @property
-    def code(self) -> str | None:
-        """What loading this model runs, if that needs the user's trust."""
-        return outside_code(self.model, self.network)
-
-    def as_study(self) -> StudyConfig:
-        settings = self.recipe.model_dump(exclude={"shift"})
-        sites = (SiteConfig(name=self.site, data="."),)
-        settings |= {"model": self.model.model_dump(), "sites": sites}
-        return StudyConfig.model_validate(settings)
 
 
 def plain_state(network: Network) -> dict[str, Tensor]:
@@ -86,7 +45,7 @@ def write_model(
     units: tuple[str, ...] = (),
     study: PastStudy | None = None,
 ) -> Description:
-    """Write both files. Without `site` it is the global model, the same at every site."""
+    """Write the three files. Without `site` it is the global model, the same at every site."""
     with system_errors(folder / WEIGHTS):
         save_file(plain_state(network), folder / WEIGHTS)
     model = network.built_as or with_decoder_named(config).model
@@ -111,6 +70,8 @@ def write_model(
     (folder / DESCRIPTION).write_text(
         json.dumps(description.model_dump(mode="json"), indent=1) + "\n"
     )
+    licence = licence_text(description, supplied_with(config.model.weights))
+    (folder / LICENCE).write_text(licence, encoding="utf-8")
     return description
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secure_fl.config.outputs import Outputs
 from secure_fl.config.text import visible
-from secure_fl.tasks.base import Floats, Label
 
 TABLE = "predictions.csv"
 
@@ -20,7 +20,9 @@ def _key(outputs: Outputs) -> str:
     return "class" if outputs.exclusive else "findings"
 
 
-def decided(outputs: Outputs, label: Label, probabilities: Floats) -> dict[str, Any]:
+def decided(
+    outputs: Outputs, label: NDArray[Any], probabilities: NDArray[np.float32]
+) -> dict[str, Any]:
     """The content of one image's JSON file."""
     names = outputs.names
     found = names[int(label)] if outputs.exclusive else [names[i] for i in np.flatnonzero(label)]

@@ -16,8 +16,9 @@ from secure_fl.errors import ConfigError, DataError, InputError
 from secure_fl.evaluation.evaluate import evaluate
 from secure_fl.evaluation.examples import draw_examples
 from secure_fl.evaluation.scores import FILE_NAME, Evaluation
+from secure_fl.export.description import Description
 from secure_fl.export.inputs import check_units
-from secure_fl.export.model_files import Description, read_description
+from secure_fl.export.model_files import read_description
 from secure_fl.export.predict import load_model
 from secure_fl.files.atomic import write_atomically
 from secure_fl.files.folders import output_folder

@@ -5,7 +5,6 @@ The windows and their weights are those of MONAI's `sliding_window_inference` in
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -14,25 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fl.liveness import note_progress
+from secure_fl.models.window_layout import gaussian, spans
 
 Box = tuple[slice, ...]
-
-OVERLAP = 0.5
-_SIGMA = 0.125
-_LEAST_WEIGHT = 1e-3
-
-
-def _spans(size: int, window: int, wanted: slice) -> list[slice]:
-    """Return the windows along one axis that touch `wanted`."""
-    step = max(1, int(window * (1 - OVERLAP)))
-    starts = [*range(0, size - window, step), size - window]
-    return [slice(s, s + window) for s in starts if wanted.start - window < s < wanted.stop]
-
-
-def _weights(window: Sequence[int]) -> Tensor:
-    bells = [np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in window]
-    weights = np.maximum(reduce(np.multiply.outer, bells), _LEAST_WEIGHT)
-    return torch.from_numpy(weights.astype(np.float32))
 
 
 def _shared(one: slice, other: slice) -> slice:
@@ -58,10 +41,10 @@ class Windows:
         """`read` gives a part of the image, and `run` the logits of several."""
         self._run, self._read, self._at_once = run, read, at_once
         self.shape, self.window = shape, window
-        self._weights = _weights(window)
+        self._weights = torch.from_numpy(gaussian(window))
 
     def touching(self, column: Box) -> list[list[slice]]:
-        return list(map(_spans, self.shape, self.window, column))
+        return list(map(spans, self.shape, self.window, column))
 
     def run(self, boxes: Sequence[Box]) -> Iterator[tuple[Box, Tensor, Tensor]]:
         """Yield each window with its logits and their weights."""
