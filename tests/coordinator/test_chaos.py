@@ -20,12 +20,13 @@ from secure_fl.storage.run_state import read_run_state
 from tests.federation.harness import DriverKilled, Rig, entries, states
 from tests.studies import tiny_study
 
-# A global model rules out the vote, so no one study takes every step.
+# A global model rules out the vote, so no one study takes every step. The steps of results
+# and of findings about labels are interrupted in their own tests.
 STEPS = [
     step
     for kind in (OpenSite, *get_args(SiteStep), OpenAggregator, *get_args(AggregatorStep))
     for step in get_args(kind.model_fields["step"].annotation)
-    if step != "endorse"
+    if step not in ("endorse", "findings", "pool", "release")
 ]
 IN_A_TURN = ["start_turn", "contribute", "add", "close_turn", "sum", "merge"]
 EVERY_ROUND = ["position", *IN_A_TURN, "decisions"]

@@ -103,7 +103,7 @@ def test_a_ledger_that_is_lost_or_older_than_a_run_stops_the_site(tmp_path):
 
 def test_a_site_that_trained_under_dp_sends_no_scores_of_those_patients(tmp_path):
     policy = make_homes(study(), **TERMS, share_metrics=True)["site-a"]
-    testing, home = study(sites=4, at={0: {"role": "test_only"}}), site_home("site-a")
+    testing, home = study(sites=4, dp=None, at={0: {"role": "test_only"}}), site_home("site-a")
     check_budget(testing, policy, home)
     Rig(tmp_path).run(study(rounds=1))
     with pytest.raises(Refusal, match="without noise"):
