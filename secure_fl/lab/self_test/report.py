@@ -26,7 +26,7 @@ from secure_fl.lab.self_test.checks import CHECKS, Check
 from secure_fl.models.devices import uses_bfloat16
 from secure_fl.models.hub import PINS, hub_file
 
-LAST_START_SECONDS = 7 * 60
+LAST_START_SECONDS = 6 * 60
 """No check starts later than this, so that a slow machine still ends within about ten minutes."""
 
 _LIBRARIES = "torch", "monai", "opacus", "numpy", "ray", "tenseal"
