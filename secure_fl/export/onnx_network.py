@@ -38,7 +38,7 @@ class _Watched(Tensor):
                 f"its Python code reads an image's values (with `{name}`), and an ONNX graph "
                 "would treat every image like the one that it was recorded with"
             )
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
 class _InOnnxTerms(TorchFunctionMode):
