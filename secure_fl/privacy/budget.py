@@ -38,30 +38,24 @@ class CapShare:
 
 
 def cap_share(
-    config: Study,
-    site: str,
-    cap: float | None = STARTER_CAP,
-    spent: Sequence[Release] = (),
-    first_round: int = 1,
+    config: Study, site: str, cap: float | None = STARTER_CAP, spent: Sequence[Release] = ()
 ) -> CapShare | None:
     """Return what the study does to a ledger that holds `spent`; None if `site` has no DP.
 
     Without a `cap` the study's own epsilon is the cap. No data is needed.
     """
-    dp = config.dp_charged(site)
-    if dp is None:
+    if (dp := config.dp_charged(site)) is None:
         return None
     if not spent:
         return CapShare(cap or dp.epsilon, 0.0, dp.epsilon)
     from secure_fl.privacy.plan import possible_plans
 
-    plans = [plan.releases_from(first_round) for plan in possible_plans(config, site)]
-    totals = [epsilon(each, dp.delta) for each in (spent, *([*spent, *plan] for plan in plans))]
-    whole = CapShare(cap or dp.epsilon, totals[0], max(totals[1:]))
+    plans = [plan.releases_from(1) for plan in possible_plans(config, site)]
+    total = max(epsilon([*spent, *plan], dp.delta) for plan in plans)
+    whole = CapShare(cap or dp.epsilon, epsilon(spent, dp.delta), total)
     group, *others = {r.patients for plan in plans for r in plan if r.kind != "survey"} or {"all"}
     if others or group == "all" or not whole.affordable:
         return whole
     own = [[r for r in (*spent, *plan) if r.patients in (group, "all")] for plan in ([], *plans)]
-    before, *after = (epsilon(each, dp.delta) for each in own)
-    whose = f" for the {group} patients" * (before < whole.before)
-    return CapShare(whole.cap, before, max(after), whose)
+    before, after = epsilon(own[0], dp.delta), max(epsilon(each, dp.delta) for each in own[1:])
+    return CapShare(whole.cap, before, after, f" for {group} patients" * (before < whole.before))

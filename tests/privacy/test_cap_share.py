@@ -16,6 +16,6 @@ def test_a_later_release_is_priced_for_the_test_patients_whose_budget_it_uses():
     spent = site_plan(training, "site-a").releases_from(1)
     share = cap_share(release, "site-a", 8, spent)
     assert (share.before, share.after) == (0, pytest.approx(4, abs=0.02))
-    assert "spends 50%" in share.sentence and "for the test patients" in share.sentence
+    assert "spends 50%" in share.sentence and "for test patients" in share.sentence
     assert not cap_share(release, "site-a", 3.5, spent).affordable
     assert "patients" not in cap_share(training, "site-a", 8, spent).sentence
