@@ -48,8 +48,7 @@ def run(args: argparse.Namespace) -> int:
         )
         print(
             "No study reads them from now on, but a step that is under way still includes them. "
-            "After that step, run this again for any picture that it has drawn, and only then "
-            "delete their own files, which are as they were."
+            "Their own files are as they were; wait for that step before you delete them."
         )
     return 0
 

@@ -29,7 +29,7 @@ from secure_fl.jobs.data_record import recorded, require_split
 from secure_fl.jobs.device import choose_device, free_device
 from secure_fl.jobs.evaluating import check_earlier_run, check_given_model, evaluate_given
 from secure_fl.jobs.finding import Findings
-from secure_fl.jobs.finish import finish
+from secure_fl.jobs.finish import EXAMPLES, finish
 from secure_fl.jobs.gate_link import GateLink
 from secure_fl.jobs.joint_training import JointTraining
 from secure_fl.jobs.output import diverted
@@ -41,6 +41,7 @@ from secure_fl.merge.units import find_units
 from secure_fl.models.build import build_network
 from secure_fl.models.hub import without_downloads
 from secure_fl.storage.checkpoints import Checkpoints, read_checkpoint
+from secure_fl.storage.finding import PICTURE
 from secure_fl.training.joint import JointLearner
 from secure_fl.training.learner import Learner
 from secure_fl.training.parameters import Parameters
@@ -115,6 +116,7 @@ class SiteJob:
         with self.quietly(self._home):
             try:
                 reply = self._handle(request)
+                self._drop_outdated_pictures()
                 if self._findings and isinstance(request, work.Load | work.Check | work.Take):
                     self._gate.stands(self._findings.standing())
                 return reply
@@ -154,6 +156,12 @@ class SiteJob:
                 self._load(load)
             exported = load.exported or isinstance(request, work.Export)
             self._loaded_with = load.model_copy(update={"exported": exported}), now
+
+    def _drop_outdated_pictures(self) -> None:
+        """A step may have drawn a patient who was withdrawn while it was under way."""
+        if self._loaded_with and read_withdrawn(self._home) != self._loaded_with[1]:
+            for name in (EXAMPLES, PICTURE):
+                Path(self._loaded_with[0].folder, name).unlink(missing_ok=True)
 
     def _handle(self, request: work.Work) -> work.Work:
         self._follow_withdrawals(request)

@@ -176,6 +176,18 @@ def test_a_site_goes_on_without_its_only_validation_and_test_patients(stack, tmp
     assert "withdrawals have left val, test empty" in (study.home(SITE) / "site.log").read_text()
 
 
+def test_a_patient_who_leaves_during_the_export_stays_in_no_picture(stack, tmp_path):
+    def export(learner, folder):
+        if learner.site.name == SITE:
+            secure_fl.withdraw(learner.data.test.origins[0].patient, site=SITE)
+        return finish(learner, folder)
+
+    study = Deployment(stack, tiny_study(patients=3, rounds=1), tmp_path / "deployed", export)
+    assert study.start().result().sites[SITE].rounds == 1
+    assert not (study.run_folder(SITE) / "examples.png").exists()
+    assert (study.run_folder("site-b") / "examples.png").exists()
+
+
 def test_an_image_gives_away_a_withdrawn_or_shared_patient_under_another_id(stack, tmp_path):
     data = manifest(tmp_path / "scans", IDS)
     study = Deployment(stack, tiny_study(at={0: {"data": data}}, rounds=1), tmp_path / "deployed")
