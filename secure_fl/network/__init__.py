@@ -1,1 +1,1 @@
-"""What both ends of the HTTPS link share. docs/network.md gives the format."""
+"""What both ends of the HTTPS link share. docs/network.md explains the design."""

@@ -1,4 +1,4 @@
-"""The limits of size, time, rate and connections. docs/network.md states each of them."""
+"""The limits of size, time, rate and connections."""
 
 import time
 from collections.abc import Callable

@@ -45,7 +45,11 @@ class InHouse:
 
 
 def train_in_house(private: Learner) -> InHouse:
-    """Changes the weights of `private`, which the caller must put back."""
+    """Blend the network that the site would train alone with the private one, fitted to the site.
+
+    If both are the same network, the private one is trained further instead. This changes the
+    weights of `private`, which the caller must put back.
+    """
     study = with_decoder_named(private.config)
     config = with_decoder_named(without_dp(private.config, private.site))
     blends = config.model != study.model and study.model.backbone in USUAL_WEIGHTS

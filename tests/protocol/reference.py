@@ -1,4 +1,4 @@
-"""Writes the vectors from the formats in docs/protocol.md, using none of secure-fl's code.
+"""Spells out the bytes behind docs/protocol.md as vectors, using none of secure-fl's code.
 
 Run `python tests/protocol/reference.py`. The vectors of a released version never change.
 ML-KEM's encapsulations are random, so those in an existing file are inputs, and are kept.
