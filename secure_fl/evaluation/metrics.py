@@ -1,4 +1,8 @@
-"""Scores and their intervals, on plain arrays."""
+"""Scores and their intervals, on plain arrays.
+
+Accuracy and recall get Wilson's interval, with the number of patients as the sample size. The
+other intervals are percentiles of 1,000 resamples of patients.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -1,4 +1,10 @@
-"""FCA's discriminator: from which source does a unit's activation seem to come?"""
+"""FCA's discriminator: from which source does a unit's activation seem to come?
+
+The score of unit u for source j is the softmax over j of -(mean[u, j] - mean[u, own])^2 / (2 T
+variance[u]). The variance is pooled over the accepted sources, and floored. The paper's scores can
+be negative and have no temperature T. Here each row is a distribution, because entropy is
+otherwise undefined.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

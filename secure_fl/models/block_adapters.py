@@ -1,4 +1,9 @@
-"""Adapters inside a frozen transformer block. Before training, each leaves its block as it is."""
+"""Adapters inside a frozen transformer block. Before training, each leaves its block as it is.
+
+Of SAM-Med2D and Med-SA only the 2D adapters are taken. They were checked against public copies of
+the first's adapter code, and against MedicineToken/Medical-SAM-Adapter. Sites average each factor
+of a LoRA by itself.
+"""
 
 from torch import Tensor, nn
 from torch.nn import functional as F

@@ -1,6 +1,15 @@
 """H-SAM's readout: SAM's mask decoder, then a second one that the first one's mask guides.
 
-docs/backbones.md lists where this departs from the authors' code.
+The source is the abstract (Cheng et al., CVPR 2024) and the 224-pixel code in Cccccczh404/H-SAM.
+The loss is 0.9 Dice + 0.1 cross-entropy on each stage, and the prediction is their mean. This
+departs from that code as follows.
+- The second stage's share of the loss stays at 2/3, and does not grow from 0.6.
+- Dice is plain and for each image, as DP needs. Both stages are scored at full size.
+- Class-balanced noise follows the image's first mask, not the batch's labels. The image embedding
+  gets no noise.
+- The gate on the embedding is a sigmoid: a softmax over one channel is always 1.
+- Attention runs in SAM's own order, and there is no IoU token.
+- SAM's own decoder weights learn at a tenth of the rate, and there is no warm-up.
 """
 
 import math

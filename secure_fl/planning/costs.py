@@ -1,6 +1,9 @@
 """What a training step costs in memory and time, by counting and not by trying.
 
 Only sums, products and quotients are used, which every processor rounds alike.
+
+Reading images, validation, the final test and the further memory that DP needs are not counted.
+Single precision is assumed, and a user's own network is taken to be as large as nnU-Net's.
 """
 
 import math

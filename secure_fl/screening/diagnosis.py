@@ -2,6 +2,10 @@
 
 A low score proves nothing: the peers' model also fails on images of another kind. But no change to
 an honest site's labels helps that model, and an honest site can learn its own data.
+
+Matching is how often a prediction fits its own case's label better than another case's. It is one
+half for labels that are paired with the wrong images. With `fit: patches` one patch stands for
+each image, so a flip or a transposition may be reported as `unlearnable`.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""The extra metrics that `training.metrics` names, computed over a split's patients."""
+"""The extra metrics that `training.metrics` names, computed over a split's patients.
+
+Ignored pixels are background on both sides, and images with an unknown finding are left out. A
+metric that fails gets null, with the reason in evaluation.json.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,7 @@
-"""PNG, JPEG and BMP files, through Pillow."""
+"""PNG, JPEG and BMP files, through Pillow.
+
+EXIF orientation is applied, and 16-bit colour is cut to 8 bits.
+"""
 
 import warnings
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""Filling the contours of a DICOM RT structure set on the slices of an image."""
+"""Filling the contours of a DICOM RT structure set on the slices of an image.
+
+Overlapping contours give their union, unless they are CLOSEDPLANAR_XOR. Points and open lines mark
+nothing, and a slab's thickness and offset are not applied. A structure in another frame of
+reference is left out, and one that lies between or beyond the slices is refused.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

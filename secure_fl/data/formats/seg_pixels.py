@@ -1,6 +1,9 @@
 """The segments of a binary, fractional or label map DICOM segmentation, frame by frame.
 
 highdicom's reader is not used: it refuses tilted series, and files that lack a required attribute.
+
+A label map's background is its PixelPaddingValue, else the segment called so, else 0. Fractions
+above half count.
 """
 
 from collections import defaultdict

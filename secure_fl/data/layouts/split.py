@@ -1,4 +1,8 @@
-"""Assigning patients to train, val and test (the three sides), and remembering the choice."""
+"""Assigning patients to train, val and test (the three sides), and remembering the choice.
+
+split.json holds `version`, `patients` (id to side) and `images` (pixel hash to side). An id's case
+and a number's leading zeros are ignored. Under DP no patient may affect another's side.
+"""
 
 import hashlib
 import json

@@ -2,6 +2,9 @@
 
 A file is named by a hash of all that went into it, and appears whole or not at all. So any number
 of processes may share the folder, and any of its files may be deleted at any time.
+
+Each file has a checksum, and a damaged one is prepared again. A tenth of the disk, up to 10 GB, is
+left free. A command that reads images without SECURE_FL_CACHE empties a lasting cache.
 """
 
 import math

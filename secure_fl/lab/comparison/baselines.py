@@ -1,4 +1,9 @@
-"""The methods that the product is compared with. They see every site's model in the clear."""
+"""The methods that the product is compared with. They see every site's model in the clear.
+
+FedAvg is from McMahan et al. (2017), and FedProx and Ditto from Li et al. (2020, 2021). IOP-FL was
+checked against med-air/IOP-FL, and lacks its adaptation to unseen sites. If `fedavg` is listed
+before `iopfl`, `ditto` and `fedavg_ft`, they reuse its run.
+"""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence

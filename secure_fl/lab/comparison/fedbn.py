@@ -1,4 +1,8 @@
-"""FedBN: FedAvg, but each site keeps its own normalisation layers."""
+"""FedBN: FedAvg, but each site keeps its own normalisation layers.
+
+Checked against med-air/FedBN. Our BatchNorm is frozen, so only the scale and shift of GroupNorm
+and LayerNorm stay at the site.
+"""
 
 from collections.abc import Mapping
 

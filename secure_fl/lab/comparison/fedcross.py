@@ -1,4 +1,7 @@
-"""FedCross: nothing is averaged. One model visits the sites, in a new order each round."""
+"""FedCross: nothing is averaged. One model visits the sites, in a new order each round.
+
+Checked against DIAL-RPI/FedCross, which trains an ensemble where this trains one model.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""FedSeg: FedAvg with a pooled background, and pixels drawn to the global model's class regions."""
+"""FedSeg: FedAvg with a pooled background, and pixels drawn to the global model's class regions.
+
+Checked against lightas/FedSeg. Here only sites with `annotates` have unlabelled pixels, the
+projection has 64 channels and no BatchNorm, regions come from up to 64 images, and there is no
+loss on pseudo-labels.
+"""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,7 @@
-"""HarmoFL: FedAvg on images with a common Fourier amplitude, with steps towards flat minima."""
+"""HarmoFL: FedAvg on images with a common Fourier amplitude, with steps towards flat minima.
+
+Checked against med-air/HarmoFL. Here the amplitude is an exact mean, not a running one.
+"""
 
 from collections.abc import Sequence
 from functools import reduce

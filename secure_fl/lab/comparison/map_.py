@@ -1,4 +1,8 @@
-"""MAP: FedAvg with a restricted softmax, and at each site a private model that it inherits."""
+"""MAP: FedAvg with a restricted softmax, and at each site a private model that it inherits.
+
+Checked against lxcnju/MAP. Scaling by counts (of pixels, for masks) follows its fedrs.py. MAP
+itself scales only missing classes, as `scaling=presence` does. There is no warm-up here.
+"""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,8 @@
-"""Per-FedAvg: sites learn a model that one more step of their own makes good (first-order MAML)."""
+"""Per-FedAvg: sites learn a model that one more step of their own makes good (first-order MAML).
+
+Checked against CharlieDinh/pFedMe and lxcnju/MAP, neither of which is by its authors. Here the
+real step uses the study's optimiser, not SGD.
+"""
 
 from collections.abc import Iterator
 

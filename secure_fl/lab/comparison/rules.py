@@ -1,4 +1,19 @@
-"""Published aggregation rules, on whole models in the clear: one row a site."""
+"""Published aggregation rules, on whole models in the clear: one row a site.
+
+They were checked against code only. Distances are over the shared parameters.
+- Median: Yin et al., 2018; coordinate-wise.
+- Krum: Blanchard et al., 2017; epfml/byzantine-robust-decentralized-optimizer. `f` is lowered
+  until 2f + 2 < n.
+- AFA: Muñoz-González et al., 2019; MMLL's AFAAveraging. Weighted by images.
+- ASMR: Konstantin et al., 2025; MECLabTUDA/ASMR. Weighted by images. It always drops at least one
+  of three or more.
+- CFL: Sattler et al., 2020; not confirmed. Of equal clusters the first site's stays.
+  `threshold=1,lasting=false` splits afresh in each round, as MECLabTUDA/LIGHTYEAR does.
+- BALANCE: Fang et al., 2024; MECLabTUDA/LIGHTYEAR, which divides the peers' share by one more than
+  their number. Every site hears every other.
+- SCCLIP: He et al., 2022; Krum's repository, which fixes `f` at 1. Every site hears every other,
+  and local training replaces their momentum step.
+"""
 
 import math
 from collections import Counter
