@@ -70,7 +70,9 @@ def standalone(cohorts: Sequence[CohortHistory]) -> str:
     def draw(figure: Figure) -> None:
         head = axes_at(figure, _MARGIN, 0, _WIDE, key_top + _ROW)
         head.set(xlim=(0, _WIDE), ylim=(key_top + _ROW, 0), xticks=(), yticks=())
-        head.text(0, _MARGIN + 14, "Who accepted which cohort in each round", size=15, weight=700)
+        head.text(
+            0, _MARGIN + 14, "Who accepted which cohort in each round", size=15, weight="bold"
+        )
         for number, line in enumerate(lines):
             head.text(0, _MARGIN + 34 + _LINE * number, line, size=12, color=_ALARM)
         for number, (name, colour) in enumerate(COLOURS.items()):
@@ -132,7 +134,7 @@ def _draw(figure: Figure, panel: _Panel, rounds: int, left: float, top: float, w
         (-panel.left, rows * _ROW + 7),
         xycoords="axes points",
         size=11,
-        weight=700,
+        weight="bold",
         color=_ALARM if panel.alarming else INK,
     )
     _cells(axes, panel, marked=cell >= _NARROWEST_MARKED_CELL)
