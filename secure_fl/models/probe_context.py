@@ -56,7 +56,8 @@ def context(odds: Tensor, tokens: Tensor, length: float) -> Tensor:
         0.03 * odds.amax(2, keepdim=True).expand_as(odds),
         (area * (1 - area)).expand_as(odds),
     )
-    return torch.stack(maps, 2).flatten(1, 2).unflatten(2, grid)
+    stacked: Tensor = torch.stack(maps, 2).flatten(1, 2).unflatten(2, grid)
+    return stacked
 
 
 def guide(images: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:

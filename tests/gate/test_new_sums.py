@@ -20,14 +20,14 @@ NEW = [
     SumKind("census", lambda config: range(1), lambda *_: COUNTS, everyone=True),
     SumKind("tally", lambda config: range(1, 2), lambda *_: COUNTS),
     SumKind(
-        "results",
+        "scores",
         lambda config: range(config.rounds, config.rounds + 1),
         lambda *_: (*COUNTS, Quantity("score", 1, 1.0)),
         everyone=True,
     ),
 ]
 FIRST = len(programme.KINDS)
-TURNS = {"census": Turn(0, FIRST), "tally": Turn(1, FIRST + 1), "results": Turn(2, FIRST + 2)}
+TURNS = {"census": Turn(0, FIRST), "tally": Turn(1, FIRST + 1), "scores": Turn(2, FIRST + 2)}
 
 
 def counts(site):
@@ -69,7 +69,7 @@ def assert_right_totals(taken, may_miss=False):
         expected = {
             "census": {"all/counts": everyone},
             "tally": by_cohort,
-            "results": {"all/counts": everyone, "all/score": mean},
+            "scores": {"all/counts": everyone, "all/score": mean},
         }
         for kind, totals in expected.items():
             first, *repeats = taken[site, kind]

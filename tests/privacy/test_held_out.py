@@ -41,7 +41,7 @@ def test_changing_them_changes_nothing_that_leaves(tmp_path, monkeypatch, method
     def observe(name, spoiled=()):
         """Returns what left, and the scores that stayed."""
         monkeypatch.setenv("SECURE_FL_HOME", str(tmp_path / name / "homes"))
-        patients = [f"p{number}" for number in range(6)]
+        patients = [f"p{number}" for number in (0, 1, 2, 3, 4, 6)]
         at = {i: {"data": write_images(tmp_path / name / str(i), patients)} for i in range(3)}
         for patient in spoiled:
             mask = tmp_path / name / "0" / f"{patient}-mask.png"

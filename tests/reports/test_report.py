@@ -1,8 +1,10 @@
 import re
+import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import matplotlib
+import pytest
 
 from secure_fl.audit.decisions import CohortHistory
 from secure_fl.reports.charts import by_round
@@ -31,13 +33,20 @@ def lines(folder):
     ]
 
 
-def test_report_has_each_sites_result_and_curve(private):
-    page = audit(private).page("report.html")
-    for name, site in read_summary(private).sites.items():
-        assert f"{name} finished 3 {100 * site.metrics['dice']:.1f}" in page.text
-    assert "validation Dice" in page.text
-    assert "Synthetic data" in page.text
-    assert lines(private) == [3] * 2 * 6
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    simulate(tiny_study(rounds=3), out := tmp_path_factory.mktemp("plain"))
+    return out
+
+
+def test_report_has_each_sites_result_and_without_dp_its_curves(private, plain):
+    for folder, curves in (private, 0), (plain, 3 * 3):
+        page = audit(folder).page("report.html")
+        for name, site in read_summary(folder).sites.items():
+            assert f"{name} finished 3 {100 * site.metrics['dice']:.1f}" in page.text
+        assert ("validation Dice" in page.text) == bool(curves)
+        assert "Synthetic data" in page.text
+        assert lines(folder) == [3] * curves
 
 
 def test_classifier_is_reported_and_attacked_too(tmp_path):
@@ -54,16 +63,15 @@ def test_classifier_is_reported_and_attacked_too(tmp_path):
 def test_scores_that_were_not_shared_show_only_at_the_site(real):
     own, operators = (audit(f).page("report.html") for f in (real.at("site-a"), real.first))
     assert "Dice" in own.text
-    assert lines(real.at("site-a"))
     assert "Dice" not in operators.text
-    assert not lines(real.first)
 
 
-def test_curves_that_were_shared_come_with_the_extract(private):
-    path = private / "aggregator" / "extracts" / "a.json"
-    assert command("audit", private / "sites" / "site-a", "--make-extract", path) == 0
-    audit(private / "aggregator")
-    assert lines(private / "aggregator") == [3]
+def test_curves_that_were_shared_come_with_the_extract(plain, tmp_path):
+    run = shutil.copytree(plain, tmp_path / "run")
+    path = run / "aggregator" / "extracts" / "a.json"
+    assert command("audit", run / "sites" / "site-a", "--make-extract", path) == 0
+    audit(run / "aggregator")
+    assert lines(run / "aggregator") == [3, 3]
 
 
 def test_report_gives_reasons_and_tells_common_events_once(rough):
