@@ -27,7 +27,11 @@ TOLERANCE = 1e-2
 """Of the largest output. Rounding stays far below this, and a wrong kernel far above."""
 
 _SITE = "site-0"
-_VOLUMES = {"image_size": [32] * 3, "channels": 1, "preprocessing": {"fit": "patches"}}
+_VOLUMES: dict[str, Any] = {
+    "image_size": [32] * 3,
+    "channels": 1,
+    "preprocessing": {"fit": "patches"},
+}
 _DP = {"epsilon": 8, "steps": 2, "sample_rate": 1}
 
 
