@@ -45,7 +45,9 @@ def scope_of(
     config = file if joined or covers else resumed.config
     before = _data_until_now(home, earlier, config, folder)
     if not (folder and (begun := begun_in(folder))):
-        return Scope((config,), folder, before)
+        # The file may borrow settings from a run that never trained, and may also start anew.
+        both = config.digest() != file.digest()
+        return Scope((file, config) if both else (config,), folder, before)
     unfinished = joined is not None and joined.stage != "finished"
     # The study may have been approved again, on other data, for a second run.
     approval = approval_of(earlier, config, folder)

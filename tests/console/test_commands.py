@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -46,6 +47,8 @@ def test_at_a_terminal_it_opens_a_browser_without_the_secret_and_ends_on_ctrl_c(
         stdin=terminal,
         stdout=terminal,
         env=os.environ | {"BROWSER": str(browser), "DISPLAY": ":none"},
+        # A shell that runs the tests in the background has them ignore Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     os.close(terminal)
     stack.callback(process.kill)

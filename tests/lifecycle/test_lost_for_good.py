@@ -39,7 +39,6 @@ from secure_fl.jobs.finish import finish
 from secure_fl.jobs.history import own_study
 from secure_fl.network.bodies import Offer
 from secure_fl.privacy.ledger import read_ledger
-from secure_fl.protocol.sums import STEP_SLOTS, Turn
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
 from secure_fl.storage.run_state import read_run_state
@@ -61,6 +60,10 @@ class World:
             def train(self, round_):
                 world.trained.add((self.site.name, round_))
                 return super().train(round_)
+
+            def gradient(self, step):
+                world.trained.add(((self.site.name, "step"), step // config.dp.steps + 1))
+                return super().gradient(step)
 
             def finish(self, folder):
                 if world.random.random() < REAL_CARDS or not world.outcomes["real card"]:
@@ -119,10 +122,9 @@ class World:
             charges = self.charges(site)
             assert charges[: len(before[site])] == before[site]
             paid = [each.round for each in charges if each.release.kind == "gradients"]
-            trained = self.rounds_of(site) if self.config.dp else []
-            # A round is paid for from its first joint step on, before its update is made.
-            stepping = read_run_record(self.run_folder(site)).state.turn if paid else Turn(0, 0)
-            assert paid == trained + [stepping.belongs_to] * (stepping.slot in STEP_SLOTS)
+            # Under DP a round is paid for with its first joint step, and never without one.
+            assert paid == self.rounds_of((site, "step"))
+            assert not self.config.dp or {*self.rounds_of(site)} <= {*paid}
 
     def rounds_of(self, site):
         return sorted(round_ for name, round_ in self.trained if name == site)

@@ -102,13 +102,15 @@ def test_every_party_killed_at_every_step_still_finishes(stack, tmp_path):
     struck = kill_at_every_step(deployment, lambda party: party)
     assert deployment.start().result().rounds_completed == 11
     # A global model rules out the vote. tests/lifecycle has the deaths at its step.
-    at_sites = step_names(steps.OpenSite, *get_args(steps.SiteStep)) - {"endorse"}
+    # Results and findings about labels are interrupted in their own tests too.
+    elsewhere = {"endorse", "findings", "pool", "release"}
+    at_sites = step_names(steps.OpenSite, *get_args(steps.SiteStep))
     kinds = [
         kind
         for kind in vars(aggregator_steps).values()
         if "step" in getattr(kind, "model_fields", ())
     ]
-    names = at_sites | step_names(*kinds)
+    names = (at_sites | step_names(*kinds)) - elsewhere
     assert {point[1:] for point in struck} == set(product(names, ("before", "after")))
     assert_each_round_trained_once(deployment)
 
