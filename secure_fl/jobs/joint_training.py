@@ -39,7 +39,7 @@ class JointTraining(Training):
         path = self.folder / GRADIENT
         if path.exists() and (stored := read_checkpoint(path)).values["step"] == request.step:
             return stored.arrays
-        self._store_split()
+        self.store_split()
         values = self.learner.gradient(request.step)
         write_checkpoint(path, Checkpoint(request.round, values, {"step": request.step}))
         return values

@@ -181,6 +181,8 @@ class SiteJob:
                 # Under DP, an update that cannot be stored wastes the whole cohort's round.
                 if request.round <= self._config.rounds:
                     require_room(self._training.folder)
+                    # The gate may now charge a round, even one that this job never hears of.
+                    self._training.store_split()
             case work.Make(kind="results"):
                 return self._reporter.contribute(self._gate, request)
             case work.Released():

@@ -91,7 +91,7 @@ class Training:
         if self._stored and self._stored.round == round_:
             return self._stored
         self._close_round()
-        self._store_split()
+        self.store_split()
         if local_units:
             self.learner.adopt(np.frombuffer(local_units, np.bool_))
         if goes_back and self.learner.go_back():
@@ -135,7 +135,7 @@ class Training:
         # A site that never trained has no split yet, so its test patients may still be trained on.
         untrained = self.learner.site.trains and not self._round
         if not untrained:
-            self._store_split()
+            self.store_split()
         self._ended = True
         if self._round and self.learner.site.trains and self.learner.config.seeks_opinions:
             self.findings.list_cases()
@@ -205,7 +205,7 @@ class Training:
             epsilon = self.learner.epsilon()
             self.merge(work.Take(kind="update", round=self.stored_round, sites={}, epsilon=epsilon))
 
-    def _store_split(self) -> None:
+    def store_split(self) -> None:
         """Store the split, just before the first result depends on it."""
         if self._keep_split:
             self._keep_split()

@@ -122,8 +122,10 @@ class World:
             charges = self.charges(site)
             assert charges[: len(before[site])] == before[site]
             paid = [each.round for each in charges if each.release.kind == "gradients"]
-            # Under DP a round is paid for with its first joint step, and never without one.
-            assert paid == self.rounds_of((site, "step"))
+            # Every joint step is paid for. So is one that the site's mates took without it,
+            # since its home might be a copy from before that step.
+            stepped = self.rounds_of((site, "step"))
+            assert paid == sorted({*paid, *stepped}) and len(paid) <= len(stepped) + 1
             assert not self.config.dp or {*self.rounds_of(site)} <= {*paid}
 
     def rounds_of(self, site):

@@ -171,8 +171,9 @@ class Deployment:
         return self.futures["coordinator"].result()
 
     def kill_coordinator(self):
-        self._doomed = True
-        until(lambda: not self._doomed)
+        """Wait for its restart, or the next kill could strike it while it is still dying."""
+        starts, self._doomed = self.starts["coordinator"], True
+        until(lambda: self.starts["coordinator"] > starts)
 
     def join(self, site, new_run=None, config=None, home=None):
         trained = self.trained
