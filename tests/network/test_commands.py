@@ -29,7 +29,9 @@ def test_local_deployment_gives_each_party_a_process_and_each_site_a_model(tmp_p
 
 
 def test_ctrl_c_lets_a_local_deployments_sites_store_their_round_of_dp(tmp_path):
-    dp, parties = {"epsilon": 8, "each_image_is_a_patient": True, "steps": 100}, {}
+    # Only separate steps can lose a round. A joint step is worked out again at no cost.
+    dp = {"epsilon": 8, "each_image_is_a_patient": True, "steps": 100, "method": "separate"}
+    parties = {}
 
     def press_ctrl_c(now):
         parties.update(now)
