@@ -78,6 +78,7 @@ FIGURES: Fields = {
     "patients": "numbers of patients, in all and by class and subgroup",
     "scores.mean scores.error scores.patients auc.mean auc.error auc.patients": "mean scores, "
     "each with its standard error and number of patients",
+    "at_fault": "how many sites have found their labels at fault",
     "calibration": "predicted and observed shares",
     "curves": "each round's mean validation score and loss",
     "noised": "under differential privacy, noised totals in place of those figures",

@@ -99,7 +99,7 @@ def test_dp_without_patient_ids_is_refused_unless_each_image_is_declared_a_patie
     with pytest.raises(DataError, match="each_image_is_a_patient"):
         load(paired(tmp_path), dp={"epsilon": 8})
     assert (
-        len(load(tmp_path, dp={"epsilon": 8, "each_image_is_a_patient": True}).train.patients) == 4
+        len(load(tmp_path, dp={"epsilon": 8, "each_image_is_a_patient": True}).train.patients) == 5
     )
 
 

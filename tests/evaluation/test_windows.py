@@ -9,6 +9,7 @@ from secure_fl.data.samples import Grid, Sample
 from secure_fl.liveness import progress_count
 from secure_fl.models import windows
 from secure_fl.models.inference import windows_of
+from secure_fl.models.window_layout import OVERLAP
 from secure_fl.tasks import whole_masks
 from secure_fl.tasks.table import task_of
 from tests.data.files import study
@@ -39,7 +40,7 @@ def test_windows_are_blended_as_monai_blends_them_and_run_in_batches(shape, wind
     image, network = scene(shape, 3)
     with torch.no_grad():
         expected = monai.inferers.sliding_window_inference(
-            torch.from_numpy(image)[None], window, 1, network, windows.OVERLAP, "gaussian"
+            torch.from_numpy(image)[None], window, 1, network, OVERLAP, "gaussian"
         )
     batches, before = [], progress_count()
     network.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
