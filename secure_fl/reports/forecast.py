@@ -15,14 +15,14 @@ from secure_fl.privacy.totals import total_noise
 
 # Training patients over the noise of the whole study, and the share of the Dice without noise that
 # the default model keeps there. docs/results.md says how they were measured.
-_STRENGTHS = (13.0, 81.0, 290.0, 680.0)
-_KEPT = (0.4, 0.92, 0.97, 0.99)
-_SHOWN = (0.5, 0.75, 0.9)
+_STRENGTHS = (13.0, 35.0, 81.0)
+_KEPT = (0.36, 0.71, 0.86)
+_SHOWN = (0.5, 0.75, 0.85)
 _LEARNS = 0.5
 
 
 class Forecast(Record):
-    """A rough guide. It was measured with the default model for DP, on two sets of images."""
+    """A rough guide. It was measured with the default model for DP, on one set of images."""
 
     needed: tuple[tuple[float, int], ...]
     """For some shares of the accuracy without noise, the training patients that keep it."""
@@ -36,7 +36,8 @@ class Forecast(Record):
         guide = f"To keep a share of it takes about so many training patients: {needed}."
         if self.kept is None:
             return f"Noise costs some of the accuracy that a model has without it. {guide}"
-        about = "about" if self.kept > _KEPT[0] else "at most"
+        about = "about" if self.kept > _KEPT[0] else "at most about"
+        about = "at least" if self.kept >= _SHOWN[-1] else about
         return (
             f"With about {self.patients:,} training patients, the default model for DP is likely "
             f"to keep {about} {self.kept:.0%} of the accuracy that it has without noise. {guide}"
