@@ -49,7 +49,10 @@ def study_or_demo(args: argparse.Namespace) -> "StudyConfig":
     return config
 
 
-def add_overrides(parser: argparse.ArgumentParser) -> None:
+def add_overrides(
+    parser: argparse.ArgumentParser,
+    text: str = "after CONFIG: change its settings, as in `--set rounds=5 dp.epsilon=8`",
+) -> None:
     parser.add_argument(
         "--set",
         action="extend",
@@ -57,7 +60,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
         default=[],
         dest="overrides",
         metavar="KEY=VALUE",
-        help="after CONFIG: change its settings, as in `--set rounds=5 dp.epsilon=8`",
+        help=text,
     )
 
 

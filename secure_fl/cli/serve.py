@@ -6,21 +6,13 @@ it goes on where it was. It uses HTTPS_PROXY and NO_PROXY.
 import argparse
 
 import secure_fl
-from secure_fl.cli.options import add_site
+from secure_fl.cli.options import add_overrides, add_site
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "As a Ray job: ray job submit -- secure-fl serve --site north"
     add_site(parser)
-    parser.add_argument(
-        "--set",
-        action="extend",
-        nargs="+",
-        default=[],
-        dest="overrides",
-        metavar="KEY=VALUE",
-        help="engine, resources, deadlines or tensorboard, for every study",
-    )
+    add_overrides(parser, "engine, resources, deadlines or tensorboard, for every study")
 
 
 def run(args: argparse.Namespace) -> int:
