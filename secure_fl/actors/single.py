@@ -29,6 +29,7 @@ from secure_fl.files.cache_claims import cache_variables
 from secure_fl.gate.job import JobProcess
 
 _SHARED_GPU = 0.01
+_KILL_MILLISECONDS = 60_000
 
 
 @contextlib.contextmanager
@@ -121,9 +122,17 @@ class _ActorJob(JobProcess):
                     raise Refusal("died", "Ray did not start the job's actor.")
             link = stack.enter_context(server.accept()[0])
             # Before the socket closes: an actor that ends by itself makes Ray report a crash.
+            stack.callback(_await_hangup, link)
             stack.callback(ray.wait, [serving], timeout=CLOSE_SECONDS)
             stack.callback(ray.kill, actor)
             yield link
+
+
+def _await_hangup(link: socket.socket) -> None:
+    """Ray calls a frozen actor dead some seconds before it kills it. Two jobs must not overlap."""
+    hangup = select.poll()
+    hangup.register(link, select.POLLHUP)
+    hangup.poll(_KILL_MILLISECONDS)
 
 
 class ActorHost:
