@@ -14,13 +14,13 @@ from secure_fl.update import WHOLE_BOUND, Source, Vector
 Whole = NDArray[np.int64]
 
 _TENTHS = 10
-_FEWEST_PATIENTS = 3
+_FEWEST_CASES = 3
 _FILLED_EDGE = 0.35
 
 
 def figures(own: Reading | None, doubted: bool) -> Whole:
     """A site's part of `Pooled`. It is coarse, so that even the site's own would say little."""
-    matching = own.matching if own and own.witnesses >= _FEWEST_PATIENTS else CHANCE
+    matching = own.matching if own and own.telling.sum() >= _FEWEST_CASES else CHANCE
     filled = own is None or own.edge >= _FILLED_EDGE
     return np.array([1, round(_TENTHS * matching), filled, doubted], np.int64)
 
