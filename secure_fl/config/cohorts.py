@@ -1,7 +1,6 @@
-"""How sites are grouped into cohorts."""
+"""The limits of cohorts, and the place of the sites that only test."""
 
 from collections.abc import Sequence
-from itertools import islice
 
 Cohorts = tuple[tuple[str, ...], ...]
 
@@ -11,44 +10,8 @@ LARGEST_STUDY = 512
 """The vote adds one ciphertext from every site. Up to here, their noise cannot spoil the sum."""
 
 
-def in_order(names: Sequence[str], size: int) -> Cohorts:
-    """Cohorts of at least `size`; leftover sites enlarge the first ones."""
-    count = max(1, len(names) // size)
-    least, larger = divmod(len(names), count)
-    remaining = iter(names)
-    return tuple(tuple(islice(remaining, least + (i < larger))) for i in range(count))
-
-
 def apart(cohorts: Cohorts, testers: Sequence[str]) -> Cohorts:
     """Take the sites that only test out of their cohorts, and give each its own at the end."""
     mixed = (cohort for cohort in cohorts if not cohort or set(cohort) - set(testers))
     rest = tuple(tuple(name for name in cohort if name not in testers) for cohort in mixed)
     return rest + tuple((name,) for name in testers)
-
-
-def check_cohorts(
-    key: str, cohorts: Cohorts, names: Sequence[str], visible: bool, testers: Sequence[str] = ()
-) -> None:
-    """Raise `ValueError` unless the cohorts partition the sites and hide them as promised."""
-    if len(names) > LARGEST_STUDY:
-        raise ValueError(
-            f"sites: {len(names)} are listed, and a study holds at most {LARGEST_STUDY}. "
-            "Split it into several studies"
-        )
-    listed = [name for cohort in cohorts for name in cohort]
-    if unknown := [name for name in listed if name not in names]:
-        raise ValueError(f"{key}: {unknown[0]!r} is not in `sites`. Correct the name")
-    if wrong := [name for name in names if listed.count(name) != 1]:
-        raise ValueError(
-            f"{key}: {wrong[0]!r} is in {listed.count(wrong[0])} cohorts. Put each site in one"
-        )
-    sizes = [len(cohort) for cohort in cohorts[: len(cohorts) - len(testers)]]
-    if not all(1 <= size <= LARGEST_COHORT for size in sizes):
-        raise ValueError(f"{key}: a cohort holds 1 to {LARGEST_COHORT} sites. Regroup the sites")
-    if not visible and min(sizes) < SMALLEST_HIDING_COHORT and len(names) > 1:
-        raise ValueError(
-            f"{key}: in a cohort of {min(sizes)}, another site can work out a site's update from "
-            f"the sum. Use cohorts of {SMALLEST_HIDING_COHORT} or more sites, or set "
-            "`allow_peer_visibility: true` if the sites accept that"
-            + (". A `test_only` site sends nothing, so it does not count" if testers else "")
-        )

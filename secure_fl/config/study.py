@@ -10,10 +10,11 @@ from secure_fl.config.about import AboutConfig
 from secure_fl.config.agreed import PHANTOM, WITHHELD, SiteName
 from secure_fl.config.base import ONE_OR_MORE, Count, Section
 from secure_fl.config.cluster import ResourcesConfig
-from secure_fl.config.cohorts import Cohorts, apart, check_cohorts, in_order
+from secure_fl.config.cohorts import Cohorts, apart
 from secure_fl.config.data import PreprocessingConfig, check_channel_names
 from secure_fl.config.dp import DpConfig
 from secure_fl.config.evaluation import EvaluationConfig
+from secure_fl.config.grouping import check_cohorts, in_order
 from secure_fl.config.hashed import hash_of, hashed_settings
 from secure_fl.config.joint import check_dp, dependent_defaults, obstacle
 from secure_fl.config.layout import LayoutConfig

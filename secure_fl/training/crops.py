@@ -1,11 +1,8 @@
 """From stored samples to images on the device: read in worker threads, augmented on arrival."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +16,6 @@ from secure_fl.training.augment import augment, crop, draw_change, repeat_grey
 Key = tuple[int, int]
 """An image's position, and its view: `PLAIN`, or a number that seeds one augmentation of it."""
 PLAIN = 0
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,18 +82,3 @@ class Cropper:
         from secure_fl.tasks.own_transforms import OwnTransforms
 
         return OwnTransforms(self._config)
-
-
-def prefetched(jobs: Iterable[Callable[[], _T]], workers: int) -> Iterator[_T]:
-    """Yield the jobs' results in order, while each worker does one of the jobs that follow."""
-    if not workers:
-        yield from (job() for job in jobs)
-        return
-    with ThreadPoolExecutor(workers, "secure-fl-batches") as pool:
-        waiting: deque[Future[_T]] = deque()
-        for job in jobs:
-            waiting.append(pool.submit(job))
-            if len(waiting) > workers:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()

@@ -14,7 +14,8 @@ from secure_fl.data.samples import Split
 from secure_fl.liveness import note_progress
 from secure_fl.models.devices import mixed_precision
 from secure_fl.models.network import Features, Network
-from secure_fl.training.crops import PLAIN, Cropper, Crops, Key, prefetched
+from secure_fl.prefetch import prefetched
+from secure_fl.training.crops import PLAIN, Cropper, Crops, Key
 
 Batch = tuple[Features, Tensor]
 

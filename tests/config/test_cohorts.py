@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from secure_fl.config.cohorts import in_order
+from secure_fl.config.grouping import in_order
 from secure_fl.config.study import StudyConfig
 
 

@@ -11,8 +11,9 @@ from secure_fl.files.cache_claims import LIMIT_VARIABLE
 from secure_fl.lab.benchmarks.training import write_images
 from secure_fl.liveness import progress_count
 from secure_fl.models.build import build_network
+from secure_fl.prefetch import prefetched
 from secure_fl.training.augment import augment, crop, draw_change
-from secure_fl.training.crops import Cropper, prefetched
+from secure_fl.training.crops import Cropper
 from secure_fl.training.learner import Learner
 from secure_fl.training.views import Views
 from tests.studies import tiny_study
