@@ -12,7 +12,14 @@ from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.crypto.identity import Identity
 from secure_fl.federation.steps import SITE_REQUESTS, Contribute
 from secure_fl.network import bodies
-from secure_fl.network.bodies import NumberedAnswer, Offer, PollResponse, RequestRefused
+from secure_fl.network.bodies import (
+    Caller,
+    Delivery,
+    NumberedAnswer,
+    Offer,
+    PollResponse,
+    RequestRefused,
+)
 from secure_fl.network.parts import list_parts, name_of
 from secure_fl.network.signing import SignedRequest
 
@@ -41,10 +48,13 @@ class Requests:
 
     def seeds(self) -> list[bytes]:
         stranger = SignedRequest("north", "-", "-", "GET", bodies.STUDY, 0, name_of(b""))
+        answer = _board(self._spool)[1]
+        whole = Delivery(answer=answer, enclosed=(_UPLOAD,), then_poll=Caller())
         requests = [
             ("GET", bodies.STUDY, stranger.header(Identity.generate(), "0" * 32), b""),
             ("POST", bodies.POLL, "", b""),
-            ("POST", bodies.ANSWER, "", _board(self._spool)[1].model_dump_json().encode()),
+            ("POST", bodies.ANSWER, "", Delivery(answer=answer).model_dump_json().encode()),
+            ("POST", bodies.ANSWER, "", whole.model_dump_json().encode()),
             ("GET", bodies.PARTS + name_of(_SUM), "", b""),
             ("PUT", bodies.PARTS + name_of(_UPLOAD), "", _UPLOAD),
         ]

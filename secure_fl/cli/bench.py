@@ -17,7 +17,7 @@ _HEADINGS = "parameters cohort method up down encrypt add decrypt outside peak_M
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     subjects = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for add in (_add_sums, _add_scale, _add_volumes, _add_training):
+    for add in (_add_sums, _add_scale, _add_link, _add_volumes, _add_training):
         add(subjects)
     for subject in subjects.choices.values():
         subject.add_argument("--json", action="store_true", help="print one JSON object")
@@ -135,6 +135,31 @@ def _network(args: argparse.Namespace) -> int:
     from secure_fl.operations.local import deploy
 
     return _show(bench_network(deploy), args.json)
+
+
+def _add_link(subjects: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subjects.add_parser(
+        "link",
+        help="the speed of transfers over a long link, and the requests that a sum takes",
+        description="One site sends and fetches an update over TLS, through a relay on loopback "
+        "that delays it. A usual sum has an update of 0.2 MB. The defaults take 20 seconds.",
+    )
+    for name, default, text in (
+        ("megabytes", 63, "the size of the update"),
+        ("milliseconds", 100, "the link's round trip"),
+        ("megabits", 100, "what the link carries in a second"),
+    ):
+        text += " (default: %(default)s)"
+        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=text)
+    parser.set_defaults(measure=_link)
+
+
+def _link(args: argparse.Namespace) -> int:
+    if not 1 <= args.megabytes <= 1000 or args.megabits < 1 or args.milliseconds < 0:
+        raise InputError("give --megabytes from 1 to 1000, --megabits from 1, and no negative time")
+    from secure_fl.lab.benchmarks.link import bench_link
+
+    return _show(bench_link(args.megabytes, args.milliseconds, args.megabits), args.json)
 
 
 def _show(figures: dict[str, float], as_json: bool) -> int:

@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from secure_fl.coordinator.switchboard import Switchboard
 from secure_fl.network import bodies
-from secure_fl.network.bodies import Caller, NumberedAnswer, RequestRefused
+from secure_fl.network.bodies import Caller, Delivery, PollResponse, RequestRefused
 from secure_fl.network.parts import name_of
 from secure_fl.network.served import Served
 from secure_fl.network.signing import SignedRequest
@@ -48,17 +48,15 @@ def _respond_in_run(
             board.heartbeat(site)
             return b""
         case "POST", bodies.POLL:
-            if served := Caller.model_validate_json(body or b"{}").served:
-                board.served[site] = Served.model_validate_json(served)
-                board.news.set()
-            polled = board.poll(site)
-            knows_offer = polled.offer.asks == bool(served)
-            if may_wait and knows_offer and not (polled.call or polled.finished):
-                return None
-            return polled.model_dump_json().encode()
+            return _poll(board, site, Caller.model_validate_json(body or b"{}"), may_wait)
         case "POST", bodies.ANSWER:
-            missing = board.announce(site, NumberedAnswer.model_validate_json(body))
-            return missing.model_dump_json().encode()
+            delivery = Delivery.model_validate_json(body)
+            if delivery.then_poll:
+                board.admit(site, delivery.then_poll)
+            missing = board.announce(site, delivery.answer, delivery.enclosed)
+            if delivery.then_poll and not missing:
+                return _poll(board, site, delivery.then_poll, may_wait)
+            return PollResponse(offer=board.offer, missing=missing).model_dump_json().encode()
         case "GET", path if path.startswith(bodies.PARTS):
             return board.download(site, name)
         case "PUT", path if path.startswith(bodies.PARTS):
@@ -67,3 +65,14 @@ def _respond_in_run(
             board.upload(site, name, body)
             return b""
     raise RequestRefused("no_such_path")
+
+
+def _poll(board: Switchboard, site: str, caller: Caller, may_wait: bool) -> bytes | None:
+    if caller.served:
+        board.served[site] = Served.model_validate_json(caller.served)
+        board.news.set()
+    polled = board.poll(site)
+    knows_offer = polled.offer.asks == bool(caller.served)
+    if may_wait and knows_offer and not (polled.call or polled.finished):
+        return None
+    return polled.model_dump_json().encode()

@@ -17,15 +17,20 @@ from secure_fl.network.bodies import (
     Caller,
     CallNumber,
     Cause,
-    MissingParts,
     NumberedAnswer,
     NumberedCall,
     Offer,
     PollResponse,
     RequestRefused,
 )
-from secure_fl.network.limits import CONNECTED_SECONDS, HOLD_SECONDS, REQUEST_SECONDS
+from secure_fl.network.limits import (
+    CONNECTED_SECONDS,
+    ENCLOSED_BYTES,
+    HOLD_SECONDS,
+    REQUEST_SECONDS,
+)
 from secure_fl.network.live import Presence
+from secure_fl.network.parts import name_of
 from secure_fl.network.served import Served
 
 
@@ -44,6 +49,12 @@ class SiteCall:
     announced: NumberedAnswer | None = None
     upload: SpooledParcel | None = None
     answer: Answer | None = None
+
+    def small_parts(self) -> tuple[bytes, ...]:
+        """All of the call's parts, or none if they are too large to travel with it."""
+        if sum(parcel.listed.size for parcel in self.parcels) > ENCLOSED_BYTES:
+            return ()
+        return tuple(each.read_part(name) for each in self.parcels for name in each.listed.parts)
 
 
 @dataclass
@@ -188,9 +199,12 @@ class Switchboard:
             if self._finished:
                 mailbox.knows_finished = True
                 self.news.set()
-            if (call := mailbox.call) and not mailbox.caller.blocked:
-                call.seen = True
+            enclosed: tuple[bytes, ...] = ()
+            # Only once: if a proxy stops that response, the next must be small enough to pass.
+            if (call := mailbox.call) and not (call.seen or mailbox.caller.blocked):
+                call.seen, enclosed = True, call.small_parts()
             return PollResponse(
+                enclosed=enclosed,
                 offer=self.offer,
                 call=call.numbered if call else None,
                 finished=self._finished,
@@ -210,7 +224,9 @@ class Switchboard:
                     return parcel.read_part(name)
         raise RequestRefused("gone")
 
-    def announce(self, site: str, answer: NumberedAnswer) -> MissingParts:
+    def announce(
+        self, site: str, answer: NumberedAnswer, enclosed: Sequence[bytes] = ()
+    ) -> tuple[str, ...]:
         """Take an answer if all its parts are here, and otherwise say which are not."""
         with self._lock:
             call = self._mailboxes[site].call
@@ -221,8 +237,9 @@ class Switchboard:
                 call.upload = None
                 call.announced, call.upload = answer, self._spool.reserve(site, answer.parcel)
                 self.note_progress(site)
-            missing = MissingParts(parts=tuple(call.upload.missing))
-            if not missing.parts:
+            for part in enclosed:
+                self.upload(site, name_of(part), part)
+            if not (missing := tuple(call.upload.missing)):
                 call.answer = Answer(answer.reply.encode(), call.upload)
                 call.parcels, call.upload, self._mailboxes[site].call = (), None, None
                 self.news.set()

@@ -15,7 +15,7 @@ from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
 from secure_fl.network.bodies import (
     Caller,
-    MissingParts,
+    Delivery,
     NumberedAnswer,
     Offer,
     PollResponse,
@@ -59,7 +59,7 @@ class Client:
         self.proxy = requests.utils.select_proxy(destination.url, self._session.proxies)
 
     def twin(self) -> "Client":
-        """A client with a connection of its own, for another thread."""
+        """A client with a connection of its own, which can be closed by itself."""
         other = Client(self.destination, self._site, self._identity, self._open_session)
         other.run, other.study, other._nonce = self.run, self.study, self._nonce
         other.caller = self.caller
@@ -81,9 +81,12 @@ class Client:
         body = self.caller.model_dump_json().encode()
         return _parse(PollResponse, self._request("POST", bodies.POLL, body))
 
-    def announce(self, answer: NumberedAnswer) -> MissingParts:
-        body = answer.model_dump_json().encode()
-        return _parse(MissingParts, self._request("POST", bodies.ANSWER, body))
+    def announce(
+        self, answer: NumberedAnswer, enclosed: tuple[bytes, ...] = (), then_poll: bool = False
+    ) -> PollResponse:
+        caller = self.caller if then_poll else None
+        body = Delivery(answer=answer, enclosed=enclosed, then_poll=caller).model_dump_json()
+        return _parse(PollResponse, self._request("POST", bodies.ANSWER, body.encode()))
 
     def upload(self, name: str, part: bytes) -> None:
         self._request("PUT", bodies.PARTS + name, part, name)

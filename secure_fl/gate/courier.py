@@ -1,7 +1,7 @@
 """A site's calls over HTTPS: fetch one, have the gate act on it once, and deliver the answer."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
@@ -14,9 +14,16 @@ from secure_fl.federation.steps import Parcel
 from secure_fl.gate.client import Client, Failure
 from secure_fl.gate.intake import Intake
 from secure_fl.network import limits
-from secure_fl.network.bodies import Blocked, NumberedAnswer, NumberedCall, PartList, RequestRefused
+from secure_fl.network.bodies import (
+    Blocked,
+    NumberedAnswer,
+    NumberedCall,
+    PartList,
+    PollResponse,
+    RequestRefused,
+)
 from secure_fl.network.limits import Timing
-from secure_fl.network.parts import assemble, cut, list_parts, part_size
+from secure_fl.network.parts import assemble, cut, list_parts, name_of, part_size
 
 _T = TypeVar("_T")
 Act = Callable[[steps.OpenSite | steps.SiteStep, bytes, Sequence[Parcel]], tuple[bytes, Parcel]]
@@ -32,13 +39,18 @@ class Link(Protocol):
 
     def persist(self, attempt: Callable[[], _T], patience: float = ..., load: Load = ...) -> _T: ...
 
+    def persist_all(self, attempts: Sequence[Callable[[], _T]], load: Load) -> Iterator[_T]: ...
 
-@dataclass(frozen=True)
+    def together(self, attempts: Iterable[Callable[[], _T]]) -> Iterator[_T]: ...
+
+
+@dataclass
 class _Kept:
     """The last answer. It is sent again for as long as the coordinator asks for it."""
 
     answer: NumberedAnswer
     parcel: Parcel
+    tries: int = 0
 
 
 class Courier:
@@ -49,7 +61,7 @@ class Courier:
         self._tell, self._timing = tell, timing
         self._kept: _Kept | None = None
 
-    def perform(self, call: NumberedCall) -> bool:
+    def perform(self, call: NumberedCall, enclosed: Sequence[bytes]) -> bool:
         """Act on the call if it is new, and return whether it was."""
         last = self._kept.answer.id if self._kept else None
         if last and last.generation == call.id.generation and last.number >= call.id.number:
@@ -57,19 +69,22 @@ class Courier:
         self._kept = None
         while not self._intake.may_take_call():
             self._timing.sleep(1 / limits.CALLS_A_SECOND)
-        raw, parcel = self._answer(call)
+        raw, parcel = self._answer(call, enclosed)
         self._intake.note(SiteReply.model_validate_json(raw))
         answer = NumberedAnswer(id=call.id, reply=raw.decode(), parcel=list_parts(parcel))
         self._kept = _Kept(answer, parcel)
         return True
 
-    def deliver(self, call: NumberedCall, patience: float) -> None:
+    def deliver(self, call: NumberedCall, patience: float, then_poll: bool) -> PollResponse | None:
+        """With `then_poll`, the acknowledgement brings the next call, and is returned."""
         if (kept := self._kept) and kept.answer.id == call.id:
             size = min(max(kept.answer.parcel.size, len(kept.answer.reply)), limits.PART_BYTES)
+            attempt = partial(self._try_delivery, kept, then_poll)
             with contextlib.suppress(RequestRefused):  # The call is gone, and another will follow.
-                self._link.persist(partial(self._try_delivery, kept), patience, ("upload", size))
+                return self._link.persist(attempt, patience, ("upload", size))
+        return None
 
-    def _answer(self, call: NumberedCall) -> tuple[bytes, Parcel]:
+    def _answer(self, call: NumberedCall, enclosed: Sequence[bytes]) -> tuple[bytes, Parcel]:
         try:
             step = steps.SITE_REQUESTS.validate_json(call.request)
         except ValidationError:
@@ -78,30 +93,32 @@ class Courier:
             return encode_reply(Reply(code="not_open")), ()
         if not self._intake.fits(call.parcels):
             return self._decline("more data than this study's sums can hold")
-        parcels = [self._download(listed) for listed in call.parcels]
+        parcels = self._download(call.parcels, enclosed)
         return self._act(step, call.request.encode(), parcels)
 
     def _decline(self, what: str) -> tuple[bytes, Parcel]:
         self._tell(f"The coordinator sent {what}, which was refused.")
         return encode_reply(Reply(code="protocol")), ()
 
-    def _download(self, listed: PartList) -> Parcel:
-        link, size = self._link, min(listed.size, limits.PART_BYTES)
-        parts = (
-            link.persist(
-                partial(link.client.download, name, part_size(listed, index)),
-                load=("download", size),
-            )
-            for index, name in enumerate(listed.parts)
-        )
-        return assemble(listed, parts)
+    def _download(self, lists: Sequence[PartList], enclosed: Sequence[bytes]) -> list[Parcel]:
+        wanted = [(name, part_size(each, i)) for each in lists for i, name in enumerate(each.parts)]
+        parts = iter(enclosed)
+        if wanted != [(name_of(part), len(part)) for part in enclosed]:
+            attempts = [partial(self._link.client.download, *each) for each in wanted]
+            largest = max((size for _, size in wanted), default=0)
+            parts = self._link.persist_all(attempts, ("download", largest))
+        return [assemble(listed, parts) for listed in lists]
 
-    def _try_delivery(self, kept: _Kept) -> None:
-        """Each try asks which parts are missing, and sends only those."""
-        client = self._link.client
-        if missing := set(client.announce(kept.answer).parts):
-            for name, part in zip(kept.answer.parcel.parts, cut(kept.parcel), strict=True):
-                if name in missing:
-                    client.upload(name, part)
-            if client.announce(kept.answer).parts:
+    def _try_delivery(self, kept: _Kept, then_poll: bool) -> PollResponse | None:
+        """Each try sends only the missing parts. After a failure they go one at a time."""
+        client, answer, first = self._link.client, kept.answer, not kept.tries
+        kept.tries, then_poll = kept.tries + 1, then_poll and first
+        small = first and len(answer.reply) + answer.parcel.size <= limits.ENCLOSED_BYTES
+        response = client.announce(answer, tuple(cut(kept.parcel) if small else ()), then_poll)
+        if missing := set(response.missing):
+            named = zip(answer.parcel.parts, cut(kept.parcel), strict=True)
+            uploads = (partial(client.upload, *each) for each in named if each[0] in missing)
+            list(self._link.together(uploads) if first else (upload() for upload in uploads))
+            if (response := client.announce(answer, (), then_poll)).missing:
                 raise Failure("altered")
+        return response if then_poll else None

@@ -110,13 +110,22 @@ class Caller(Record):
     blocked: Blocked | None = None
 
 
-class PollResponse(Record):
+class _Envelope(Record):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    enclosed: tuple[bytes, ...] = ()
+    """Parts that need no request of their own."""
+
+
+class PollResponse(_Envelope):
     offer: Offer
     call: NumberedCall | None = None
     finished: bool = False
     waits: dict[str, Cause] = Field(default_factory=dict)
     """The sites that the study waits for or, once it has finished, that it has left out."""
     paused: bool = False
+    missing: tuple[Sha256, ...] = ()
+    """In response to a `Delivery`. With no part missing, the answer is acknowledged."""
 
 
 class NumberedAnswer(Record):
@@ -126,7 +135,7 @@ class NumberedAnswer(Record):
     parcel: PartList = PartList()
 
 
-class MissingParts(Record):
-    """The response to an answer. With no part missing, the answer is acknowledged."""
-
-    parts: tuple[Sha256, ...]
+class Delivery(_Envelope):
+    answer: NumberedAnswer
+    then_poll: Caller | None = None
+    """With this, the request goes on as a poll once the answer is whole."""

@@ -9,6 +9,9 @@ from secure_fl.liveness import Clock
 PART_BYTES = 2**20
 """The largest request body. It is also the most that nginx accepts by default."""
 RESPONSE_BYTES = 2**22
+ENCLOSED_BYTES = 2**19
+"""Up to this size, parts travel inside their call or answer. A second try encloses none."""
+PARTS_IN_FLIGHT = 4
 QUOTA_MEGABYTES = 2048
 """The default for what one site's uploads may hold on the coordinator's disk at a time."""
 

@@ -3,15 +3,16 @@
 import contextlib
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from secure_fl.errors import InputError
 from secure_fl.gate.client import Client, Failure
 from secure_fl.gate.courier import Load
 from secure_fl.network.bodies import NumberedCall, Offer, PollResponse, RequestRefused
-from secure_fl.network.limits import HOLD_SECONDS, Timing
+from secure_fl.network.limits import HOLD_SECONDS, PARTS_IN_FLIGHT, Timing
 from secure_fl.network.waits import Reminder
+from secure_fl.prefetch import prefetched
 from secure_fl.site import diagnosis
 from secure_fl.site.diagnosis import LinkError, LoginNeeded, WrongLogin
 
@@ -48,13 +49,15 @@ class Link:
         self.client, self._accept, self.tell, self.timing = client, accept, tell, timing
         self.offer: Offer | None = None
         self.problem: LinkError | None = None
+        self.ahead: PollResponse | None = None
+        """What came back with the last answer. It saves the next poll its request."""
         self._greeted, self._has_worked = False, has_worked
         self._blocked: Load | None = None
         self._call: NumberedCall | None = None
         self._reminder = Reminder(tell, timing.clock)
 
     def poll(self) -> PollResponse:
-        polled = self.client.poll()
+        polled, self.ahead = self.ahead or self.client.poll(), None
         self._call = polled.call
         return polled
 
@@ -95,6 +98,20 @@ class Link:
                 raise Unreachable
             self.timing.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def together(self, attempts: Iterable[Callable[[], _T]]) -> Iterator[_T]:
+        """Make each request once, with several in flight, so that a long link stays full."""
+        return prefetched(attempts, PARTS_IN_FLIGHT)
+
+    def persist_all(self, attempts: Sequence[Callable[[], _T]], load: Load) -> Iterator[_T]:
+        """After a failure the rest go one at a time, since the link may be too slow for more."""
+        done = 0
+        with contextlib.suppress(Failure, RequestRefused):
+            for result in self.together(attempts):
+                done += 1
+                yield result
+        for attempt in attempts[done:]:
+            yield self.persist(attempt, load=load)
 
     def is_open(self) -> bool:
         """After a blocked transfer, test with random bytes whether one of its size now passes.

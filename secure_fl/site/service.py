@@ -114,7 +114,7 @@ class Service:
             self._asked_since = min(self._asked_since, began) if polled.offer.asks else math.inf
             if polled.offer.asks and began - self._asked_since > (after_report or self._patience()):
                 raise Unreachable
-            if polled.call and is_open and self._answer(polled.call):
+            if polled.call and is_open and self._answer(polled.call, polled.enclosed):
                 return None
         # However quickly the coordinator answers, an idle site stays idle.
         pause = _IDLE_SECONDS if is_open else _BLOCKED_SECONDS
@@ -134,17 +134,19 @@ class Service:
     def _patience(self) -> float:
         return _UNTIL_REPORT_SECONDS if self._is_exported() else float("inf")
 
-    def _answer(self, call: NumberedCall) -> bool:
+    def _answer(self, call: NumberedCall, enclosed: Sequence[bytes]) -> bool:
         """Act on a new call, and deliver its answer. Returns whether the call was new."""
         self._code = "ok"
         self._stop_if_revoked()
-        is_new = self._courier.perform(call)
+        is_new = self._courier.perform(call, enclosed)
         self._stop_if_revoked()
+        # A site that has to stop, or to export its model, does not wait for the next call.
+        goes_on = self._code == "ok" and self._round < self._enrolment.config.rounds
         try:
-            self._courier.deliver(call, _BEFORE_EXPORT_SECONDS)
+            self._link.ahead = self._courier.deliver(call, _BEFORE_EXPORT_SECONDS, goes_on)
         except Unreachable:
             self._export_if_due()
-            self._courier.deliver(call, self._patience())
+            self._courier.deliver(call, self._patience(), then_poll=False)
         self._stop_if_stuck()
         return is_new
 
