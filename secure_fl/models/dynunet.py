@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import monai
-import torch
 from torch import Tensor, nn
 
 from secure_fl.config.study import StudyConfig
 from secure_fl.config.topology import topology
 from secure_fl.errors import ConfigError
 from secure_fl.models.decoder import bias_to_background
-from secure_fl.models.from_scratch import built_by_monai
+from secure_fl.models.from_scratch import built_by_monai, has_dp, lay_out
 from secure_fl.models.ladder import Ladder, crop
 from secure_fl.models.network import Features, Network
 from secure_fl.models.trial import stack_heads
@@ -84,8 +83,6 @@ def build_dynunet(config: StudyConfig, description: Mapping[str, Any] | None) ->
         )
     usual = topology(config.image_size, config.preprocessing.spacing)
     levels: dict[str, Any] = {"kernel_size": usual.kernels, "strides": usual.strides}
-    # Per-sample gradients can follow neither work in place nor channels that come last.
-    plain = not any(map(config.dp_at, config.site_names))
     with built_by_monai(config):
         found = levels | dict(description or {}) | stated
         levels = {key: found[key] for key in levels}
@@ -97,12 +94,11 @@ def build_dynunet(config: StudyConfig, description: Mapping[str, Any] | None) ->
             "upsample_kernel_size": strides[1:],
             "filters": [min(width * 2**level, _WIDEST[dims]) for level in range(len(strides))],
             "norm_name": ("group", {"num_groups": 1}),
-            "act_name": ("leakyrelu", {"inplace": plain}),
+            "act_name": ("leakyrelu", {"inplace": not has_dp(config)}),
             "deep_supr_num": max(1, len(strides) - 2),
         }
         net = monai.networks.nets.DynUNet(**arguments | levels | stated)
         if "norm_name" not in stated:
             _by_channel(net)
-        if plain and dims == 3:
-            net.to(memory_format=torch.channels_last_3d)
+        lay_out(net, config)
         return _DynUNet(net, config, levels)

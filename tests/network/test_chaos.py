@@ -25,9 +25,8 @@ def breaking(seed):
         stream = streams.setdefault(seen.site, random.Random(f"{seed}{seen.site}"))
         if stream.random() > 0.2:
             return None
-        halves = {"PUT": "cut_upload", "GET": "cut_download"}
-        if seen.path.startswith(bodies.PARTS) and stream.random() < 0.7:
-            fate = halves[seen.method]
+        if seen.path == bodies.ANSWER and stream.random() < 0.7:
+            fate = stream.choice(["cut_upload", "cut_download"])
         else:
             fate = stream.choice(["down", "lose_response", "repeat", 502])
         fates[fate] += 1
@@ -60,6 +59,17 @@ def test_broken_link_repeats_nothing_and_opens_no_epoch(stack, tmp_path):
     assert_each_round_trained_once(deployment)
     assert deployment.epochs() == 1
     assert not (deployment.out / "spool").exists()
+
+
+def test_a_sum_takes_three_requests_on_a_sound_link(stack, tmp_path):
+    def requests(rounds):
+        deployment = Deployment(stack, tiny_study(rounds=rounds), tmp_path / str(rounds))
+        deployment.start().result()
+        paths = Counter(seen.path for seen in deployment.relay.seen if seen.site == "site-a")
+        assert not any(path.startswith(bodies.PARTS) for path in paths)
+        return paths[bodies.ANSWER]
+
+    assert requests(2) - requests(1) == 3
 
 
 def kill_at_every_step(deployment, victim_of):
@@ -133,7 +143,7 @@ def cut_in_the_first_upload(deployment, site):
             deployment.on_step, link["armed"] = lambda *_: None, True
 
     def meddle(seen):
-        if seen.site == site and link["armed"] and seen.method == "PUT":
+        if seen.site == site and link["armed"] and seen.path == bodies.ANSWER:
             link.update(armed=False, down=True)
             return "cut_upload"
         return "down" if seen.site == site and link["down"] else None

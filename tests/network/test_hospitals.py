@@ -47,7 +47,7 @@ def test_three_hospitals_behind_firewalls_each_with_its_own_ray_finish_a_study(t
     assert found["codes"] == [0] * 4, logs
     assert found["inbound"] == [False] * 3
     assert set(found["bound"]) <= {"127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"}
-    assert "site-a /v1/parts" in found["inspected"]
+    assert "site-a /v1/answer" in found["inspected"]
     assert all(request.startswith("site-a ") for request in found["inspected"])
 
     extracts = []

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -19,6 +20,7 @@ from secure_fl.gate.client import Failure
 from secure_fl.liveness import note_progress
 from secure_fl.network import bodies, limits
 from secure_fl.network.addresses import Destination
+from secure_fl.network.parts import list_parts
 from secure_fl.network.signing import NONCE_HEADER
 from secure_fl.operations.local import set_up
 from secure_fl.site.diagnosis import of_failure
@@ -214,12 +216,13 @@ def test_site_that_cannot_read_its_data_tells_a_code_and_ends(puppet):
 
 
 def test_cut_transfer_resumes_by_part_and_the_call_is_made_once(puppet):
-    parcel, moved = tuple(bytes([n]) * (limits.PART_BYTES * 3 // 4) for n in range(4)), []
+    parcel, moved = tuple(bytes([n]) * (limits.PART_BYTES * 3 // 4) for n in range(4)), Counter()
+    last = list_parts(parcel).parts[-1]
 
     def meddle(seen):
         if seen.path.startswith(bodies.PARTS):
-            moved.append(seen.method)
-            if moved.count(seen.method) == 3:
+            moved[seen.method, seen.path] += 1
+            if seen.path.endswith(last) and moved[seen.method, seen.path] == 1:
                 return "cut_upload" if seen.method == "PUT" else "cut_download"
         return None
 
@@ -227,8 +230,37 @@ def test_cut_transfer_resumes_by_part_and_the_call_is_made_once(puppet):
     puppet.relay.meddle = meddle
     assert puppet.ask(HELLO, parcel) == "ok"
     assert tuple(puppet.call.answer.parcel) == parcel
-    assert moved == ["GET"] * 4 + ["PUT"] * 4  # Three parts, and the last of them again.
+    # Three parts in each direction, and the last of them again.
+    assert len(moved) == 6
+    assert all(count == 1 + path.endswith(last) for (_, path), count in moved.items())
     assert host.calls == ["open_site", "hello"]
+
+
+def test_large_parts_are_in_flight_together_in_both_directions(puppet):
+    parcel = tuple(bytes([n]) * limits.PART_BYTES for n in range(limits.PARTS_IN_FLIGHT))
+    all_here = threading.Barrier(limits.PARTS_IN_FLIGHT, timeout=60)
+
+    def meddle(seen):
+        if seen.path.startswith(bodies.PARTS):
+            all_here.wait()
+
+    puppet.start(Echo()).ask(OPEN)
+    puppet.relay.meddle = meddle
+    assert puppet.ask(HELLO, parcel) == "ok"
+    assert tuple(puppet.call.answer.parcel) == parcel
+    assert not all_here.broken
+
+
+@pytest.mark.parametrize("fate", [None, "lose_response", "cut_download"])
+def test_small_parts_travel_with_their_call_and_alone_if_that_is_lost(puppet, fate):
+    parcel, fates = (b"small",), [fate]
+    # The response to the first answer brings the second call.
+    puppet.relay.meddle = lambda seen: fates.pop() if seen.path == bodies.ANSWER and fates else None
+    puppet.start(Echo()).ask(OPEN)
+    assert puppet.ask(HELLO, parcel) == "ok"
+    assert tuple(puppet.call.answer.parcel) == parcel
+    alone = [seen.method for seen in puppet.relay.seen if seen.path.startswith(bodies.PARTS)]
+    assert alone == ["GET"] * bool(fate)
 
 
 def test_site_fetches_nothing_larger_than_its_models_sums(puppet):

@@ -82,7 +82,10 @@ def test_site_whose_large_bodies_are_refused_counts_as_absent_and_both_ends_say_
     assert str(secure_fl.status(deployment.out)).startswith("Incomplete: site-d missed 3 rounds.")
 
 
-def test_site_that_cannot_download_pauses_the_study_which_goes_on_once_it_can(stack, tmp_path):
+def test_site_that_cannot_download_pauses_the_study_which_goes_on_once_it_can(
+    stack, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("secure_fl.coordinator.switchboard.ENCLOSED_BYTES", 0)
     deployment = Deployment(stack, tiny_study(rounds=1), tmp_path)
     blocked = after_step(deployment, "site-c", "contribute")
 
