@@ -128,11 +128,12 @@ class _Validation:
     def __init__(self, private: Learner) -> None:
         self._task, self._split, self._device = private.task, private.data.val, _device(private)
         self._panel = Panel.of(self._split)
-        self._private = list(self._logits(private.network))
+        self._private = list(self._logits(private.network.eval(), private.validation))
 
     def scores(self, network: Network) -> dict[float, NDArray[np.float64]]:
         rows: dict[float, list[Tensor]] = {share: [] for share in _SHARES}
-        for (own, labels), (private, _) in zip(self._logits(network), self._private, strict=True):
+        logits = self._logits(network, self._uncached(network.eval()))
+        for (own, labels), (private, _) in zip(logits, self._private, strict=True):
             for share, found in rows.items():
                 found.append(self._row(torch.lerp(private, own, share), labels))
         return {share: self._by_patient(found) for share, found in rows.items()}
@@ -151,13 +152,15 @@ class _Validation:
             return np.array([self._task.score(one, [0] * len(one)) for one in each])
         return np.array([-float(one.mean()) for one in each])
 
-    @torch.no_grad()
-    def _logits(self, network: Network) -> Iterable[tuple[Tensor, Tensor]]:
-        """For each image of the panel, in a batch of its own."""
+    def _uncached(self, network: Network) -> Views:
         config = self._task.config
         plain = config.training.model_copy(update={"cache_megabytes": 0})
         config = config.model_copy(update={"training": plain})
-        views = Views(self._split, network.eval(), config, str(id(network)).encode(), 0)
+        return Views(self._split, network, config, str(id(network)).encode(), 0)
+
+    @torch.no_grad()
+    def _logits(self, network: Network, views: Views) -> Iterable[tuple[Tensor, Tensor]]:
+        """For each image of the panel, in a batch of its own."""
         for index in self._panel.indices:
             features, labels = next(views.plain([index]))
             yield network.decode(features).float(), labels

@@ -84,7 +84,7 @@ class Learner:
         self.trainer = Trainer(
             self.task, site, self.network, self._parameters, self._train, privacy, salt
         )
-        self._val = self._views(data.val, 0)
+        self.validation = self._views(data.val, 0)
         # Under DP no validation patient may shape a model, a decision or a score.
         self._panel = Panel.of(Split((), ()) if privacy else data.val)
         observe_with = self._observe if self._panel.indices else None
@@ -100,7 +100,7 @@ class Learner:
         self._pace = PaceScreen(config) if privacy else None
         self._saturations = 0
         self._opinion = SecondOpinion(
-            self.task, self.network, self._parameters, self._train, self._val
+            self.task, self.network, self._parameters, self._train, self.validation
         )
         self._good = LastGood()
         self.seeks_opinion = False
@@ -426,7 +426,8 @@ class Learner:
     def _observe(self, weights: Vector | None = None) -> Behaviour:
         if weights is not None:
             self._parameters.write(weights)
-        return observe(self.network, self.task, self._panel, self._val.plain(self._panel.indices))
+        batches = self.validation.plain(self._panel.indices)
+        return observe(self.network, self.task, self._panel, batches)
 
     def _current(self) -> Behaviour | None:
         if self._behaviour is None and self._panel.indices:

@@ -101,7 +101,7 @@ def test_training_depends_neither_on_the_workers_nor_on_the_caches(
         settings = {"training": training, "preprocessing": {"fit": fit}}
         config = tiny_study(1, at={0: {"data": str(data)}}, **settings)
         learner = Learner(config, config.sites[0], load_site(config, config.sites[0]))
-        learner._train.workers = learner._val.workers = workers
+        learner._train.workers = learner.validation.workers = workers
         losses = [learner.train(round_).validation_loss for round_ in (1, 2)]
         return losses, learner.weights().tobytes()
 
