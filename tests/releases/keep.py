@@ -1,9 +1,9 @@
-"""Store two finished runs of this release, on generated images, for later releases to open.
+"""Store three finished runs of this release, on generated images, for later releases to open.
 
     python -m tests.releases.keep
 
-`run` is a simulation, and `deployed` is from `coordinate` and `join`. Their identities are
-made for the purpose, and protect nothing.
+`run` is a simulation, `deployed` is from `coordinate` and `join`, and `invited` is from `serve`.
+Their identities are made for the purpose, and protect nothing.
 """
 
 import json
@@ -16,8 +16,10 @@ import numpy as np
 from PIL import Image
 
 import secure_fl
+from tests.releases.keep_homes import join_by_invitation
 from tests.studies import TINY_UNET
 
+KEPT_OUTPUTS = 512
 STUDY = f"""\
 classes: [background, organ]
 image_size: [16, 16]
@@ -94,6 +96,9 @@ def keep(archive):
         results = outputs(folder / "run/sites/site-a/model", scan)
         (folder / "outputs.json").write_text(json.dumps(results))
         deploy(folder / "deployed", scan)
+        run = join_by_invitation(folder / "invited")
+        results = {name: outputs(run / name, scan)[:KEPT_OUTPUTS] for name in ("model", "in-house")}
+        (folder / "invited/outputs.json").write_text(json.dumps(results))
         # Pictures are large, and a log names this machine's paths.
         for path in [*folder.glob("*/*/**/*.png"), *folder.rglob("site.log")]:
             path.unlink()
