@@ -39,6 +39,8 @@ _LONGEST_STEP = 60.0
 _USUAL_RATE: float = DpConfig.model_fields["learning_rate"].default
 """Another `dp.learning_rate` scales the rate in proportion."""
 _MOMENTUM = 0.8
+_OVERSHOT = -0.5
+"""Below this cosine between the gradient and the velocity, the velocity is dropped."""
 
 
 class ProbeDescent(Descent):
@@ -81,7 +83,9 @@ class ProbeDescent(Descent):
         if step < self._centring:
             change = self._is_centre * mean * self._centre_step(deviation)
         else:
-            self._velocity = _MOMENTUM * self._velocity + (1 - _MOMENTUM) * mean
+            # With little noise the steps are long, and momentum would carry them ever further out.
+            overshot = _cosine(mean[~self._is_centre], self._velocity[~self._is_centre]) < _OVERSHOT
+            self._velocity = (not overshot) * _MOMENTUM * self._velocity + (1 - _MOMENTUM) * mean
             change = ~self._is_centre * self._velocity * -self._rate(deviation, step)
         parameters = self._trainer.parameters
         parameters.write((parameters.read() + change).astype(np.float32))
@@ -118,3 +122,9 @@ class ProbeDescent(Descent):
         mean_rate = 1 / (noisy + 1 / _LONGEST_STEP)
         falling = 2 * (self._steps - step) / (steps + 1)
         return self._dp.learning_rate / _USUAL_RATE * mean_rate * falling / LOGITS_A_WEIGHT
+
+
+def _cosine(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
+    """The sums are exact, so that sites on different processors decide alike."""
+    lengths = math.sqrt(math.fsum(a * a) * math.fsum(b * b))
+    return math.fsum(a * b) / lengths if lengths else 0.0
