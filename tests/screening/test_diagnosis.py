@@ -1,5 +1,7 @@
 """The second opinion on made-up predictions, in which the kind of fault is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from scipy import ndimage
 from secure_fl.data.samples import IGNORED
 from secure_fl.screening.diagnosis import TO_DOUBT, consensus, diagnose
 from secure_fl.screening.doubts import Doubts
-from secure_fl.screening.pooled import Pooled, Scatter
+from secure_fl.screening.pooled import Pooled, Scatter, figures
 from secure_fl.screening.reasons import Reason
 from secure_fl.tasks.table import task_of
 from secure_fl.training.readings import glimpse, reading_of
@@ -173,3 +175,12 @@ def test_one_number_from_each_peer_gives_a_sites_share_of_the_scatter():
         total = sum(int(scatter.size(each)[0]) for each in others)
         peers = Source(0, 3, Update(others.mean(0), np.zeros(0)), total)
         assert scatter.share(own, [peers]) == pytest.approx(4 * squares[site] / squares.sum(), 1e-3)
+
+
+@pytest.mark.parametrize(("images", "tenths"), [(2, 5), (6, 10)])
+def test_a_site_with_two_patients_counts_in_the_yardstick_if_they_have_images_enough(
+    images, tenths
+):
+    masks = blobs((24, 24), images)
+    reading = replace(read(masks, masks), patients=np.arange(images) % 2)
+    assert figures(reading, doubted=False)[1] == tenths
