@@ -15,7 +15,7 @@ from secure_fl.errors import RunError
 from secure_fl.models.probe import Probe
 from secure_fl.privacy.randomness import draw
 from secure_fl.privacy.rounding import StepCode
-from secure_fl.privacy.totals import own_noise
+from secure_fl.privacy.totals import total_noise
 from secure_fl.protocol.joint_step import step_quantities
 from secure_fl.screening.doubts import Doubt
 from secure_fl.training.agreement import GRID, agrees, norm, sketch, within_clipping
@@ -31,6 +31,8 @@ Totals = Mapping[str, NDArray[np.int64]]
 _DESCENT = "descent:"
 # For each step that a site has missed, it takes a model that is up to this many strides away.
 _CATCHING_UP = 4.0
+_VARIANCE_UNITS = 2**16
+"""The variance of a cohort's noise, as the study first plans it, is this many units."""
 
 
 @dataclass
@@ -66,7 +68,7 @@ class JointLearner(Learner):
         self._dp, self._trainers = _step_settings(self), sum(map(len, config.summed_cohorts))
         self._grid = config.quantisation.weights / GRID
         weights = len(self._parameters.initial)
-        gradient, self._sketched, _ = step_quantities(config, weights)
+        gradient, self._sketched, *_ = step_quantities(config, weights)
         self._code = StepCode(weights, self._dp.clip_norm, gradient.sensitivity, gradient.bound)
         step = self._privacy.step if self._privacy else None
         self._descent = (
@@ -91,6 +93,7 @@ class JointLearner(Learner):
             "gradient": self._code.encode(self._descent.part(drawn, step), len(drawn)),
             "sketch": self._sketch(),
             "missed": np.array([self._course.missed], np.int64),
+            "variance": np.array([self._own_variance], np.int64),
         }
 
     def step(self, step: int, sums: Mapping[int, tuple[int, Totals]]) -> None:
@@ -101,7 +104,8 @@ class JointLearner(Learner):
         for cohort, (sites, totals) in sorted(sums.items()):
             course.lags[str(cohort)] = course.missed - int(totals["missed"][0]) / sites
             gradient, count = code.decode(totals["gradient"])
-            noise = math.hypot(*self._noises[cohort][:sites]) * code.sensitivity
+            share = max(int(totals["variance"][0]), 1) / _VARIANCE_UNITS
+            noise = self._planned_noises[cohort] * math.sqrt(share) * code.sensitivity
             deviation, count_error = noise / code.scale, noise / code.per_patient
             error = norm(totals["sketch"] - sites * self._sketch()) * self._grid
             possible = within_clipping(gradient, count, code.clip_norm, deviation, count_error)
@@ -216,17 +220,17 @@ class JointLearner(Learner):
         return bool(np.abs(source.mean.weights - self.weights()).max() > self._grid)
 
     @cached_property
-    def _noises(self) -> list[list[float]]:
-        """For each cohort, the noise that each member adds, largest first."""
-        config, name = self.config, self.site.name
-        # An extension changes the noise, and by about as much at every site.
-        stretch = 1.0
-        if self._privacy:
-            stretch = self._privacy.plan.gradients.own_noise / own_noise(config, name, "gradients")
-        return [
-            sorted(stretch * own_noise(config, each, "gradients") for each in cohort)[::-1]
-            for cohort in config.summed_cohorts
-        ]
+    def _planned_noises(self) -> list[float]:
+        """For each cohort, the deviation of its sum's noise in a run that was never extended."""
+        return [total_noise(self.config, "gradients", each) for each in self.config.summed_cohorts]
+
+    @cached_property
+    def _own_variance(self) -> int:
+        """An extension changes each site's noise by another factor, so the sum must tell it."""
+        own = self._privacy.plan.gradients.own_noise if self._privacy else 0.0
+        cohorts = zip(self.config.summed_cohorts, self._planned_noises, strict=True)
+        planned = next((noise for sites, noise in cohorts if self.site.name in sites), math.inf)
+        return min(math.ceil(_VARIANCE_UNITS * (own / planned) ** 2), int(self._sketched.bound))
 
 
 def _step_settings(learner: Learner) -> DpConfig:

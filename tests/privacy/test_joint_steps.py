@@ -179,3 +179,16 @@ def test_sites_that_have_missed_steps_catch_up_and_spoil_nothing(tmp_path, absen
     assert hold_one_model(rig, config.site_names[:3])
     apart = np.abs(weights(rig, "site-d") - weights(rig, "site-a")).max()
     assert apart < 1e-3
+
+
+def test_after_an_extension_all_sites_still_take_the_same_steps(tmp_path, probe, monkeypatch):
+    """The noise rises by another factor at site-a, and site-d, which only tests, has none."""
+    monkeypatch.setattr("secure_fl.jobs.finish.keep_in_house", lambda *_: None)
+    rig = Rig(tmp_path, learners=None)
+    for rounds, usual, own in ((2, 3, 3), (3, 3.3, 5)):
+        at = {0: {"dp": DP | {"epsilon": own}}, 3: {"role": "test_only"}}
+        settings = {"model": probe, "image_size": [24, 24], "dp": DP | {"epsilon": usual}}
+        rig.simulate(tiny_study(4, rounds=rounds, at=at, **settings), resume=rounds > 2)
+    for site in ("site-b", "site-d"):
+        assert np.array_equal(weights(rig, site), weights(rig, "site-a"))
+        assert reasons(rig, site) == [{0: "in_step"}] * 3
