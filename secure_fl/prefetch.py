@@ -13,11 +13,17 @@ def prefetched(jobs: Iterable[Callable[[], _T]], workers: int) -> Iterator[_T]:
     if not workers:
         yield from (job() for job in jobs)
         return
-    with ThreadPoolExecutor(workers, "secure-fl-prefetch") as pool:
-        waiting: deque[Future[_T]] = deque()
+    pool, waits = ThreadPoolExecutor(workers, "secure-fl-prefetch"), True
+    waiting: deque[Future[_T]] = deque()
+    try:
         for job in jobs:
             waiting.append(pool.submit(job))
             if len(waiting) > workers:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+    except (KeyboardInterrupt, SystemExit):
+        waits = False
+        raise
+    finally:
+        pool.shutdown(waits, cancel_futures=True)

@@ -53,13 +53,13 @@ class Client:
         self, destination: Destination, site: str, identity: Identity, open_session: _Opener
     ) -> None:
         self.destination, self._site, self._identity = destination, site, identity
-        self.run, self.study, self._nonce = UNKNOWN, UNKNOWN, NO_NONCE
+        self.run, self.study, self._nonce = UNKNOWN, UNKNOWN, [NO_NONCE]
         self.caller = Caller()
         self._open_session, self._session = open_session, open_session()
         self.proxy = requests.utils.select_proxy(destination.url, self._session.proxies)
 
     def twin(self) -> "Client":
-        """A client with a connection of its own, which can be closed by itself."""
+        """A client with a connection of its own. Its requests keep our nonce fresh too."""
         other = Client(self.destination, self._site, self._identity, self._open_session)
         other.run, other.study, other._nonce = self.run, self.study, self._nonce
         other.caller = self.caller
@@ -117,7 +117,7 @@ class Client:
                 self.destination.url.rstrip("/") + signed.path,
                 data=body,
                 headers={
-                    SIGNATURE_HEADER: signed.header(self._identity, self._nonce),
+                    SIGNATURE_HEADER: signed.header(self._identity, self._nonce[0]),
                     "Content-Type": "application/octet-stream",
                 },
                 # The first also bounds the sending of the whole body.
@@ -135,7 +135,7 @@ class Client:
         reason = _REASONS.get(response.headers.get(REFUSAL_HEADER, ""))
         if not re.fullmatch("[0-9a-f]{32}", nonce) or not (reason or response.status_code == 200):
             raise Failure(response.status_code)
-        self._nonce = nonce
+        self._nonce[0] = nonce
         if reason:
             raise RequestRefused(reason)
 

@@ -110,15 +110,14 @@ class Courier:
         return [assemble(listed, parts) for listed in lists]
 
     def _try_delivery(self, kept: _Kept, then_poll: bool) -> PollResponse | None:
-        """Each try sends only the missing parts. After a failure they go one at a time."""
+        """Each try sends only the missing parts."""
         client, answer, first = self._link.client, kept.answer, not kept.tries
         kept.tries, then_poll = kept.tries + 1, then_poll and first
         small = first and len(answer.reply) + answer.parcel.size <= limits.ENCLOSED_BYTES
         response = client.announce(answer, tuple(cut(kept.parcel) if small else ()), then_poll)
         if missing := set(response.missing):
             named = zip(answer.parcel.parts, cut(kept.parcel), strict=True)
-            uploads = (partial(client.upload, *each) for each in named if each[0] in missing)
-            list(self._link.together(uploads) if first else (upload() for upload in uploads))
+            list(self._link.together(partial(client.upload, *e) for e in named if e[0] in missing))
             if (response := client.announce(answer, (), then_poll)).missing:
                 raise Failure("altered")
         return response if then_poll else None

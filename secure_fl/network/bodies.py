@@ -136,6 +136,7 @@ class NumberedAnswer(Record):
 
 
 class Delivery(_Envelope):
+    enclosed: Annotated[tuple[bytes, ...], Field(max_length=1)] = ()
     answer: NumberedAnswer
     then_poll: Caller | None = None
     """With this, the request goes on as a poll once the answer is whole."""

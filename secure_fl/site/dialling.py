@@ -2,6 +2,7 @@
 
 import http.client
 import ssl
+import threading
 import time
 from collections.abc import Callable
 from http.cookiejar import DefaultCookiePolicy
@@ -35,7 +36,9 @@ def sessions(
     proxies = requests.utils.get_environ_proxies(destination.url) if destination.is_tls else {}
     proxy = requests.utils.select_proxy(destination.url, proxies)
     context = tls_context(destination.ca) if destination.is_tls else None
-    restraint = Restraint(has_password="@" in (proxy or ""), clock=clock)
+    has_password = "@" in (proxy or "")
+    restraint = Restraint(has_password, clock)
+    connection = _logging_in_by_turns() if has_password else _Connection
 
     def open_session() -> requests.Session:
         session = _SessionWithoutRedirects()
@@ -45,7 +48,7 @@ def sessions(
         # With `trust_env`, requests would also send ~/.netrc.
         session.trust_env, session.proxies = False, dict(proxies)
         for scheme in ("http://", "https://"):
-            session.mount(scheme, _Adapter(context, restraint))
+            session.mount(scheme, _Adapter(context, restraint, connection))
         return session
 
     return open_session
@@ -57,8 +60,10 @@ class _SessionWithoutRedirects(requests.Session):
 
 
 class _Adapter(HTTPAdapter):
-    def __init__(self, context: ssl.SSLContext | None, restraint: Restraint) -> None:
-        self._context, self._restraint = context, restraint
+    def __init__(
+        self, context: ssl.SSLContext | None, restraint: Restraint, connection: type["_Connection"]
+    ) -> None:
+        self._context, self._restraint, self._connection = context, restraint, connection
         super().__init__()
 
     def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
@@ -75,7 +80,7 @@ class _Adapter(HTTPAdapter):
     def get_connection_with_tls_context(self, *arguments: Any, **options: Any) -> Any:
         pool: Any = super().get_connection_with_tls_context(*arguments, **options)
         if pool.ConnectionCls is HTTPSConnection:
-            pool.ConnectionCls = _Connection
+            pool.ConnectionCls = self._connection
         return pool
 
     def send(self, *arguments: Any, **options: Any) -> requests.Response:
@@ -119,3 +124,23 @@ class _Connection(HTTPSConnection):
             super().connect()
         finally:
             self.response_class = http.client.HTTPResponse
+
+
+def _logging_in_by_turns() -> type[_Connection]:
+    """Connections that open side by side would otherwise each try a refused password."""
+    turn = threading.Lock()
+    refusals: list[_TunnelRefused] = []
+
+    class Connection(_Connection):
+        def _tunnel(self) -> None:
+            with turn:
+                if refusals:
+                    raise _TunnelRefused(refusals[0].status, refusals[0].headers)
+                try:
+                    super()._tunnel()  # type: ignore[misc]
+                except _TunnelRefused as refused:
+                    if refused.status in (401, 407):
+                        refusals.append(refused)
+                    raise
+
+    return Connection

@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from secure_fl.errors import InputError
@@ -21,6 +22,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _QUIET_REFUSALS = 4
 _BLOCKED_AFTER = 3
 """Failed transfers in a row, each after a small request that passed."""
+_SLOW_PART_SECONDS = 5.0
+"""On a link that takes longer for a part, several at once could all run out of time."""
 _COPY_SECONDS = 1.5 * HOLD_SECONDS
 _IF_GONE = (
     "If the coordinator is gone for good, stop `join`, and end the run with `secure-fl finish`."
@@ -51,7 +54,9 @@ class Link:
         self.problem: LinkError | None = None
         self.ahead: PollResponse | None = None
         """What came back with the last answer. It saves the next poll its request."""
-        self._greeted, self._has_worked = False, has_worked
+        self.stop_if_forbidden: Callable[[], None] = lambda: None
+        """Called before each try and each part, since either can come after a long wait."""
+        self._greeted, self._has_worked, self._is_fast = False, has_worked, True
         self._blocked: Load | None = None
         self._call: NumberedCall | None = None
         self._reminder = Reminder(tell, timing.clock)
@@ -68,6 +73,7 @@ class Link:
         pause, end = _FIRST_PAUSE, self.timing.clock() + patience
         refusals, failures, copy_until = 0, 0, math.inf
         while True:
+            self.stop_if_forbidden()
             try:
                 self._greet()
                 result = attempt()
@@ -100,8 +106,21 @@ class Link:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def together(self, attempts: Iterable[Callable[[], _T]]) -> Iterator[_T]:
-        """Make each request once, with several in flight, so that a long link stays full."""
-        return prefetched(attempts, PARTS_IN_FLIGHT)
+        """Make each request once. Several are in flight, unless the last were slow or failed."""
+
+        def allowed(attempt: Callable[[], _T]) -> _T:
+            self.stop_if_forbidden()
+            return attempt()
+
+        began, workers = self.timing.clock(), PARTS_IN_FLIGHT if self._is_fast else 0
+        results = prefetched((partial(allowed, each) for each in attempts), workers)
+        try:
+            for begun, result in enumerate(results, max(workers, 1)):
+                self._is_fast = self.timing.clock() - began < begun * _SLOW_PART_SECONDS
+                yield result
+        except Failure:
+            self._is_fast = False
+            raise
 
     def persist_all(self, attempts: Sequence[Callable[[], _T]], load: Load) -> Iterator[_T]:
         """After a failure the rest go one at a time, since the link may be too slow for more."""

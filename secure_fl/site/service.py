@@ -59,6 +59,7 @@ class Service:
         joined = enrolment.current() or enrolment.exported_before_amendment()
         self._reported = joined is not None and joined.stage != "joined"
         self._hashes = hashes_of(enrolment.config, enrolment.run_folder())
+        link.stop_if_forbidden = self._stop_if_revoked
 
     def snapshot(self) -> SiteLive:
         problem = self._link.problem or self._heartbeats.problem
@@ -139,7 +140,6 @@ class Service:
         self._code = "ok"
         self._stop_if_revoked()
         is_new = self._courier.perform(call, enclosed)
-        self._stop_if_revoked()
         # A site that has to stop, or to export its model, does not wait for the next call.
         goes_on = self._code == "ok" and self._round < self._enrolment.config.rounds
         try:
