@@ -93,6 +93,9 @@ def monai_round(config: StudyConfig, cache: Path, device: torch.device) -> Calla
     """Return a function that trains the study's network for a round, and gives the mean loss."""
     loader = _loader(config, cache, device.type == "cuda")
     network, settings = build_network(config, device=device).train(), config.training
+    if len(config.image_size) == 3:
+        # As MONAI builds it. Putting the channels last is part of what is being measured.
+        network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     optimiser = torch.optim.AdamW(network.trainable().values(), settings.learning_rate, fused=True)
     criterion = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)
 
