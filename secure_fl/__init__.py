@@ -2,7 +2,7 @@
 
 import importlib
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 # Each name loads on first use, which keeps `--help` quick. Their types are in __init__.pyi.
 _EXPORTS = {
