@@ -137,7 +137,7 @@ def _logging_in_by_turns() -> type[_Connection]:
                 if refusals:
                     raise _TunnelRefused(refusals[0].status, refusals[0].headers)
                 try:
-                    super()._tunnel()  # type: ignore[misc]
+                    super()._tunnel()
                 except _TunnelRefused as refused:
                     if refused.status in (401, 407):
                         refusals.append(refused)
