@@ -119,7 +119,7 @@ def internet(folder):
 
         until(over, 2 * PATIENCE, pause=3)
         found |= {"codes": [party.poll() for party in parties], "bound": sorted(bound)}
-        found["inspected"] = sorted({f"{seen.site} {seen.path[:9]}" for seen in proxy.seen})
+        found["inspected"] = sorted({f"{seen.site} {seen.path[:10]}" for seen in proxy.seen})
     print(json.dumps(found))
 
 

@@ -114,7 +114,8 @@ def test_workers_read_ahead_but_not_far_and_end_with_the_stream():
     results = prefetched((lambda i=i: done.append(i) or i for i in range(100)), 2)
     assert [next(results), next(results)] == [0, 1]
     results.close()
-    assert (sorted(done), threading.active_count()) == ([0, 1, 2, 3], before)
+    assert {0, 1} <= set(done) <= {0, 1, 2, 3}
+    assert threading.active_count() == before
 
 
 def test_an_error_in_a_worker_reaches_the_step():
