@@ -3,6 +3,8 @@
 from secure_fl import __version__
 from secure_fl.export.card_results import Scores, results_section
 from secure_fl.export.description import Description
+from secure_fl.models.blend import BLENDED, second_of
+from secure_fl.models.probe_decoder import WITH_DECODER
 
 _GUARD = "Guard this model like the images themselves. It must not leave the site."
 _TEMPLATE = """\
@@ -30,6 +32,7 @@ _SHORTENED = (
     " To save time on a CPU, the site's own network took fewer steps than it would alone. "
     "A study's `training.steps` or `training.epochs` sets that length."
 )
+_DECODED = " The private model also has a decoder, which was trained without noise."
 
 
 def in_house_warning(card: str) -> str | None:
@@ -49,8 +52,13 @@ def _made(backbone: str, share: float | None) -> str:
         return f"It is {own}, to which the study's private model added nothing. {chosen}"
     return (
         f"Its logits are {share:.0%} those of {own}, and {1 - share:.0%} those of {further}. The "
-        "shares are equal unless others were clearly better on the site's validation patients."
+        "shares are fixed unless others were clearly better on the site's validation patients."
     )
+
+
+def _has_decoder(description: Description) -> bool:
+    network = description.network
+    return WITH_DECODER in (second_of(network)[1] if BLENDED in network else network)
 
 
 def in_house_card(
@@ -71,6 +79,6 @@ def in_house_card(
         version=__version__,
         trust=" --trust-code" * bool(description.code),
         made=_made(description.model.backbone, share),
-        shortened=_SHORTENED * shortened,
+        shortened=_SHORTENED * shortened + _DECODED * _has_decoder(description),
         results=results_section(scores, identified),
     )

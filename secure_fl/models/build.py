@@ -112,6 +112,16 @@ def _blend(config: StudyConfig, description: Mapping[str, Any]) -> Network:
     return network
 
 
+def _probe(config: StudyConfig, description: Mapping[str, Any] | None) -> Network:
+    from secure_fl.models.probe import build_probe
+    from secure_fl.models.probe_decoder import WITH_DECODER, DecodedProbe
+
+    probe = build_probe(config, description)
+    probe.input_shape = (config.input_channels, *config.image_size)
+    decoded = WITH_DECODER in (description or {})
+    return DecodedProbe(probe, config.outputs) if decoded else probe
+
+
 def _built_in(config: StudyConfig, description: Mapping[str, Any] | None) -> Network:
     # Imported here because each backbone's library takes seconds to load.
     if config.model.backbone == "resnet18":
@@ -123,9 +133,7 @@ def _built_in(config: StudyConfig, description: Mapping[str, Any] | None) -> Net
 
         return build_transformer(config, description)
     if config.model.backbone == "probe":
-        from secure_fl.models.probe import build_probe
-
-        return build_probe(config, description)
+        return _probe(config, description)
     if config.model.backbone == "dynunet":
         from secure_fl.models.dynunet import build_dynunet
 

@@ -57,7 +57,7 @@ class Probe(Network):
     def mean_token(self, features: Features) -> Tensor:
         """(images, width): what `centre` should be the mean of."""
 
-    def _centred(self, tokens: Tensor) -> Tensor:
+    def centred(self, tokens: Tensor) -> Tensor:
         centre = self.centre.weight.detach().view(1, -1, *[1] * (tokens.ndim - 2))
         scale = _LENGTH / _SPREAD
         return torch.add(-scale * centre, tokens, alpha=scale)
@@ -117,7 +117,7 @@ class _Segmenter(Probe):
         return maps.contiguous(), *guide(images, self.grid)
 
     def decode(self, features: Features) -> Tensor:
-        tokens, fine, coarse = self._centred(features[0]), features[1], features[2]
+        tokens, fine, coarse = self.centred(features[0]), features[1], features[2]
         logits = _GAIN * self.readout(tokens)
         whole = context(self._odds(logits), tokens, _LENGTH)
         logits = logits + _GAIN * self.context(_LENGTH * whole)
@@ -156,7 +156,7 @@ class _Classifier(Probe):
         return (both.reshape(-1, math.prod(self.grid[2:]), self.width).mean(1),)
 
     def decode(self, features: Features) -> Tensor:
-        logits: Tensor = _GAIN * self.readout(self._centred(features[0]))
+        logits: Tensor = _GAIN * self.readout(self.centred(features[0]))
         return logits
 
 
@@ -164,7 +164,7 @@ def _patches(side: int, patch: int) -> int:
     return min(math.ceil(side / _MOST_ENLARGED), max(_USUAL_PATCHES, round(side / patch)))
 
 
-def build_probe(config: StudyConfig, architecture: Mapping[str, Any] | None) -> Network:
+def build_probe(config: StudyConfig, architecture: Mapping[str, Any] | None) -> Probe:
     """Build the network. With a saved `architecture` its encoder is blank, for saved weights."""
     if architecture is None:
         trunk = pretrained_trunk("dinov2", config.model.weights or USUAL_WEIGHTS["probe"])

@@ -64,11 +64,19 @@ def guide(images: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The standardised grey image on a fine grid, and its mean and mean square in each patch."""
     grey = images.mean(1, keepdim=True)
     sides = [int(side) for side in grey.shape[2:]]
-    strides = [math.ceil(side / (_PIXELS_A_PATCH * n)) for side, n in zip(sides, grid, strict=True)]
-    fine = _pooled(grey, strides)
+    fine = _pooled(grey, _strides(sides, grid))
     fine = F.layer_norm(fine, [int(side) for side in fine.shape[2:]], eps=_FLAT_IMAGE)
     whole = stretched(torch.cat([fine, fine.square()], 1), [_PIXELS_A_PATCH * n for n in grid])
     return fine, _pooled(whole, [_PIXELS_A_PATCH] * len(grid))
+
+
+def fine_size(size: Sequence[int], grid: Sequence[int]) -> list[int]:
+    """The size of the grey image that `guide` makes from an image of `size`."""
+    return [math.ceil(side / n) for side, n in zip(size, _strides(size, grid), strict=True)]
+
+
+def _strides(size: Sequence[int], grid: Sequence[int]) -> list[int]:
+    return [math.ceil(side / (_PIXELS_A_PATCH * n)) for side, n in zip(size, grid, strict=True)]
 
 
 def edges(probabilities: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:

@@ -4,20 +4,24 @@ It uses validation patients too. Nothing here may shape anything that leaves the
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from secure_fl.config.alone import without_dp
 from secure_fl.config.history import USUAL_WEIGHTS
 from secure_fl.config.study import StudyConfig
 from secure_fl.models.blend import Blend
 from secure_fl.models.decoder import with_decoder_named
-from secure_fl.models.network import Network
+from secure_fl.models.network import Features, Network
+from secure_fl.models.probe import Probe
+from secure_fl.models.probe_decoder import DecodedProbe
+from secure_fl.tasks.base import Task
 from secure_fl.training.learner import Learner
 from secure_fl.training.optimiser import steps_a_round
 from secure_fl.training.sampling import batches, drawing_odds
@@ -26,11 +30,24 @@ from secure_fl.training.validate import Panel
 from secure_fl.training.views import Views
 
 _SHARES = (0.5, 0.25, 0.75, 0.0, 1.0)
-"""Of the site's own network in the blend. The first is kept unless another is clearly better."""
+"""Of the site's own network in the blend."""
+_USUAL_SHARE, _SHARE_BESIDE_A_DECODER = 0.5, 0.25
+"""These are kept unless another share is clearly better."""
 _FEWEST_PATIENTS = 3
 """Two agree by chance too often."""
-_REFIT_RATE = 2e-3
-_REFIT_PASSES, _MOST_REFIT_STEPS = 10, 80
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    rate: float
+    passes: int
+    most_steps: int
+    batch_size: int | None = None
+    """By default the study's."""
+
+
+_REFIT = _Schedule(rate=2e-3, passes=10, most_steps=80)
+_DECODER = _Schedule(rate=3e-3, passes=20, most_steps=1000, batch_size=4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,21 +74,26 @@ def train_in_house(private: Learner) -> InHouse:
         own = _learner(config, private)
         own.trainer.parameters.load(private.trainer.parameters.changing)
         return InHouse(_trained(own), config, None, shortened=False)
-    _refit(private)
-    validation = _Validation(private)
+    partner, usual = private.network, _USUAL_SHARE
+    _fit(private, partner, partner.trainable().values(), Step, _REFIT)
     own = _learner(config, private)
     shortened = bool(short := _shortened(own))
     network = _trained(_learner(short, private) if short else own)
-    scores = validation.scores(network)
+    scores = _blend_scores(private, network, partner)
     if shortened and _clear_gain(scores[1.0], scores[0.0]) > 0:
         # Here the private model cannot make up for the steps that were saved.
         network, shortened = _trained(own), False
-        scores = validation.scores(network)
-    share = max(_SHARES, key=lambda each: _clear_gain(scores[each], scores[_SHARES[0]]))
+        scores = _blend_scores(private, network, partner)
+    elif shortened and isinstance(partner, Probe) and study.outputs.per_pixel:
+        # The probe's features suit these images and are cached, so steps on them cost far less.
+        partner, usual = DecodedProbe(partner, study.outputs), _SHARE_BESIDE_A_DECODER
+        _fit(private, partner, partner.decoder.parameters(), _DecoderStep, _DECODER)
+        scores = _blend_scores(private, network, partner)
+    share = max((usual, *_SHARES), key=lambda each: _clear_gain(scores[each], scores[usual]))
     if share == 0:
-        return InHouse(private.network, study, share, shortened)
+        return InHouse(partner, study, share, shortened)
     if share < 1:
-        network = Blend(network, private.network, study.model, share)
+        network = Blend(network, partner, study.model, share)
     return InHouse(network, config, share, shortened)
 
 
@@ -103,67 +125,75 @@ def _trained(own: Learner) -> Network:
     return own.network.eval()
 
 
-def _refit(private: Learner) -> None:
-    """Fit the private model to this site, on the features that it has cached."""
+class _DecoderStep(Step):
+    """The decoder learns by itself, so that its errors differ from those of the readout."""
+
+    network: DecodedProbe
+
+    def logits(self, features: Features) -> Tensor:
+        return self.network.by_decoder(features)
+
+
+def _fit(
+    private: Learner,
+    network: Network,
+    trained: Iterable[nn.Parameter],
+    kind: type[Step],
+    schedule: _Schedule,
+) -> None:
+    """Fit these weights to the site, on the features that the private model has cached."""
     views, settings, rng = private.trainer.views, private.config.training, np.random.default_rng(0)
-    images, size = len(views.split.samples), settings.batch_size
-    steps = min(math.ceil(_REFIT_PASSES * images / size), _MOST_REFIT_STEPS)
-    parameters = private.trainer.parameters
-    before = parameters.copy()
-    optimiser = torch.optim.Adam(private.network.trainable().values())
-    step = Step(private.network.train(), private.task, optimiser)
+    images, size = len(views.split.samples), schedule.batch_size or settings.batch_size
+    steps = min(math.ceil(schedule.passes * images / size), schedule.most_steps)
+    before = {each: each.detach().clone() for each in trained}
+    optimiser = torch.optim.Adam(list(before))
+    step = kind(network.train(), private.task, optimiser)
     odds = drawing_odds(private.task, views.split, settings)
     drawn = views.stream(batches(images, odds, size, steps, rng), rng)
     for index in range(steps):
-        optimiser.param_groups[0]["lr"] = _REFIT_RATE * (1 - index / steps)
+        optimiser.param_groups[0]["lr"] = schedule.rate * (1 - index / steps)
         step(drawn)
     optimiser.zero_grad()
-    if not parameters.finite():
-        parameters.load(before)
+    network.eval()
+    if not all(each.isfinite().all() for each in before):
+        for each, values in before.items():
+            each.detach().copy_(values)
 
 
-class _Validation:
-    """Scores blends of a network with the private model, on each validation patient."""
+def _blend_scores(
+    private: Learner, own: Network, partner: Network
+) -> dict[float, NDArray[np.float64]]:
+    """For each share of `own`, the blend's score on each validation patient."""
+    task, panel = private.task, Panel.of(private.data.val)
+    # One patient's class is just right or wrong, so there the loss says more than the score.
+    measure = task.tally if task.outputs.per_pixel else task.losses
+    rows: dict[float, dict[int, list[Tensor]]] = {share: defaultdict(list) for share in _SHARES}
+    views = _uncached(private, own)
+    for index, patient in zip(panel.indices, panel.patients, strict=True):
+        first, labels = _logits(own, views, index)
+        second, _ = _logits(partner, private.validation, index)
+        for share, found in rows.items():
+            found[patient].append(measure(torch.lerp(second, first, share), labels))
+    return {
+        share: np.array([_score(task, torch.cat(each)) for each in found.values()])
+        for share, found in rows.items()
+    }
 
-    def __init__(self, private: Learner) -> None:
-        self._task, self._split, self._device = private.task, private.data.val, _device(private)
-        self._panel = Panel.of(self._split)
-        self._private = list(self._logits(private.network.eval(), private.validation))
 
-    def scores(self, network: Network) -> dict[float, NDArray[np.float64]]:
-        rows: dict[float, list[Tensor]] = {share: [] for share in _SHARES}
-        logits = self._logits(network, self._uncached(network.eval()))
-        for (own, labels), (private, _) in zip(logits, self._private, strict=True):
-            for share, found in rows.items():
-                found.append(self._row(torch.lerp(private, own, share), labels))
-        return {share: self._by_patient(found) for share, found in rows.items()}
+def _score(task: Task, rows: Tensor) -> float:
+    return task.score(rows, [0] * len(rows)) if task.outputs.per_pixel else -float(rows.mean())
 
-    def _row(self, logits: Tensor, labels: Tensor) -> Tensor:
-        # One patient's class is just right or wrong, so there the loss says more than the score.
-        task = self._task
-        return (task.tally if task.outputs.per_pixel else task.losses)(logits, labels)
 
-    def _by_patient(self, rows: list[Tensor]) -> NDArray[np.float64]:
-        own: dict[int, list[Tensor]] = {}
-        for patient, row in zip(self._panel.patients, rows, strict=True):
-            own.setdefault(patient, []).append(row)
-        each = [torch.cat(found) for found in own.values()]
-        if self._task.outputs.per_pixel:
-            return np.array([self._task.score(one, [0] * len(one)) for one in each])
-        return np.array([-float(one.mean()) for one in each])
+def _uncached(private: Learner, network: Network) -> Views:
+    plain = private.config.training.model_copy(update={"cache_megabytes": 0})
+    config = private.config.model_copy(update={"training": plain})
+    return Views(replace(private.data.val), network, config, b"", 0)
 
-    def _uncached(self, network: Network) -> Views:
-        config = self._task.config
-        plain = config.training.model_copy(update={"cache_megabytes": 0})
-        config = config.model_copy(update={"training": plain})
-        return Views(self._split, network, config, str(id(network)).encode(), 0)
 
-    @torch.no_grad()
-    def _logits(self, network: Network, views: Views) -> Iterable[tuple[Tensor, Tensor]]:
-        """For each image of the panel, in a batch of its own."""
-        for index in self._panel.indices:
-            features, labels = next(views.plain([index]))
-            yield network.decode(features).float(), labels
+@torch.no_grad()
+def _logits(network: Network, views: Views, index: int) -> tuple[Tensor, Tensor]:
+    features, labels = next(views.plain([index]))
+    return network.decode(features).float(), labels
 
 
 def _clear_gain(scores: NDArray[np.float64], others: NDArray[np.float64]) -> float:

@@ -30,6 +30,7 @@ from secure_fl.export.model_files import write_model
 from secure_fl.export.onnx_predict import OnnxModel
 from secure_fl.models.blend import Blend
 from secure_fl.models.build import build_network
+from secure_fl.models.probe_decoder import DecodedProbe
 from secure_fl.models.resnet import _resnet
 from tests.data.files import save, scene, series
 from tests.models.studies import images, perturbed, study, tiny_models
@@ -201,6 +202,19 @@ def test_a_model_of_an_earlier_release_leaves_in_both_forms(tmp_path, release):
         )
         found = Image.open(tmp_path / "from" / root.name / scan.name)
         assert np.array_equal(found, ours.predict(scan))
+
+
+@pytest.mark.parametrize(("size", "shape"), [((24, 20), (30, 41)), ((18, 26, 6), VOLUME)])
+def test_onnx_runtime_gives_the_mask_of_a_probe_with_its_decoder(models, tmp_path, size, shape):
+    config = study(models["probe"], image_size=size)
+    network = perturbed(DecodedProbe(build_network(config), config.outputs)).eval()
+    with torch.no_grad():
+        logits = network(images(config)).transpose(0, 1).flatten(1)
+        network.head.bias -= 2 * logits.mean(1)
+    ours, theirs = both(tmp_path, config, network)
+    expected = ours.predict(scan := scan_for(tmp_path, shape))
+    assert np.bincount(expected.ravel()).max() < 0.99 * expected.size
+    assert np.mean(theirs.predict(scan) == expected) >= 0.999
 
 
 def test_an_in_house_blend_keeps_its_warning_everywhere(models, tmp_path, caplog, monkeypatch):

@@ -10,9 +10,13 @@ import torch
 from secure_fl import InputError, load_model
 from secure_fl.config.alone import without_dp
 from secure_fl.config.exported import start_warnings
+from secure_fl.data.site import load_site
 from secure_fl.jobs import in_house as job
 from secure_fl.models.blend import BLENDED, Blend
 from secure_fl.models.build import build_network
+from secure_fl.models.probe import Probe
+from secure_fl.models.probe_decoder import DecodedProbe
+from secure_fl.tasks.table import task_of
 from secure_fl.training import in_house
 from tests.federation.harness import Rig
 from tests.models.test_probe import unnamed
@@ -112,3 +116,54 @@ def test_training_that_keeps_ending_the_process_is_given_up(tmp_path, monkeypatc
 )
 def test_only_a_gain_that_patients_agree_on_moves_the_blend(gains, clear):
     assert (in_house._clear_gain(np.array(gains), np.zeros(len(gains))) > 0) == clear
+
+
+def at_a_large_site(tmp_path, monkeypatch, probe, own_is_better, **settings):
+    """Train in-house where a whole round has several times the fewest steps."""
+    monkeypatch.setattr("secure_fl.config.alone._usual_backbone", lambda _: "unet")
+    gains = iter([float(own_is_better)])
+    monkeypatch.setattr(in_house, "_clear_gain", lambda *_: next(gains, 0.0))
+    made, trained = [], in_house._trained
+    monkeypatch.setattr(in_house, "_trained", lambda own: made.append(own.config) or trained(own))
+    config = tiny_study(model=probe, dp=DP, rounds=1, training={"fewest_steps": 2}, **settings)
+    large = config.sites[0].model_copy(update={"data": "phantom:1:30"})
+    rig = ran(tmp_path, config.model_copy(update={"sites": (large, *config.sites[1:])}))
+    return rig.site("site-a"), [each.training.steps for each in made if "site-a" in each.site_names]
+
+
+@pytest.mark.parametrize("size", [[16, 16], [16, 16, 8]])
+def test_a_decoder_makes_up_for_the_steps_that_a_cpu_saves(tmp_path, monkeypatch, probe, size):
+    site, steps = at_a_large_site(tmp_path, monkeypatch, probe, False, image_size=size)
+    network = load_model(site / "in-house").network
+    assert steps == [2] and network.share == 0.25
+    assert isinstance(network.private, DecodedProbe)
+    assert isinstance(load_model(site / "model").network, Probe)
+    assert "a decoder" in (site / "in-house" / "README.md").read_text()
+
+    config = tiny_study(image_size=size, patients=30)
+    samples = load_site(config, config.sites[0]).train.samples
+    images = torch.tensor(np.stack([each.image for each in samples]))
+    labels = torch.tensor(np.stack([each.label for each in samples])).long()
+    untrained = DecodedProbe(network.private.probe, config.outputs).eval()
+    learnt, initial = (
+        task_of(config).loss(each.by_decoder(each.encode(images)), labels)
+        for each in (network.private, untrained)
+    )
+    assert learnt < 0.7 * initial
+
+
+def test_where_the_probe_is_clearly_worse_no_step_is_saved(tmp_path, monkeypatch, probe):
+    site, steps = at_a_large_site(tmp_path, monkeypatch, probe, True)
+    network = load_model(site / "in-house").network
+    assert steps == [2, None] and network.share == 0.5
+    assert isinstance(network.private, Probe)
+
+
+def test_a_probe_with_its_decoder_can_start_a_later_study(tmp_path, monkeypatch, probe):
+    monkeypatch.setattr(in_house, "_SHARE_BESIDE_A_DECODER", 0.0)
+    site, _ = at_a_large_site(tmp_path / "first", monkeypatch, probe, False)
+    assert isinstance(load_model(site / "in-house").network, DecodedProbe)
+    model = {"backbone": "probe", "weights": str(site / "in-house")}
+    later = ran(tmp_path / "later", tiny_study(model=model, dp=DP, rounds=1))
+    assert isinstance(load_model(later.site("site-a") / "model").network, DecodedProbe)
+    assert (later.site("site-a") / "in-house").is_dir()
