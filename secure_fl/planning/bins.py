@@ -34,8 +34,3 @@ def tables(classes: int, private: bool) -> dict[str, tuple[int, int]]:
 
 def survey_length(classes: int, private: bool) -> int:
     return sum(rows * bins for rows, bins in tables(classes, private).values())
-
-
-def survey_bound(private: bool) -> int:
-    """Return the most that one site can have in one bin, before any noise."""
-    return MOST_PATIENTS * (UNIT if private else POINTS)

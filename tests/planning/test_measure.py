@@ -7,7 +7,7 @@ from secure_fl.config.study import SiteConfig
 from secure_fl.data.measure import survey_of
 from secure_fl.data.site import load_site
 from secure_fl.errors import DataError
-from secure_fl.planning.bins import UNIT, survey_bound
+from secure_fl.planning.bins import POINTS, UNIT
 from secure_fl.planning.complete import completed
 from secure_fl.planning.plan import plan_from
 from secure_fl.planning.scales import split
@@ -51,7 +51,7 @@ def test_the_total_is_the_same_however_the_patients_are_spread(tmp_path):
     assert all(np.array_equal(totals[0], total) for total in totals)
     tables = split(totals[0], study)
     assert (tables["kind"].tolist(), tables["hounsfield"].sum()) == ([[0, 12]], 12 * 200)
-    assert 0 == totals[0].min() < totals[0].max() <= survey_bound(private=False)
+    assert 0 == totals[0].min() < totals[0].max() <= 12 * POINTS
 
 
 def test_test_patients_and_sites_that_only_test_have_no_say(tmp_path):
