@@ -95,6 +95,9 @@ def _description(update: "PolicyUpdate") -> Iterator[str]:
         yield f"Coordinator {update.coordinator}"
     cap = f"epsilon {policy.epsilon_cap:g}, over all studies" if policy.epsilon_cap else "none"
     yield f"Cap         {cap}"
+    if cost := update.cost:
+        refused = " It will be refused even if you approve it." * (not cost.affordable)
+        yield f"Cost        {cost.sentence}{refused}"
     yield f"Metrics     {'go to the coordinator' if policy.share_metrics else 'stay at this site'}"
     yield f"Cohorts     {'; '.join(', '.join(cohort) for cohort in policy.cohorts)}"
     yield f"Kept in     {update.file}"

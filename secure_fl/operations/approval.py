@@ -1,5 +1,6 @@
 """`approve`: agree to one study. That changes neither the site's policy nor any other study."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,14 +15,17 @@ from secure_fl.config.hashed import LOCAL_WEIGHTS
 from secure_fl.config.reading import Reading
 from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
-from secure_fl.federation.codes import Code
+from secure_fl.federation.codes import Code, Refusal
 from secure_fl.gate.admission import broken_terms
+from secure_fl.gate.budget import intact_ledger
 from secure_fl.network.keys import study_keys
 from secure_fl.network.proposals import roster_phrase
 from secure_fl.operations.choice_of_data import NoDatasetChosen, dataset_on, only_data
 from secure_fl.operations.datasets import dataset_named, existing, known_datasets, store
 from secure_fl.operations.differences import Differences, nearest, stated_settings
 from secure_fl.operations.scope import Scope, continued, scope_of
+from secure_fl.planning.complete import unplanned
+from secure_fl.privacy.budget import CapShare, cap_share
 from secure_fl.privacy.exposure import peers_see
 from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import site_plan
@@ -78,6 +82,7 @@ class PolicyUpdate:
     """The site's policy, which stays as it is."""
     study: str
     """The study's hash."""
+    config: StudyConfig
     title: str | None
     settings: dict[str, Any]
     """By dotted key: the main settings, and every other that is not at its default."""
@@ -113,6 +118,19 @@ class PolicyUpdate:
     @property
     def phrase(self) -> str:
         return roster_phrase(self.roster)
+
+    @property
+    def cost(self) -> CapShare | None:
+        """What a study that has not begun would take of the cap. It reads the dataset's ledger."""
+        config, policy = self.config, self.policy
+        if self.approvals[0].run or config.rehearsal or not (self.dataset and policy.epsilon_cap):
+            return None
+        # A ledger that cannot be read stops the study itself, which then says why.
+        with contextlib.suppress(Refusal):
+            ledger = intact_ledger(self.dataset.folder(self.path.parent))
+            spent = ledger.releases() if ledger else ()
+            return cap_share(config, policy.site, policy.epsilon_cap, spent)
+        return None
 
     def require_phrase(self, phrase: str) -> None:
         if re.findall("[a-z]+", phrase.lower()) != self.phrase.split():
@@ -208,6 +226,7 @@ def propose_update(config: StudyConfig, site: str, home: Path, choices: Choices)
     return PolicyUpdate(
         path=home / POLICY,
         study=approvals[0].study,
+        config=config,
         title=config.about.title,
         settings=stated_settings(config),
         differences=tuple(_differences(config, corrected, folder, len(scope.studies) > 1)),
@@ -269,9 +288,11 @@ def _differences(
     config: StudyConfig, earlier: Iterable[Approval], folder: Path | None, covered: bool
 ) -> Iterator[Differences]:
     begun, settings = begun_in(folder) if folder else None, config.agreed()
-    if begun and begun.config.digest() != config.digest():
+    # A run keeps the plan from its survey, so a study that leaves those settings open changes none.
+    before = begun and (unplanned(begun.config) if config.needs_survey else begun.config)
+    if begun and before and before.digest() != config.digest():
         goes_on = ", which is approved too, with its own settings" * covered
-        yield Differences.between(f"run {begun.run}{goes_on}", begun.config.agreed(), settings)
+        yield Differences.between(f"run {begun.run}{goes_on}", before.agreed(), settings)
     elif found := nearest(earlier, settings):
         yield found
 
