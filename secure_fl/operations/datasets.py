@@ -1,6 +1,7 @@
 """A site's named datasets: listing, adding, correcting and removing them."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
@@ -94,10 +95,15 @@ def dataset_named(known: Mapping[str, Dataset], name: str) -> Dataset:
     return known[name]
 
 
+def typed_path(text: str) -> Path:
+    """A `~name` that is nobody's stays as it is, and so names a path that does not exist."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (pathlib's would raise)
+
+
 def existing(data: str) -> str:
     if data.startswith(PHANTOM):
         return data
-    if not (path := Path(data).expanduser().absolute()).exists():
+    if not (path := typed_path(data)).exists():
         raise InputError(f"{path} does not exist. Name this site's manifest or folder with --data.")
     return str(path)
 

@@ -19,6 +19,7 @@ from secure_fl.federation.resumed import from_agreed
 from secure_fl.network.keys import fingerprint
 from secure_fl.network.proposals import Decision, ProposalRequest, roster_phrase
 from secure_fl.operations.approval import Choices, PolicyUpdate, propose_update
+from secure_fl.operations.datasets import typed_path
 from secure_fl.planning.complete import unplanned
 from secure_fl.site.asking import Asker
 from secure_fl.site.coordinators import (
@@ -248,7 +249,7 @@ def review_with(home: Path, name: str, choices: Choices, weights: str | None) ->
         )
     earlier = study.approval.weights if study.approval else None
     config = _with_weights(study.config, weights or earlier)
-    if weights and (config is study.config or not Path(weights).expanduser().exists()):
+    if weights and (config is study.config or not typed_path(weights).exists()):
         cause = "the study starts from no local model" if config is study.config else "is missing"
         raise InputError(f"--weights {weights}: {cause}. Correct it, or leave it out.")
     if study.approval and not study.offered:
@@ -305,7 +306,7 @@ def approved_study(home: Path, name: str) -> tuple[StudyConfig, str | None]:
 def _with_weights(config: StudyConfig, weights: str | None) -> StudyConfig:
     if not (weights and config.model.weights == LOCAL_WEIGHTS):
         return config
-    model = config.model.model_copy(update={"weights": str(Path(weights).expanduser().absolute())})
+    model = config.model.model_copy(update={"weights": str(typed_path(weights))})
     return config.model_copy(update={"model": model})
 
 
