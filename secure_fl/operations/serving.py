@@ -51,7 +51,7 @@ class ServiceLive(LiveState):
     studies: dict[str, ServedStudy] = Field(default_factory=dict)
     """Each approved study that has a coordinator, by its hash."""
     problems: dict[str, str] = Field(default_factory=dict)
-    """Why a coordinator cannot be asked, by its URL."""
+    """Why a coordinator cannot be asked, by its URL. One whose study has finished is left out."""
 
 
 def read_service(home: Path) -> ServiceLive | None:
@@ -191,7 +191,9 @@ class _Service:
                 slot.join.stop()
         for study in due.values():
             self._start_if_ready(study)
-        problems = {url: str(each.problem) for url, each in self._callers.items() if each.problem}
+        over = {each.coordinator for each in self._studies if each.offered and each.finished}
+        awaited = {url: each for url, each in self._callers.items() if url not in over}
+        problems = {url: str(each.problem) for url, each in awaited.items() if each.problem}
         self.live = ServiceLive(studies=dict(self._states()), problems=problems)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from secure_fl.audit.words import at_most
 from secure_fl.config.exported import rounds_warnings
 from secure_fl.config.history import LABELS_DISAGREE
 from secure_fl.coordinator.invitations import read_invitations
@@ -184,8 +185,9 @@ def _of_site(home: Path, folder: Path | None, whole_home: bool = False) -> Statu
     joins = [(of, live) for of, live in running_joins(home) if whole_home or of in (run, None)]
     own = [live for of, live in joins if run is None or of in (run, None)]
     lines += [line for live in own for line in _describe_join(live)]
-    if not own and (home / JOIN_FOLDER).exists():
-        lines.append("`join` is not running.")
+    has_ended = folder and (folder / "model").is_dir() and completed >= state.config.rounds
+    if not (own or has_ended or read_service(home)) and (home / JOIN_FOLDER).exists():
+        lines.append("Neither `serve` nor `join` is running.")
     for name in ("loss", "validation_loss", "validation_score", "epsilon"):
         if values := [value for each in rounds if (value := getattr(each, name)) is not None]:
             lines.append(f"  {name.replace('_', ' '):<17} {_curve(values)}")
@@ -212,7 +214,7 @@ def _budget(home: Path, folder: Path) -> str:
     policy = load_terms(home)
     cap = f" of {policy.epsilon_cap:g}" if policy.epsilon_cap else ""
     spent = epsilon(ledger.releases(), delta := policy.delta_cap)
-    text = f"{title}: all runs have spent epsilon {spent:.2f}{cap}, at delta {delta:g}."
+    text = f"{title}: all runs have spent epsilon {at_most(spent)}{cap}, at delta {delta:g}."
     if (alone := epsilon(ledger.releases(), delta, alone=True)) > spent:
-        text += f" That relies on shared noise. If all other sites collude, it is {alone:.2f}."
+        text += f" That relies on shared noise. If all other sites collude, it is {at_most(alone)}."
     return text
