@@ -31,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
     if enrolled.study:
         show(*summary(enrolled.study))
     show(*(f"Warning: {text}" for text in enrolled.warnings))
-    print(f"Next: secure-fl approve --site {enrolled.site} --data PATH")
+    early = enrolled.study and enrolled.study.state == "enrolling"
+    when = "Next, once every site has enrolled" if early else "Next"
+    print(f"{when}: secure-fl approve --site {enrolled.site} --data PATH")
     return 0
 
 

@@ -58,7 +58,7 @@ class _Known:
     @property
     def enrolling(self) -> list[str]:
         sites = self.invitations.sites if self.invitations else {}
-        return [name for name, each in sites.items() if not each.enrolled]
+        return [name for name, each in sites.items() if not each.key]
 
     def answer(self, site: str) -> str | None:
         invitations = self.invitations
@@ -192,7 +192,10 @@ def _standing(name: str, known: _Known, presence: Presence | None) -> State:
         return State("Unknown", "quiet", "No running coordinator reports on it.")
     if not presence.connected:
         silence = f"Its silence has lasted {roughly(presence.silent_for)}."
-        text = f"{silence} Ask it whether its service is running."
+        # Without an invitation, a site's decision is not recorded.
+        undecided = not known.answer(name) and known.run and known.run.status == "starting"
+        approved = "it has approved the study, and whether " * bool(undecided)
+        text = f"{silence} Ask it whether {approved}its service is running."
         return State("Not connected", "warning", text)
     if presence.blocked:
         return State("Blocked", "bad", f"It {CAUSES[presence.blocked]}. A proxy may be the cause.")
