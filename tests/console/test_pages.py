@@ -6,18 +6,25 @@ import time
 import pytest
 
 import secure_fl
-from secure_fl.cli.main import build_parser
+from secure_fl.cli.main import build_parser, main
+from secure_fl.config.plan import Plan
+from secure_fl.config.study import StudyConfig
 from secure_fl.console.routes import SITE
 from secure_fl.files.records import write_record
 from secure_fl.network.live import STATUS, CoordinatorLive, Presence
+from secure_fl.planning.complete import completed
 from secure_fl.site.coordinators import add_coordinator, keep_proposal, read_coordinators
+from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
 from secure_fl.storage.journal import read_journal
+from secure_fl.storage.place import RunPlace
 from secure_fl.storage.run_state import read_run_state, write_run_state
+from secure_fl.storage.site_state import write_site_state
 from secure_fl.storage.summary import read_summary, write_summary
 from tests.audit.kit import PATIENT, Page
 from tests.console.kit import Visitor, contents, propose, state_of
 from tests.federation.harness import write_images
+from tests.network.consortium import Coordinator, Service, study_of, until
 
 
 @pytest.fixture
@@ -69,6 +76,42 @@ def test_a_study_is_approved_only_for_the_coordinator_that_was_shown(north):
     assert state_of(study.hash).state == "proposed"
 
 
+def begin(study, config, stage="joined"):
+    """Leave what a run of the study with these settings would."""
+    home, run = site_home("north"), "20260101-000000-0123abcd"
+    enrolment = Enrolment("north", study.config, home)
+    enrolment.record(run, stage)
+    enrolment.folder(run).mkdir(parents=True)
+    config = secure_fl.save_dataset("scans", site="north").applied(config, "north")
+    write_site_state(RunPlace(home, enrolment.folder(run), run), "north", config)
+
+
+def test_the_plan_of_a_survey_is_no_difference_when_its_study_is_approved_again(north):
+    study = propose(image_size=(), model={}, training={}, channels=None)
+    approve(north, study)
+    begin(study, completed(study.config, Plan(image_size=(32, 32), backbone="unet")))
+    text = north.post(f"studies/{study.hash}/revoke")
+    assert "Its run so far" in text and "Approve this study" in text and "difference" not in text
+
+
+def test_a_coordinator_is_missed_only_until_its_study_has_finished(north, stack, monkeypatch):
+    def ask(home, asker):
+        raise OSError("nothing listens")
+
+    monkeypatch.setattr("secure_fl.operations.serving.ask", ask)
+    monkeypatch.setattr("secure_fl.network.live.REFRESH_SECONDS", 0.05)
+    approve(north, study := propose())
+    service = Service(stack, "north")
+    until(lambda: "No answer from" in north.text())
+    service.stop()
+    begin(study, study.config, "finished")
+    assert "Neither `serve` nor `join` is running" in str(secure_fl.status(site_home("north")))
+    service.start()
+    until(lambda: "finished" in str(secure_fl.status(site_home("north"))))
+    assert "`join`" not in str(secure_fl.status(site_home("north")))
+    assert "No answer from" not in north.text()
+
+
 def test_the_full_plan_tells_nobody_to_edit_the_policy(north):
     study = propose()
     text = north.text(f"studies/{study.hash}/plan")
@@ -114,6 +157,7 @@ def test_a_datasets_name_cannot_be_taken_over_and_bad_input_changes_nothing(nort
         ("../up", str(tmp_path), "cannot name a dataset"),
         ("new", "scans", "whole path"),
         ("new", str(tmp_path / "gone"), "does not exist"),
+        ("new", "~nobody-here/scans", "does not exist"),
         ("new", "x" * 70_000, "too much text"),
     ):
         assert cause in north.post("datasets", name=name, data=data)
@@ -144,7 +188,7 @@ def test_budget_and_traffic_are_those_of_the_ledger_and_the_journal(stack, real)
     visitor = Visitor(stack, run.parents[1])
     spent = float(str(secure_fl.status(run)).partition("spent epsilon ")[2].split()[0])
     text = visitor.text("privacy")
-    assert 0 <= float(text.partition("have spent epsilon ")[2].split()[0]) - spent < 0.011
+    assert float(text.partition("have spent epsilon ")[2].split()[0]) == spent
     assert abs(int(text.partition("% of the budget")[0].split()[-1]) - 100 * (1 - spent / 7)) < 1.2
     page = visitor.get(f"runs/{run.name}")
     sent = sum(entry.fields["size"] for entry in read_journal(run) if entry.event == "sent")
@@ -152,13 +196,20 @@ def test_budget_and_traffic_are_those_of_the_ledger_and_the_journal(stack, real)
     assert "svg" in Page(page.text).tags and PATIENT not in page.text + text
 
 
-def test_a_proposal_is_priced_against_this_sites_own_cap_and_ledger(stack, real, monkeypatch):
+def test_a_proposal_is_priced_against_this_sites_own_cap_and_ledger(
+    stack, real, monkeypatch, capsys
+):
     home = real.at("site-a").parents[1]
     monkeypatch.setenv("SECURE_FL_HOME", str(home.parent))
     study = propose(names=("site-a", "site-b", "site-c"), dp={"epsilon": 6, "steps": 1})
     text = Visitor(stack, home).text(f"studies/{study.hash}")
     assert "Too little of this hospital's privacy budget is left" in text
     assert "past the limit of 7" in text
+    main(["approve", study.hash, "--site", "site-a", "--data", "phantom:0:8"])
+    assert "past the lifetime cap of 7. It will be refused" in capsys.readouterr().out
+    secure_fl.save_dataset("apart", site="site-a", data="phantom:9:8", separate=True)
+    main(["approve", study.hash, "--site", "site-a", "--dataset", "apart"])
+    assert "it takes epsilon from 0.00 to 6.00" in capsys.readouterr().out
 
 
 def test_damage_is_named_and_never_shown_as_nothing_sent_or_nothing_spent(stack, real):
@@ -198,9 +249,26 @@ def test_the_coordinator_sees_who_is_awaited_and_why_and_no_unreleased_score(sta
     assert "site-a ✓ yes Awaited It has been training for 5 minutes" in text
     assert "site-b no Not connected Its silence has lasted 2 hours" in text
     assert "site-c ✓ yes Blocked It cannot send its answer" in text
+    assert "whether it has approved" not in text
+    write_run_state(real.first, state.model_copy(update=changes | {"status": "starting"}))
+    assert "Ask it whether it has approved the study" in visitor.text()
+    write_run_state(real.first, state.model_copy(update=changes))
     summary = read_summary(real.first)
     doubted = summary.sites["site-a"].model_copy(update={"warnings": ("labels_disagree",)})
     write_summary(real.first, summary.model_copy(update={"sites": {"site-a": doubted}}))
     assert "site-a ✓ yes Labels in doubt" in visitor.text()
     write_record(real.first / STATUS, live.model_copy(update={"stopped": True}))
     assert "Nothing is coordinating it" in visitor.text()
+
+
+@pytest.mark.usefixtures("short_polls")
+def test_a_site_whose_key_the_study_states_need_not_enrol_again(stack, tmp_path, capsys):
+    fields = study_of("north", "south", "west").model_dump()
+    fields["sites"][0]["key"] = secure_fl.keygen("north").partition(": ")[2]
+    config, coordinator = StudyConfig.model_validate(fields), Coordinator(stack, tmp_path / "out")
+    lines = coordinator.invite(config)
+    visitor = Visitor(stack, coordinator.start(config).out)
+    assert "Inviting south and west must still enrol" in visitor.text()
+    for site, advice in (("south", "Next, once every site has enrolled: "), ("west", "Next: ")):
+        assert main(["enrol", lines[site]]) == 0 and advice in capsys.readouterr().out
+    until(lambda: "without the approval of north, south and west" in visitor.text())
