@@ -15,7 +15,8 @@ from secure_fl.planning.complete import unplanned
 from secure_fl.storage.run_state import RunState
 
 _QUIET_SECONDS = 30.0
-_WHY = (
+_NOT_YET = "Each must approve this study file, and then run `secure-fl serve` or `join`."
+_TAKING_UP = (
     "The coordinator needs two sites to tell it whether they serve an earlier run. If only one is "
     "left of such a run, it can end it with `secure-fl finish`."
 )
@@ -35,7 +36,9 @@ def ask_which_run(new: RunState, board: Switchboard, listener: Listener, clock: 
             break
         missing = tuple(s for s in board.sites if s not in _valid(new.config, heard))
         if clock() >= quiet_until and missing != awaited:
-            listener(Paused(awaited := missing, _WHY, dict.fromkeys(missing, "fault")))
+            earlier = any(each.run not in (None, new.run) for each in heard.values())
+            why = _TAKING_UP if earlier else _NOT_YET
+            listener(Paused(awaited := missing, why, dict.fromkeys(missing, "fault")))
         board.news.wait(0.5)
     if awaited:
         listener(Resumed())

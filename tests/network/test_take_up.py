@@ -1,14 +1,17 @@
 """A coordinator that has lost its folder takes up the run from the sites, over real HTTP."""
 
+import itertools
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
 import secure_fl
 from secure_fl.config.load import load_config
 from secure_fl.coordinator.folder import take_up
-from secure_fl.coordinator.which_run import choose_run
+from secure_fl.coordinator.which_run import ask_which_run, choose_run
 from secure_fl.errors import ConfigError, InputError
+from secure_fl.federation.progress import Paused
 from secure_fl.federation.transport import AGGREGATOR
 from secure_fl.network.bodies import Offer
 from secure_fl.network.served import Served
@@ -201,6 +204,18 @@ def test_one_sites_word_neither_chooses_nor_blocks_a_run(said, chosen):
     new = RunState(run=NEW, simulated=False, config=config)
     found = choose_run(new, dict(zip(config.site_names, answers, strict=False)))
     assert (found and found.run) == chosen
+
+
+@pytest.mark.parametrize(("run", "advice"), [(None, "must approve"), (OLD, "secure-fl finish")])
+def test_the_wait_for_sites_speaks_of_an_earlier_run_only_if_a_site_serves_one(run, advice):
+    config, said = tiny_study(), []
+    answer = Served(study=config.digest().hex(), run=run)
+    board = Mock(sites=config.site_names, served={"site-a": answer})
+    board.news.wait = lambda _: board.served.update({"site-b": answer})
+    new = RunState(run=NEW, simulated=False, config=config)
+    ask_which_run(new, board, said.append, itertools.count(step=60).__next__)
+    (pause,) = (each for each in said if isinstance(each, Paused))
+    assert pause.missing == ("site-b", "site-c") and advice in pause.reason
 
 
 @pytest.mark.parametrize("kept", [{"rounds": 9}, {"sites": 1}, {"sites": [1]}, {"unknown": 0}])
