@@ -1,7 +1,9 @@
 """The `secure-fl` command: its parser and its exit codes."""
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -58,6 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A patient's or a class's name may lie outside the terminal's character set.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:
+        # Or the exit would search all of torch's objects for garbage, which takes over a second.
+        atexit.register(gc.freeze)
     args = build_parser().parse_args(argv)
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:

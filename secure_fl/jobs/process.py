@@ -1,10 +1,13 @@
 """A job's own process: it serves one gate over a socket, and ends when that gate has gone."""
 
+import contextlib
+import gc
 import os
 import select
 import signal
 import socket
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,16 +34,27 @@ def serve(link: socket.socket, downloads: bool) -> NoReturn:
         request = work.receive(link)
         if isinstance(request, work.Describe):
             with diverted_descriptors(Path(request.home)):
-                # Imported here, so that what libraries print as they load goes to the log.
-                from secure_fl.jobs.site_job import SiteJob
+                with _loading_libraries():
+                    # Imported here, so that what libraries print as they load goes to the log.
+                    from secure_fl.jobs.site_job import SiteJob
 
-                job = SiteJob(downloads)
+                    job = SiteJob(downloads)
+                    answer = job.call(request, ask)
                 while True:
-                    answer, request = job.call(request, ask), work.Work()
-                    request = ask(answer)
+                    answer = job.call(ask(answer), ask)
     finally:
         # Ray would send an exception's text to the driver, and it may name a patient.
         os._exit(1)
+
+
+@contextlib.contextmanager
+def _loading_libraries() -> Iterator[None]:
+    """Their objects live as long as the process, so search them for garbage only once."""
+    gc.disable()
+    yield
+    gc.collect()
+    gc.freeze()
+    gc.enable()
 
 
 def _watch(link: socket.socket, lock: threading.Lock) -> None:
