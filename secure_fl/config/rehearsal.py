@@ -23,6 +23,5 @@ def generated_data(config: Study, site: str) -> str:
 
 def approved_as(config: Study) -> set[str]:
     """Return the hashes that approve this study. Approving a study approves its rehearsal."""
-    return {
-        each.digest().hex() for each in (config, config.model_copy(update={"rehearsal": False}))
-    }
+    real = [config.model_copy(update={"rehearsal": False})] if config.rehearsal else []
+    return {each.digest().hex() for each in (config, *real)}
