@@ -194,7 +194,7 @@ def test_a_model_cannot_name_a_loss_or_a_metric(here):
 
 def python(*arguments):
     checkout = str(Path(secure_fl.__file__).parents[1])
-    environment = os.environ | {"PYTHONPATH": checkout}
+    environment = os.environ | {"PYTHONPATH": checkout + os.pathsep + os.environ["PYTHONPATH"]}
     return subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True
     )

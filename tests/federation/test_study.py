@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from secure_fl.config.load import load_config
+from secure_fl.crypto.identity import PublicKey
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.progress import RoundFinished
 from secure_fl.federation.transport import AGGREGATOR
@@ -205,7 +206,9 @@ def test_uploads_are_added_as_they_arrive(tmp_path):
     assert steps == ["contribute", "add"] * 3
 
 
-def test_memory_is_flat_over_rounds(tmp_path):
+def test_memory_is_flat_over_rounds(tmp_path, monkeypatch):
+    # What `tests.remembered` keeps of signatures grows with the rounds.
+    monkeypatch.setattr(PublicKey, "verify", PublicKey.verify.__wrapped__)
     held = {}
 
     def measure(event):

@@ -4,6 +4,7 @@ import torch
 from safetensors.torch import save_file
 
 from secure_fl.config.study import StudyConfig
+from tests.surroundings import real_transformers
 
 TINY_MONAI = {
     "unet": {"channels": [4, 8, 8], "strides": [2, 2], "num_res_units": 1, "norm": "batch"},
@@ -45,8 +46,7 @@ _WINDOWS = {"window_size": 3, "global_attn_indexes": [1], "mlp_dim": 32}
 
 def save_transformer(backbone, folder, **dinov2):
     """Write a three-block encoder for 32 x 32 images to `folder`, and return it."""
-    import transformers
-
+    transformers = real_transformers()
     if backbone == "dinov2":
         model = transformers.Dinov2Model(transformers.Dinov2Config(**_ENCODER, **dinov2))
     else:
@@ -58,8 +58,7 @@ def save_transformer(backbone, folder, **dinov2):
 
 def save_whole_sam(folder):
     """Write that encoder with a prompt encoder and a mask decoder to `folder`, and return all."""
-    import transformers
-
+    transformers = real_transformers()
     config = transformers.SamConfig(
         vision_config={**_ENCODER, **_WINDOWS, "output_channels": 64, "num_pos_feats": 32},
         prompt_encoder_config={"hidden_size": 64, "image_size": 32, "patch_size": 8},
