@@ -34,7 +34,6 @@ from secure_fl.coordinator.which_run import choose_run
 from secure_fl.errors import InputError, RunStopped
 from secure_fl.federation.progress import Paused
 from secure_fl.gate.record import RunRecord, read_run_record
-from secure_fl.jobs import site_job
 from secure_fl.jobs.finish import finish
 from secure_fl.jobs.history import own_study
 from secure_fl.network.bodies import Offer
@@ -42,6 +41,7 @@ from secure_fl.privacy.ledger import read_ledger
 from secure_fl.site.enrolment import Enrolment
 from secure_fl.storage.home import site_home
 from secure_fl.storage.run_state import read_run_state
+from secure_fl.training.private_step import PrivateStep
 from tests.federation.harness import DriverKilled, LocalJob, QuickLearner, Rig, make_homes
 from tests.studies import tiny_study
 
@@ -206,10 +206,11 @@ def test_every_remaining_site_ends_with_a_model_and_a_true_card(tmp_path, monkey
     world = World(tmp_path / "world", config, seed=sites)
     monkeypatch.setenv("SECURE_FL_HOME", str(world.folder / "homes"))
     monkeypatch.setattr("secure_fl.site.finish.child_job", lambda _: LocalJob(world.learners))
-    # Neither changes a result, and together they would take most of the time.
+    # None changes a result, and together they would take most of the time. The last two only try
+    # the same model on made-up images, at each of its hundreds of starts.
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    shape = site_job._shape(config)
-    monkeypatch.setattr(site_job, "_shape", lambda _: shape)
+    monkeypatch.setattr("secure_fl.privacy.validation._trial", lambda *_: [])
+    monkeypatch.setattr(PrivateStep, "_try_out", lambda *_: None)
     make_homes(config, allow_absence=True, epsilon_cap=8 if dp else None)
     victims = []
     for path, trained, moved in world.snapshots(tmp_path / "copies"):
