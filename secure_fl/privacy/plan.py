@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr
-
 from secure_fl.config.agreed import Study
 from secure_fl.config.dp import DpConfig
 from secure_fl.errors import ConfigError
@@ -230,6 +227,9 @@ def _moment_noise(dp: DpConfig, rounds: int) -> tuple[float, int]:
 
 def _gaussian_mu(dp: DpConfig) -> float:
     """Return sensitivity / noise for a single Gaussian release that spends the entire budget."""
+    # Imported here: every party reads plans, but few make one.
+    from scipy.optimize import brentq
+    from scipy.special import log_ndtr, ndtr
 
     def excess(mu: float) -> float:
         centre = -dp.epsilon / mu
