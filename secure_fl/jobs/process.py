@@ -1,13 +1,11 @@
 """A job's own process: it serves one gate over a socket, and ends when that gate has gone."""
 
-import contextlib
 import gc
 import os
 import select
 import signal
 import socket
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,27 +32,23 @@ def serve(link: socket.socket, downloads: bool) -> NoReturn:
         request = work.receive(link)
         if isinstance(request, work.Describe):
             with diverted_descriptors(Path(request.home)):
-                with _loading_libraries():
-                    # Imported here, so that what libraries print as they load goes to the log.
-                    from secure_fl.jobs.site_job import SiteJob
+                # Libraries live as long as the process, so searching them for garbage is wasted.
+                gc.disable()
+                # Imported here, so that what libraries print as they load goes to the log.
+                from secure_fl.jobs.site_job import SiteJob
 
-                    job = SiteJob(downloads)
-                    answer = job.call(request, ask)
+                gc.freeze()
+                job = SiteJob(downloads)
+                # This loads the model's libraries, and builds a network that must not be kept.
+                answer = job.call(request, ask)
+                gc.collect()
+                gc.freeze()
+                gc.enable()
                 while True:
                     answer = job.call(ask(answer), ask)
     finally:
         # Ray would send an exception's text to the driver, and it may name a patient.
         os._exit(1)
-
-
-@contextlib.contextmanager
-def _loading_libraries() -> Iterator[None]:
-    """Their objects live as long as the process, so search them for garbage only once."""
-    gc.disable()
-    yield
-    gc.collect()
-    gc.freeze()
-    gc.enable()
 
 
 def _watch(link: socket.socket, lock: threading.Lock) -> None:
