@@ -105,6 +105,7 @@ class Model:
             name: st.Role.of(self.programme, Policy.model_construct(site=name, **terms))
             for name in s.honest
         }
+        self._steps = {}
         # Honest sites share one policy, so it makes no difference when they learn of its limit.
         limits = tuple((name, s.changes) for name in SITES if len(s.honest) > 1)
         self.start = tuple(self._restart(name, Site(st.State(limits=limits))) for name in s.honest)
@@ -244,8 +245,16 @@ class Model:
             members, state.sum_hash, state.outcome, site.charged, capped, site.banned, others
         )
 
+    def _step(self, name: str, state: st.State, event: st.Event) -> rules.Outcome:
+        """Many sites differ only in what the rules do not see, so their answers are kept."""
+        parts = (tuple(each.items()) if isinstance(each, dict) else each for each in event)
+        key = name, state, type(event), *parts
+        if (outcome := self._steps.get(key)) is None:
+            outcome = self._steps[key] = rules.step(self.roles[name], state, event)
+        return outcome
+
     def _apply(self, name: str, site: Site, event: st.Event) -> tuple[Site, list[st.Action]]:
-        state, actions = rules.step(self.roles[name], site.state, event)
+        state, actions = self._step(name, site.state, event)
         if 0 < state.merged < state.turn.round or len(state.lost) > 1:
             # The rules ask only whether the current round is merged, and the last charge lost.
             merged = state.merged * (state.merged >= state.turn.round)
@@ -274,6 +283,12 @@ def forgetful(world: tuple[Site, ...]) -> tuple[Site, ...]:
 @cache
 def _forget(site: Site, oldest: Turn) -> Site:
     return site.but(sent=frozenset(each for each in site.sent if each[0] >= oldest))
+
+
+def forget_all_sites() -> None:
+    """Only between searches, since equal sites are then no longer one object."""
+    _site.cache_clear()
+    _forget.cache_clear()
 
 
 def _vouched(own: Turn, others) -> int:

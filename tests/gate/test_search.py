@@ -17,6 +17,7 @@ Settings with `crashes=False` leave crashes out. Liveness is searched with at mo
 step of the coordinator, in any number of steps.
 """
 
+import gc
 import inspect
 import textwrap
 from dataclasses import replace
@@ -31,11 +32,33 @@ from secure_fl.gate import state as st
 from secure_fl.protocol.position import START, Position
 from secure_fl.protocol.sums import STEP_SLOTS, Turn
 from tests.gate import observers as ob
-from tests.gate.model import ROUNDS, SITES, A, B, C, Model, Search, Setting, forgetful
+from tests.gate.model import (
+    ROUNDS,
+    SITES,
+    A,
+    B,
+    C,
+    Model,
+    Search,
+    Setting,
+    forget_all_sites,
+    forgetful,
+)
 
 UPDATES = [Turn(round_, 0) for round_ in range(1, ROUNDS + 1)]
 TURNS = sorted([*UPDATES, Turn(1, 1), Turn(2, 1)])
 STEPS = [Turn(round_, STEP_SLOTS[0]) for round_ in range(ROUNDS)]
+
+
+@pytest.fixture(autouse=True)
+def _room_to_search(monkeypatch):
+    """A search keeps millions of objects until it ends, and none of them afterwards."""
+    monkeypatch.setattr(rules, "position", cache(rules.position))
+    gc.disable()
+    yield
+    honest_steps.cache_clear()
+    forget_all_sites()
+    gc.enable()
 
 
 def at(turn=START, phase="holding", says="ready", **more):
