@@ -17,7 +17,6 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.errors import ConfigError, InputError
 from secure_fl.federation.codes import Code, Refusal
 from secure_fl.gate.admission import broken_terms
-from secure_fl.gate.budget import intact_ledger
 from secure_fl.network.keys import study_keys
 from secure_fl.network.proposals import roster_phrase
 from secure_fl.operations.choice_of_data import NoDatasetChosen, dataset_on, only_data
@@ -25,14 +24,14 @@ from secure_fl.operations.datasets import dataset_named, existing, known_dataset
 from secure_fl.operations.differences import Differences, nearest, stated_settings
 from secure_fl.operations.scope import Scope, continued, scope_of
 from secure_fl.planning.complete import unplanned
-from secure_fl.privacy.budget import CapShare, cap_share
+from secure_fl.privacy.budget import CapShare
 from secure_fl.privacy.exposure import peers_see
 from secure_fl.privacy.guarantee import shared_noise_terms
 from secure_fl.privacy.plan import site_plan
 from secure_fl.protocol.position import START
 from secure_fl.results.words import released
 from secure_fl.site.enrolment import Enrolment
-from secure_fl.site.terms import approval_of, begun_runs, under
+from secure_fl.site.terms import approval_of, begun_runs, share_of_cap, under
 from secure_fl.storage.approvals import (
     Approval,
     Exemption,
@@ -127,9 +126,8 @@ class PolicyUpdate:
             return None
         # A ledger that cannot be read stops the study itself, which then says why.
         with contextlib.suppress(Refusal):
-            ledger = intact_ledger(self.dataset.folder(self.path.parent))
-            spent = ledger.releases() if ledger else ()
-            return cap_share(config, policy.site, policy.epsilon_cap, spent)
+            folder = self.dataset.folder(self.path.parent)
+            return share_of_cap(config, policy.site, policy.epsilon_cap, folder)
         return None
 
     def require_phrase(self, phrase: str) -> None:

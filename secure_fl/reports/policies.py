@@ -13,9 +13,8 @@ from secure_fl.config.study import StudyConfig
 from secure_fl.errors import SecureFLError
 from secure_fl.federation.codes import Refusal
 from secure_fl.files.records import Record
-from secure_fl.gate.budget import intact_ledger
 from secure_fl.privacy.budget import CapShare, cap_share
-from secure_fl.site.terms import place_of, policy_for
+from secure_fl.site.terms import place_of, policy_for, share_of_cap
 from secure_fl.storage.approvals import read_approvals
 from secure_fl.storage.home import site_home
 from secure_fl.storage.policy import PolicyError, Terms
@@ -66,9 +65,8 @@ class LocalPolicies:
         # A ledger that cannot be read stops the site itself, which then says why.
         with contextlib.suppress(SecureFLError):
             if policy := self.policies.get(name):
-                ledger = intact_ledger(place_of(self.home(name), self.config, "").home)
-                spent = ledger.releases() if ledger else ()
-                return cap_share(self.config, name, policy.epsilon_cap, spent)
+                folder = place_of(self.home(name), self.config, "").home
+                return share_of_cap(self.config, name, policy.epsilon_cap, folder)
         return None
 
     def unpinned(self) -> Cautions:

@@ -10,7 +10,9 @@ from secure_fl.config.rehearsal import approved_as
 from secure_fl.config.study import StudyConfig
 from secure_fl.federation.codes import Refusal
 from secure_fl.files.records import StorageError
+from secure_fl.gate.budget import intact_ledger
 from secure_fl.gate.record import read_run_record
+from secure_fl.privacy.budget import CapShare, cap_share
 from secure_fl.storage.approvals import APPROVALS, Approval, approval_path, data_of, read_approvals
 from secure_fl.storage.datasets import ledger_folders, read_dataset
 from secure_fl.storage.dismissals import dismissal_path, read_dismissals
@@ -155,3 +157,11 @@ def require_own_data(home: Path, config: StudyConfig, folder: Path, policy: Poli
             f"{home / POLICY} lists several studies, and its `data` is not what run {begun.run} "
             "began on. Run `secure-fl approve` on this study, to give it its own data again.",
         )
+
+
+def share_of_cap(
+    config: StudyConfig, site: str, cap: float | None, folder: Path
+) -> CapShare | None:
+    """What the study would take of the cap, after all that the ledger in `folder` holds."""
+    ledger = intact_ledger(folder)
+    return cap_share(config, site, cap, ledger.releases() if ledger else ())
