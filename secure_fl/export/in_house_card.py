@@ -32,7 +32,7 @@ _SHORTENED = (
     " To save time on a CPU, the site's own network took fewer steps than it would alone. "
     "A study's `training.steps` or `training.epochs` sets that length."
 )
-_DECODED = " The private model also has a decoder, which was trained without noise."
+_DECODED = " Unlike `model/`, it also has a decoder, which was trained without noise."
 
 
 def in_house_warning(card: str) -> str | None:
