@@ -54,22 +54,22 @@ def studies(*, site: str, fetch: bool = True) -> "list[Study]":
 
 def decline(study: str, *, site: str, forget: bool = False) -> None:
     """Turn down the proposed study with this hash. With `forget`, ask its coordinator no more."""
-    from secure_fl.operations import studies
+    from secure_fl.operations import decisions, studies
 
     found = studies.find_study(home := home_of_site(site), study)
     if not forget or found.state == "proposed":
-        studies.decline(home, study)
+        decisions.decline(home, study)
         studies.refresh(home, found.coordinator or "")
     if forget:
-        studies.forget(home, study)
+        decisions.forget(home, study)
 
 
 def revoke(study: str, *, site: str) -> None:
     """Take back the approval of the study with this hash. It then sends no further answer."""
-    from secure_fl.operations import studies
+    from secure_fl.operations import decisions, studies
 
     found = studies.find_study(home := home_of_site(site), study)
-    studies.revoke(home, study)
+    decisions.revoke(home, study)
     studies.refresh(home, found.coordinator or "")
 
 

@@ -74,7 +74,7 @@ def approve(
     """
     from secure_fl.network.addresses import Destination
     from secure_fl.network.keys import home_of
-    from secure_fl.operations import studies
+    from secure_fl.operations import decisions
     from secure_fl.operations.approval import Choices, propose_update
     from secure_fl.site.coordinators import add_coordinator, read_coordinators
 
@@ -89,9 +89,9 @@ def approve(
         if confirm is None:
             require_whole_hash(config)
         home = home_of_site(site)
-        name = studies.to_decide(home, None if config is None else as_hash(config))
+        name = decisions.to_decide(home, None if config is None else as_hash(config))
         own = None if weights is None else os.fspath(weights)
-        update = studies.review_with(home, name, choices, own)
+        update = decisions.review_with(home, name, choices, own)
     elif weights is not None:
         raise InputError("--weights is for a proposal. With a file, use --set model.weights=PATH.")
     else:

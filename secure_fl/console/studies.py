@@ -15,7 +15,7 @@ from secure_fl.console.terms import exceptions, granted
 from secure_fl.console.visits import NotFound, Page, Visit
 from secure_fl.console.words import State, explain, sentence, title_of
 from secure_fl.errors import InputError, RunError, SecureFLError
-from secure_fl.operations import enrolling, studies
+from secure_fl.operations import decisions, enrolling, studies
 from secure_fl.operations.approval import PolicyUpdate
 from secure_fl.operations.datasets import list_datasets
 from secure_fl.operations.serving import read_service
@@ -161,12 +161,12 @@ def approve(visit: Visit) -> Action:
         if not visit.field("phrase"):
             raise InputError("Compare the phrase with the other hospitals, and confirm that.")
         shown = _review(home, study)
-        review = studies.review(home, study.hash, dataset=dataset, weights=weights or None)
+        review = decisions.review(home, study.hash, dataset=dataset, weights=weights or None)
         if _shown(shown) != visit.field("shown") or review.loosened.keys() - shown.loosened.keys():
             raise InputError("Its exceptions or its coordinator have changed. Read them again.")
         if review.loosened and not loosen:
             raise InputError("The study needs the exceptions below. Grant them, or decline it.")
-        studies.approve(
+        decisions.approve(
             home,
             study.hash,
             dataset=dataset,
@@ -192,11 +192,11 @@ def approve(visit: Visit) -> Action:
 def _review(home: Path, study: Study) -> PolicyUpdate:
     """If the dataset that the study would get by default does not fit it, another may."""
     try:
-        return studies.review(home, study.hash)
+        return decisions.review(home, study.hash)
     except InputError:
         for dataset in list_datasets(home):
             with contextlib.suppress(InputError):
-                return studies.review(home, study.hash, dataset=dataset.name)
+                return decisions.review(home, study.hash, dataset=dataset.name)
         raise
 
 
@@ -214,7 +214,7 @@ def decline(visit: Visit) -> Action:
         doing="Declining the study",
         done="You have declined this study",
         failed="The study was not declined",
-        work=lambda: studies.decline(visit.folder, study),
+        work=lambda: decisions.decline(visit.folder, study),
     )
 
 
@@ -226,7 +226,7 @@ def revoke(visit: Visit) -> Action:
         doing="Revoking the approval",
         done="You have revoked the approval",
         failed="The approval was not revoked",
-        work=lambda: studies.revoke(visit.folder, study),
+        work=lambda: decisions.revoke(visit.folder, study),
     )
 
 
@@ -238,7 +238,7 @@ def forget(visit: Visit) -> Action:
         doing="Leaving this coordinator",
         done="This hospital no longer contacts that coordinator",
         failed="Nothing was changed",
-        work=lambda: studies.forget(visit.folder, study),
+        work=lambda: decisions.forget(visit.folder, study),
         then="",
     )
 

@@ -10,7 +10,8 @@ from secure_fl.errors import ConfigError, InputError, SecureFLError
 from secure_fl.federation.amendment import without_paths
 from secure_fl.federation.resumed import from_agreed
 from secure_fl.federation.steps import OpenSite
-from secure_fl.operations.studies import list_studies, revoke
+from secure_fl.operations.decisions import revoke
+from secure_fl.operations.studies import list_studies
 from secure_fl.planning.complete import completed, unplanned
 from secure_fl.privacy.ledger import read_ledger
 from secure_fl.site.enrolment import Enrolment

@@ -16,7 +16,7 @@ from secure_fl.errors import InputError, RunError
 from secure_fl.network.addresses import Destination
 from secure_fl.network.invitation import Invitation
 from secure_fl.network.proposals import MOST_DP_SETTINGS, Proposal, ProposalRequest, roster_phrase
-from secure_fl.operations import studies
+from secure_fl.operations import decisions, studies
 from secure_fl.site.asking import Asker, enrol_key
 from secure_fl.site.coordinators import add_coordinator, keep_proposal
 from secure_fl.site.diagnosis import LinkError
@@ -223,7 +223,7 @@ def test_a_proposal_runs_no_code_and_reads_no_data_until_it_is_approved(
         assert main([*command, "--site", "north"]) == 2
     service.stop()
     assert (touched, service.started, (tmp_path / "ran").exists()) == ([], {}, False)
-    approval = studies.approve(site_home("north"), name, loosen=True)
+    approval = decisions.approve(site_home("north"), name, loosen=True)
     assert all("@sha256:" in entry for entry in approval.model_code) and touched
     assert not (tmp_path / "ran").exists()
 
@@ -283,7 +283,7 @@ def test_any_value_in_a_proposal_is_reviewed_or_refused_and_never_crashes(config
     section[data.draw(st.sampled_from(sorted(section)))] = data.draw(_JSON)
     name = offer("north", config, settings=sent)
     try:
-        assert studies.review(site_home("north"), name, data="phantom:1").study == name
+        assert decisions.review(site_home("north"), name, data="phantom:1").study == name
     except InputError:
         assert studies.find_study(site_home("north"), name).state in ("unusable", "enrolling")
 
@@ -328,9 +328,9 @@ def test_a_coordinator_cannot_go_on_with_an_earlier_version_of_a_revoked_study(c
     def approved():
         return [studies.find_study(home, name).state == "approved" for name in names]
 
-    studies.revoke(home, names[1])
+    decisions.revoke(home, names[1])
     assert approved() == [True, False, True, True]
-    studies.revoke(home, names[3])
+    decisions.revoke(home, names[3])
     offer("north", config.model_copy(update={"seed": 3}))
     assert approved() == [True, False, False, False]
 
